@@ -1,0 +1,1 @@
+"""Covariance factors, and their Kronecker products."""

@@ -1,0 +1,131 @@
+"""What a covariance factor is: levels, parameters, and a formula for K.
+
+Parameters are held as their natural values (a variance ratio, a correlation, a Cholesky entry) within bounds, so
+that a zero variance is an ordinary point and a tie is a linear constraint.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.shape import Shape
+
+Kind = Literal["scale", "exp", "identity", "tanh", "bounded_logit"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One coordinate of a covariance.
+
+    Attributes
+    ----------
+    name, kind
+        As `vcParams` shows them.
+    lower, upper
+        Closed bounds: K is valid on them. A correlation stops 1e-6 short of a value that K cannot take.
+    units
+        The parameter is measured in Π variance[level] ** power over these (level, power) pairs: ``((i, 1),)`` for a
+        variance, ``((i, 0.5),)`` for a loading, nothing for a correlation. Starts, floors and caps follow from it.
+    given
+        The user chose the start.
+    reference
+        Held at one so that K₁₁ = 1, until the factor is released. `vcParams` leaves it out.
+    cap
+        The largest step of one iteration, on the scale of `kind` (log, atanh, logit) or in `units`.
+    """
+
+    name: str
+    kind: Kind
+    start: float
+    lower: float = -np.inf
+    upper: float = np.inf
+    units: tuple[tuple[int, float], ...] = ()
+    fixed: bool = False
+    given: bool = False
+    reference: bool = False
+    cap: float = 1.0
+
+    @property
+    def degree(self) -> float:
+        """Multiplying K by c multiplies the parameter by c ** degree."""
+        return sum(power for _, power in self.units)
+
+
+class Reported(NamedTuple):
+    """A natural parameter as users see it, on the factor's own scale. `degree` is as for `Parameter`."""
+
+    name: str
+    value: float
+    degree: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Factor(ABC):
+    """A family of covariance shapes over `levels`. A subclass needs `at`; the rest have defaults."""
+
+    levels: pd.Index
+    parameters: tuple[Parameter, ...]
+    name: str = field(default="", kw_only=True)  # the user's text, such as "ar1m(row)"
+
+    # True when K is affine in the parameters and they must be kept where K is positive semidefinite.
+    needs_cone = False
+    # What `varcomp` calls the term's scale when this factor comes first and carries no variance itself.
+    scale_name = "variance"
+
+    @abstractmethod
+    def at(self, theta: Array) -> Shape:
+        """K and its derivatives. Until the factor is released, K₁₁ = 1."""
+
+    @property
+    def size(self) -> int:
+        return len(self.levels)
+
+    @property
+    def start(self) -> Array:
+        return np.array([parameter.start for parameter in self.parameters], dtype=float)
+
+    @property
+    def carries_scale(self) -> bool:
+        """Whether the family is closed under K → cK once it is released."""
+        return any(parameter.reference for parameter in self.parameters)
+
+    def starting_at(self, theta: Array) -> Self:
+        return replace(self, parameters=tuple(replace(p, start=float(x)) for p, x in zip(self.parameters, theta)))
+
+    def released(self) -> Factor:
+        """The same family, starting at the same K, in the coordinates that are best for the optimizer.
+
+        Called only when no parameter with units is fixed or tied. The result no longer has K₁₁ = 1 if it
+        `carries_scale`: its reference parameter is free, so any level's variance can reach zero.
+        """
+        return replace(self, parameters=tuple(replace(p, fixed=p.fixed and not p.reference) for p in self.parameters))
+
+    def report(self, theta: Array) -> list[Reported]:
+        """The natural parameters of `at(theta)`; smooth in theta, since errors come from differencing it."""
+        return [Reported(p.name, x, p.degree) for p, x in zip(self.parameters, theta)]
+
+    def approximate(self, K: Array) -> Array:
+        """Parameters whose shape is near K, and equal to it where the family holds K. For warm starts and covPar."""
+        variances = np.diag(K)
+        return self.start * [np.prod([variances[level] ** power for level, power in p.units]) for p in self.parameters]
+
+    def pilot(self) -> Factor | None:
+        """A cheaper released family whose fit should supply the start, where a plain start is not good enough."""
+        return None
+
+    def symmetries(self, theta: Array) -> Array:
+        """Rows are the directions along which K stays the same, such as rotations of free loadings."""
+        return np.zeros((0, len(theta)))
+
+    def curvature(self, theta: Array, score: Array) -> Array:
+        """−½ Σ_ab M_ab ∂²K_ab as far as the score determines it, for parameters in which K is quadratic.
+
+        The average information lacks this term, and without it is flat where a loading vanishes.
+        """
+        return np.zeros((len(theta), len(theta)))

@@ -1,0 +1,189 @@
+"""A term's covariance over its coordinates, Σ = σ² K_1 ⊗ … ⊗ K_s, worked factor by factor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from math import prod
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.shape import LatentShape, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Factor):
+    """σ², as a factor of one level. It leads every product."""
+
+    @classmethod
+    def create(cls, start: float | None = None, fixed: bool = False) -> Scale:
+        value = 1.0 if start is None else start
+        sigma2 = Parameter("sigma2", "scale", value, lower=0.0, units=((0, 1),), fixed=fixed, given=start is not None)
+        return cls(pd.Index([""]), (sigma2,))
+
+    def at(self, theta: Array) -> Shape:
+        return LatentShape.of_variances(theta, np.ones((1, 1)))
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The factors of a term: its `Scale`, then the shaping factors, slowest index first."""
+
+    factors: tuple[Factor, ...]
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for factor in self.factors for parameter in factor.parameters)
+
+    @property
+    def start(self) -> Array:
+        return np.array([parameter.start for parameter in self.parameters])
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(factor.size for factor in self.factors)
+
+    @property
+    def size(self) -> int:
+        return prod(self.sizes)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        ends = np.cumsum([len(factor.parameters) for factor in self.factors])
+        return [slice(end - len(factor.parameters), end) for factor, end in zip(self.factors, ends)]
+
+    def split(self, theta: Array) -> Iterator[tuple[Factor, Array]]:
+        return ((factor, theta[part]) for factor, part in zip(self.factors, self.slices))
+
+    def at(self, theta: Array) -> Kronecker:
+        return Kronecker(tuple(factor.at(part) for factor, part in self.split(theta)))
+
+    def starting_at(self, theta: Array) -> Structure:
+        return Structure(tuple(factor.starting_at(part) for factor, part in self.split(theta)))
+
+    def coordinates(self) -> pd.Index:
+        """Labels of the rows of Σ: the levels of a single shaping factor, or ``a:b`` for several."""
+        levels = [factor.levels for factor in self.factors[1:]]
+        if len(levels) <= 1:
+            return levels[0] if levels else pd.Index(["effect"])
+        return pd.Index([":".join(map(str, cell)) for cell in pd.MultiIndex.from_product(levels)])
+
+    def released(self, tied: Array) -> Structure:
+        """The same model and start, in coordinates where no level is special.
+
+        `tied` marks the tied parameters. A factor keeps its declared coordinates if a constraint is stated in them.
+        The first released factor that can carry a scale takes over σ², which is then held at one.
+        """
+        held = tied | [parameter.fixed and not parameter.reference for parameter in self.parameters]
+        scale, factors, carried = self.factors[0], [], False
+        sigma2 = scale.parameters[0]
+        for factor, part in zip(self.factors[1:], self.slices[1:]):
+            stated = [bool(parameter.units) or not factor.carries_scale for parameter in factor.parameters]
+            if (held[part] & stated).any() or (factor.carries_scale and held[0]):
+                factors.append(factor)
+                continue
+            factor = factor.released()
+            if factor.carries_scale and not carried:
+                factor = factor.starting_at(factor.start * [sigma2.start**p.degree for p in factor.parameters])
+                scale = replace(scale, parameters=(replace(sigma2, start=1.0, fixed=True, reference=True),))
+                carried = True
+            factors.append(factor)
+        return Structure((scale, *factors))
+
+    def report(self, theta: Array) -> list[tuple[str, Reported]]:
+        """Natural parameters, each with its factor's name. The first factor absorbs the whole scale."""
+        (_, (sigma2,)), *shaping = self.split(theta)
+        # A trailing or leading `ism` has nothing to say, so the scale goes to the first factor that does.
+        shaping = [(factor, part) for factor, part in shaping if len(part)]
+        if not shaping:
+            return [("", Reported("sigma2", sigma2, 1))]
+        corners = [factor.at(part).apply(np.eye(factor.size, 1))[0, 0] for factor, part in shaping]
+        rows = []
+        for position, (factor, part) in enumerate(shaping):
+            values = factor.report(part)
+            scale = sigma2 * prod(corners[1:]) if position == 0 else 1 / corners[position]
+            if position == 0 and not any(value.degree for value in values):
+                values = [Reported(factor.scale_name, corners[0], 1), *values]
+            for name, value, degree in values:
+                relative = "relative_" if position > 0 and degree else ""
+                rows.append((factor.name, Reported(relative + name, value * scale**degree, degree)))
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class Kronecker:
+    """Σ at one point. Parameters run through the shapes in order; the first shape is σ²."""
+
+    shapes: tuple[Shape, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(shape.size for shape in self.shapes)
+
+    @property
+    def is_diagonal(self) -> bool:
+        return all(shape.is_diagonal for shape in self.shapes)
+
+    def matrix(self) -> Array:
+        return reduce(np.kron, [shape.matrix() for shape in self.shapes])
+
+    def diagonal(self) -> Array:
+        return reduce(np.kron, [shape.diagonal() for shape in self.shapes])
+
+    def _unfold(self, V: Array, axis: int) -> Array:
+        """V with the index of one factor in its rows."""
+        return V.reshape(prod(self.sizes[:axis]), self.sizes[axis], -1).swapaxes(0, 1).reshape(self.sizes[axis], -1)
+
+    def _fold(self, V: Array, axis: int) -> Array:
+        stack = V.shape[:-2]
+        folded = V.reshape(*stack, self.sizes[axis], prod(self.sizes[:axis]), -1).swapaxes(-2, -3)
+        return folded.reshape(*stack, prod(self.sizes), -1)
+
+    def apply(self, V: Array, skip: int | None = None) -> Array:
+        """Σ V, leaving out the factor at position `skip`."""
+        for axis, shape in enumerate(self.shapes):
+            if axis != skip:
+                V = self._fold(shape.apply(self._unfold(V, axis)), axis)
+        return V
+
+    def apply_derivatives(self, V: Array) -> Array:
+        """∂Σ V for each parameter, as (parameters, coordinates, columns of V)."""
+        return np.concatenate(
+            [
+                self._fold(shape.apply_derivatives(self._unfold(self.apply(V, skip=axis), axis)), axis)
+                for axis, shape in enumerate(self.shapes)
+                if shape.count
+            ]
+        )
+
+    def sample(self, a: Array, b: Array) -> list[Array]:
+        """Each factor's entries at the coordinate pairs (a, b), which broadcast. Their product is Σ[a, b]."""
+        pairs = zip(self.shapes, np.unravel_index(a, self.sizes), np.unravel_index(b, self.sizes))
+        return [
+            shape.matrix()[0, 0]
+            if shape.size == 1
+            else shape.diagonal()[i] * (i == j)
+            if shape.is_diagonal
+            else shape.matrix()[i, j]
+            for shape, i, j in pairs
+        ]
+
+    def contract(self, T: Array, a: Array, b: Array) -> Array:
+        """Σ T ∘ ∂Σ[a, b] for each parameter. The table T is symmetric, and given at pairs (a, b) that may repeat."""
+        samples, gradients = self.sample(a, b), []
+        pairs = zip(self.shapes, np.unravel_index(a, self.sizes), np.unravel_index(b, self.sizes))
+        for axis, (shape, i, j) in enumerate(pairs):
+            if shape.count:
+                weights = T * product_without(samples, axis)
+                cells = np.broadcast_to(i * shape.size + j, weights.shape)
+                table = np.bincount(cells.ravel(), weights.ravel(), shape.size**2)
+                gradients.append(shape.contract(table.reshape(shape.size, shape.size)))
+        return np.concatenate(gradients)
+
+
+def product_without(items: Sequence[Array], position: int) -> Array:
+    return reduce(np.multiply, [item for index, item in enumerate(items) if index != position], np.ones(()))

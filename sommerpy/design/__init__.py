@@ -1,0 +1,1 @@
+"""A data frame and parsed formulas to an immutable problem, with all the data checks."""

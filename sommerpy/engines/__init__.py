@@ -1,0 +1,1 @@
+"""The routes to the likelihood, and the planner that picks one."""

@@ -1,0 +1,1 @@
+"""Formula text to descriptor trees, with no data and no numerics."""

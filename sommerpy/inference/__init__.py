@@ -1,0 +1,1 @@
+"""Estimates, tests and predictions from a fit."""

@@ -1,0 +1,1 @@
+"""Maximising the likelihood, for any engine and any covariance family."""

@@ -1,0 +1,1 @@
+"""Known matrices over the levels of a random term."""

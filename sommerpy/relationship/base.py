@@ -1,0 +1,81 @@
+"""What the engines ask of a known covariance A over the main levels of a term."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array, Sparse
+
+
+class Latent(NamedTuple):
+    """A = B Q⁻¹ B', the form in which A enters Henderson's equations. None stands for the identity."""
+
+    root: Array | None  # B, levels × order
+    precision: Sparse | None  # Q, order × order, both triangles
+    log_det: float  # log|Q|
+
+
+class LatentSize(NamedTuple):
+    """What `Latent` would hold, known without computing it."""
+
+    order: int  # an upper bound, where the rank is not known yet
+    dense: bool  # B or Q is a full matrix
+
+
+class Relationship(ABC):
+    """A known positive-semidefinite covariance over labelled levels."""
+
+    labels: pd.Index
+    description: str  # how the input was read, for the summary: "pedigree of 1,309 individuals"
+
+    @property
+    def size(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def multiply(self, V: Array) -> Array:
+        """A V, for V of shape (size, columns)."""
+
+    @abstractmethod
+    def diagonal(self) -> Array:
+        """The diagonal of A."""
+
+    @abstractmethod
+    def submatrix(self, index: Array) -> Array:
+        """The dense A[index, index]; positions may repeat. Callers must not write to it."""
+
+    @abstractmethod
+    def latent(self) -> Latent:
+        """A as a root and a precision."""
+
+    @abstractmethod
+    def latent_size(self) -> LatentSize:
+        """The size of `latent()`, at no cost."""
+
+
+@dataclass(frozen=True, eq=False)
+class Independent(Relationship):
+    """A = I: the levels are unrelated."""
+
+    labels: pd.Index
+    description: str = "independent levels"
+
+    def multiply(self, V: Array) -> Array:
+        return V
+
+    def diagonal(self) -> Array:
+        return np.ones(self.size)
+
+    def submatrix(self, index: Array) -> Array:
+        return np.equal.outer(index, index).astype(float)
+
+    def latent(self) -> Latent:
+        return Latent(None, None, 0.0)
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, False)
