@@ -36,19 +36,23 @@ class Term:
     def shape(self) -> tuple[int, int]:
         return self.structure.size, self.relationship.size
 
-    def gather(self, B: Array) -> Array:
-        """(I ⊗ A) Z'B, as coordinates × (levels · columns of B): ready for Σ or ∂Σ on the left."""
+    def relate(self, U: Array) -> Array:
+        """(I ⊗ A) U, laid out as coordinates × (levels · columns of U): ready for Σ or ∂Σ on the left."""
         q, m = self.shape
-        by_level = (self.Z.T @ B).reshape(q, m, -1).swapaxes(0, 1).reshape(m, -1)
+        by_level = U.reshape(q, m, -1).swapaxes(0, 1).reshape(m, -1)
         return self.relationship.multiply(by_level).reshape(m, q, -1).swapaxes(0, 1).reshape(q, -1)
 
-    def effects(self, covariance: Kronecker, B: Array) -> Array:
-        """(Σ ⊗ A) Z'B. For B = Py these are the BLUPs."""
-        return covariance.apply(self.gather(B)).reshape(self.Z.shape[1], *B.shape[1:])
+    def prior_times(self, covariance: Kronecker, U: Array) -> Array:
+        """(Σ ⊗ A) U. For U = Z'Py these are the BLUPs."""
+        return covariance.apply(self.relate(U)).reshape(U.shape)
+
+    def prior_variances(self, covariance: Kronecker) -> Array:
+        """The diagonal of Σ ⊗ A."""
+        return np.outer(covariance.diagonal(), self.relationship.diagonal()).ravel()
 
     def variates(self, covariance: Kronecker, r: Array) -> Array:
         """The working variates (∂V/∂θ_j) r, one column for each of the term's parameters."""
-        return self.Z @ covariance.apply_derivatives(self.gather(r)).reshape(-1, self.Z.shape[1]).T
+        return self.Z @ covariance.apply_derivatives(self.relate(self.Z.T @ r)).reshape(-1, self.Z.shape[1]).T
 
 
 @dataclass(frozen=True, eq=False)

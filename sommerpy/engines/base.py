@@ -1,0 +1,119 @@
+"""The contract between an engine and everything above it.
+
+At given covariances, with V = Σ_t Z_t (Σ_t ⊗ A_t) Z_t' and P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹, an engine answers:
+
+1. the log-determinant, log|V| + log|X'V⁻¹X| (ML: log|V|);
+2. the solution of [V X; X' 0][r; b] = [B; F];
+3. the traces tr(P ∂V/∂θ_j) (ML: V⁻¹ for P), which are the derivatives of the log-determinant.
+
+Everything else follows from the second. An engine overrides the rest only where it knows a shorter way.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from sommerpy.arrays import Array
+from sommerpy.control import Control
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Problem
+
+PANEL_BYTES = 2**26
+
+
+class Ineligible(ValueError):
+    """An engine cannot fit this model. The message says why."""
+
+
+class Cost(NamedTuple):
+    """One iteration's work, in flops at the speed of a large matrix product, and the peak memory."""
+
+    flops: float
+    bytes: float
+
+
+@dataclass(frozen=True, eq=False)
+class Engine(ABC):
+    """One route to the likelihood of one problem. Creating it allocates nothing large."""
+
+    problem: Problem
+    reml: bool
+    control: Control
+
+    name: ClassVar[str]
+    determinant: ClassVar[Literal["exact", "approximate", "absent"]] = "exact"
+
+    @property
+    def solver(self) -> str:
+        return "cholesky"
+
+    @abstractmethod
+    def least_cost(self) -> Cost:
+        """A lower bound of `cost` that is quick to find. Raises `Ineligible` if the model does not suit."""
+
+    def cost(self) -> Cost:
+        return self.least_cost()
+
+    @abstractmethod
+    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
+        """Factorise at one Σ for each term. Raises LinAlgError where V is not positive definite."""
+
+
+class Evaluation(ABC):
+    """An engine's answers at one point."""
+
+    problem: Problem
+    covariances: tuple[Kronecker, ...]
+    log_det: float
+
+    @abstractmethod
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        """(r, b) for a block of columns. (B, 0) gives PB and the estimates of β; (0, I) gives b = −Φ."""
+
+    @abstractmethod
+    def traces(self) -> Array:
+        """tr(P ∂V/∂θ_j) for the stacked parameters of all terms."""
+
+    def diagnostics(self) -> dict[str, Any]:
+        """What this route has to add to `engineDiagnostics`."""
+        return {}
+
+    def fixed_covariance(self, F: Array) -> Array:
+        """Φ F, with Φ = (X'V⁻¹X)⁻¹."""
+        n, p = self.problem.X.shape
+        parts = [-self.solve(np.zeros((n, len(part))), F[:, part])[1] for part in panels(F.shape[1], n)]
+        return np.hstack([np.zeros((p, 0)), *parts])
+
+    def fixed_variances(self) -> Array:
+        """The diagonal of Φ."""
+        n, p = self.problem.X.shape
+        variances = np.empty(p)
+        for part in panels(p, n):
+            variances[part] = self.fixed_covariance(unit_columns(p, part))[part].diagonal()
+        return variances
+
+    def pev(self, position: int) -> Array:
+        """Var(u − û) = diag(G − GZ'PZG) for one term, in the order of its columns."""
+        term, covariance = self.problem.terms[position], self.covariances[position]
+        variances = term.prior_variances(covariance)
+        for part in panels(len(variances), max(term.Z.shape)):
+            ZG = term.Z @ term.prior_times(covariance, unit_columns(len(variances), part))
+            variances[part] -= (ZG * self.solve(ZG)[0]).sum(axis=0)
+        return np.maximum(variances, 0.0)
+
+
+def panels(count: int, height: int) -> Iterator[Array]:
+    """Split `count` columns of this height into runs of bounded memory."""
+    width = max(1, PANEL_BYTES // (8 * max(height, 1)))
+    return (np.arange(first, min(first + width, count)) for first in range(0, count, width))
+
+
+def unit_columns(size: int, positions: Array) -> Array:
+    columns = np.zeros((size, len(positions)))
+    columns[positions, np.arange(len(positions))] = 1.0
+    return columns
