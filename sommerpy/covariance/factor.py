@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.arrays import Array
-from sommerpy.covariance.shape import Shape
+from sommerpy.covariance.shape import TINY, Shape
 
+MARGIN = 1e-6  # how far a correlation stops short of a value that K cannot take
 Kind = Literal["scale", "exp", "identity", "tanh", "bounded_logit"]
 
 
@@ -28,7 +29,7 @@ class Parameter:
     name, kind
         As `vcParams` shows them.
     lower, upper
-        Closed bounds: K is valid on them. A correlation stops 1e-6 short of a value that K cannot take.
+        Closed bounds: K is valid on them. A correlation stops just short of a value that K cannot take.
     units
         The parameter is measured in Π variance[level] ** power over these (level, power) pairs: ``((i, 1),)`` for a
         variance, ``((i, 0.5),)`` for a loading, nothing for a correlation. Starts, floors and caps follow from it.
@@ -95,14 +96,23 @@ class Factor(ABC):
         """Whether the family is closed under K → cK once it is released."""
         return any(parameter.reference for parameter in self.parameters)
 
+    @property
+    def is_normalised(self) -> bool:
+        """Whether K₁₁ = 1 at every parameter value."""
+        return all(parameter.fixed for parameter in self.parameters if parameter.reference)
+
     def starting_at(self, theta: Array) -> Self:
         return replace(self, parameters=tuple(replace(p, start=float(x)) for p, x in zip(self.parameters, theta)))
+
+    def can_release(self, held: Array) -> bool:
+        """Whether the parameters marked as fixed or tied keep their name and meaning in `released`."""
+        return not any(is_held and p.degree for p, is_held in zip(self.parameters, held))
 
     def released(self) -> Factor:
         """The same family, starting at the same K, in the coordinates that are best for the optimizer.
 
-        Called only when no parameter with units is fixed or tied. The result no longer has K₁₁ = 1 if it
-        `carries_scale`: its reference parameter is free, so any level's variance can reach zero.
+        Called only where `can_release` allows it. The result no longer has K₁₁ = 1 if it `carries_scale`: its
+        reference parameter is free, so any level's variance can reach zero.
         """
         return replace(self, parameters=tuple(replace(p, fixed=p.fixed and not p.reference) for p in self.parameters))
 
@@ -111,9 +121,20 @@ class Factor(ABC):
         return [Reported(p.name, x, p.degree) for p, x in zip(self.parameters, theta)]
 
     def approximate(self, K: Array) -> Array:
-        """Parameters whose shape is near K, and equal to it where the family holds K. For warm starts and covPar."""
-        variances = np.diag(K)
-        return self.start * [np.prod([variances[level] ** power for level, power in p.units]) for p in self.parameters]
+        """Parameters whose shape is near K, or near K / K₁₁ if normalised. For warm starts and covPar.
+
+        Exact for diagonal and unstructured families. Only the reference parameter is treated as fixed.
+        """
+        theta = self._nearest(K / max(K[0, 0], TINY) if self.is_normalised else K)
+        theta = np.clip(theta, [p.lower for p in self.parameters], [p.upper for p in self.parameters])
+        return np.where([p.reference and p.fixed for p in self.parameters], 1.0, theta)
+
+    def _nearest(self, K: Array) -> Array:
+        return self.start
+
+    def loadings(self, theta: Array) -> tuple[Array, Array] | None:
+        """(Λ, ψ) with K = ΛΛ' + diag(ψ) and Λ lower triangular, for a factor-analytic family."""
+        return None
 
     def pilot(self) -> Factor | None:
         """A cheaper released family whose fit should supply the start, where a plain start is not good enough."""

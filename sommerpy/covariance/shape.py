@@ -1,7 +1,8 @@
 """A covariance factor evaluated at one point: K, and its derivative in each parameter.
 
-A factor gives whichever of two forms is natural to it, and each form answers every question:
+A factor gives whichever form is natural to it, and each form answers every question:
 
+    DiagonalShape  the variances
     DenseShape     K and ∂K, written out
     LatentShape    K = L Q⁻¹ L', with a sparse root L and a sparse precision Q
 """
@@ -9,73 +10,25 @@ A factor gives whichever of two forms is natural to it, and each form answers ev
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import splu
 
-from sommerpy.arrays import Array, Matrix, Sparse, dense
+from sommerpy.arrays import Array, Matrix, dense
+from sommerpy.covariance.entries import Entries, Precision, times, zeros
 
 # A zero variance enters a root as this. It vanishes beside any real variance, yet T L / L still gives T.
 TINY = 1e-60
 
 
-@dataclass(frozen=True, eq=False)
-class Entries:
-    """A matrix on a pattern that is the same at every parameter value, with the derivatives of its entries."""
-
-    shape: tuple[int, int]
-    rows: Array
-    columns: Array
-    values: Array
-    jacobian: Matrix  # parameters × entries
-
-    @classmethod
-    def diagonal(cls, values: Array, jacobian: Matrix) -> Entries:
-        index = np.arange(len(values))
-        return cls((len(values), len(values)), index, index, values, jacobian)
-
-    @classmethod
-    def identity(cls, size: int, parameters: int) -> Entries:
-        return cls.diagonal(np.ones(size), sparse.csr_array((parameters, size)))
-
-    @classmethod
-    def full(cls, matrix: Array, derivatives: Array) -> Entries:
-        rows, columns = np.indices(matrix.shape).reshape(2, -1)
-        return cls(matrix.shape, rows, columns, matrix.ravel(), derivatives.reshape(len(derivatives), matrix.size))
-
-    @property
-    def is_diagonal(self) -> bool:
-        return self.shape[0] == self.shape[1] and np.array_equal(self.rows, self.columns)
-
-    @cached_property
-    def matrix(self) -> Sparse:
-        return sparse.csr_array((self.values, (self.rows, self.columns)), self.shape)
-
-    def transposed(self) -> Entries:
-        return Entries(self.shape[::-1], self.columns, self.rows, self.values, self.jacobian)
-
-    def apply_derivatives(self, V: Array) -> Array:
-        """Each derivative of the matrix times V, as (parameters, rows, columns of V)."""
-        J, (height, width) = sparse.coo_array(self.jacobian), self.shape
-        at = (J.row.astype(np.int64) * height + self.rows[J.col], self.columns[J.col])
-        stacked = sparse.coo_array((J.data, at), (J.shape[0] * height, width))
-        return (stacked @ V).reshape(J.shape[0], height, V.shape[1])
-
-
-class Precision(NamedTuple):
-    """An inverse covariance Q, both triangles, with log|Q| and its gradient."""
-
-    entries: Entries
-    log_det: float
-    log_det_gradient: Array
-
-    @classmethod
-    def identity(cls, size: int, parameters: int) -> Precision:
-        return cls(Entries.identity(size, parameters), 0.0, np.zeros(parameters))
+def diagonal_root(variances: Array, jacobian: Matrix) -> Entries:
+    """diag(√variances), given the derivatives of the variances."""
+    deviations = np.sqrt(np.maximum(variances, TINY))
+    return Entries.diagonal(deviations, times(jacobian, 0.5 / deviations))
 
 
 class Shape(ABC):
@@ -113,10 +66,6 @@ class Shape(ABC):
     def contract(self, T: Array) -> Array:
         """Σ_ab T_ab ∂K_ab for each parameter, given a symmetric table T."""
 
-    @abstractmethod
-    def rescaled(self, c: float, gradient: Array) -> Shape:
-        """The shape c K, where c is a function of the parameters with this gradient."""
-
     @property
     @abstractmethod
     def latent(self) -> LatentShape:
@@ -126,11 +75,81 @@ class Shape(ABC):
     def precision(self) -> Precision:
         """K⁻¹, as sparse as the form allows."""
 
+    def low_rank(self) -> LatentShape | None:
+        """K with the root [Λ, D] and an identity core, if it has that form here. D, the last `size` columns, is diagonal."""
+        return None
+
+    def sample(self, i: Array, j: Array) -> Array:
+        """K[i, j], or anything that broadcasts to it."""
+        return self.matrix()[i, j]
+
+    def contract_sample(self, T: Array, i: Array, j: Array) -> Array:
+        """`contract` for a table given at pairs (i, j), which broadcast to it and may repeat."""
+        cells = np.broadcast_to(i * self.size + j, T.shape)
+        return self.contract(np.bincount(cells.ravel(), T.ravel(), self.size**2).reshape(self.size, self.size))
+
+    def rescaled(self, c: float, gradient: Array) -> Shape:
+        """The shape c K, where c is a function of the parameters with this gradient."""
+        return self.latent.rescaled(c, gradient)
+
     def normalised(self) -> Shape:
         """K / K₁₁."""
         first = np.eye(self.size, 1)
         corner = self.apply(first)[0, 0]
         return self.rescaled(1 / corner, -self.apply_derivatives(first)[:, 0, 0] / corner**2)
+
+
+@dataclass(frozen=True, eq=False)
+class DiagonalShape(Shape):
+    variances: Array
+    jacobian: Matrix  # parameters × size
+
+    @property
+    def size(self) -> int:
+        return len(self.variances)
+
+    @property
+    def count(self) -> int:
+        return self.jacobian.shape[0]
+
+    @property
+    def is_diagonal(self) -> bool:
+        return True
+
+    def matrix(self) -> Array:
+        return np.diag(self.variances)
+
+    def diagonal(self) -> Array:
+        return self.variances
+
+    def apply(self, V: Array) -> Array:
+        return self.variances[:, None] * V
+
+    def apply_derivatives(self, V: Array) -> Array:
+        return dense(self.jacobian)[:, :, None] * V
+
+    def contract(self, T: Array) -> Array:
+        return self.jacobian @ T.diagonal()
+
+    def sample(self, i: Array, j: Array) -> Array:
+        return self.variances[0] if self.size == 1 else self.variances[i] * (i == j)
+
+    def contract_sample(self, T: Array, i: Array, j: Array) -> Array:
+        if self.size == 1:
+            return self.jacobian[:, 0] * T.sum()
+        return self.jacobian @ np.bincount(np.broadcast_to(i, T.shape).ravel(), (T * (i == j)).ravel(), self.size)
+
+    @cached_property
+    def latent(self) -> LatentShape:
+        return LatentShape.of_variances(self.variances, self.jacobian)
+
+    def low_rank(self) -> LatentShape:
+        return self.latent
+
+    def precision(self) -> Precision:
+        inverses = 1 / np.maximum(self.variances, TINY)
+        entries = Entries.diagonal(inverses, times(self.jacobian, -(inverses**2)))
+        return Precision(entries, np.log(inverses).sum(), -(self.jacobian @ inverses))
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +182,7 @@ class DenseShape(Shape):
         return self.derivatives @ V
 
     def contract(self, T: Array) -> Array:
-        return np.tensordot(self.derivatives, T)
+        return self.derivatives.reshape(self.count, T.size) @ T.ravel()
 
     def rescaled(self, c: float, gradient: Array) -> DenseShape:
         return DenseShape(c * self.K, c * self.derivatives + np.multiply.outer(gradient, self.K))
@@ -192,12 +211,15 @@ class LatentShape(Shape):
     root: Entries
     core: Precision
 
-    @classmethod
-    def of_variances(cls, variances: Array, jacobian: Matrix) -> LatentShape:
+    @staticmethod
+    def of_root(root: Entries) -> LatentShape:
+        """L L'."""
+        return LatentShape(root, Precision.identity(root.shape[1], root.jacobian.shape[0]))
+
+    @staticmethod
+    def of_variances(variances: Array, jacobian: Matrix) -> LatentShape:
         """diag(variances), given the derivatives of the variances."""
-        deviations = np.sqrt(np.maximum(variances, TINY))
-        root = Entries.diagonal(deviations, sparse.csr_array(jacobian) * (0.5 / deviations))
-        return cls(root, Precision.identity(len(variances), jacobian.shape[0]))
+        return LatentShape.of_root(diagonal_root(variances, jacobian))
 
     @classmethod
     def of_precision(cls, precision: Precision) -> LatentShape:
@@ -211,7 +233,7 @@ class LatentShape(Shape):
     def count(self) -> int:
         return len(self.core.log_det_gradient)
 
-    @cached_property
+    @property
     def is_diagonal(self) -> bool:
         return self.root.is_diagonal and self.core.entries.is_diagonal
 
@@ -220,38 +242,46 @@ class LatentShape(Shape):
         return self
 
     @cached_property
-    def _core_factor(self) -> Any:
-        return splu(self.core.entries.matrix.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0)
-
-    def _solve_core(self, V: Array) -> Array:
+    def _solve_core(self) -> Callable[[Array], Array]:
         Q = self.core.entries
-        return V / Q.matrix.diagonal()[:, None] if Q.is_diagonal else self._core_factor.solve(V)
+        if Q.is_diagonal:
+            return partial(np.multiply, 1 / Q.row_sums(Q.values)[:, None])
+        if not sparse.issparse(Q.operator):
+            return partial(linalg.cho_solve, linalg.cho_factor(Q.operator, check_finite=False), check_finite=False)
+        try:
+            return splu(Q.operator.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0).solve
+        except RuntimeError as error:
+            raise linalg.LinAlgError("A factor's precision is singular.") from error
+
+    def __getstate__(self) -> dict[str, object]:
+        # SuperLU's factors do not pickle.
+        return {name: value for name, value in vars(self).items() if name != "_solve_core"}
 
     def matrix(self) -> Array:
         return self.apply(np.eye(self.size))
 
     def diagonal(self) -> Array:
-        L, Q = self.root.matrix, self.core.entries
+        L, Q = self.root, self.core.entries
         if Q.is_diagonal:
-            return (L * L) @ (1 / Q.matrix.diagonal())
-        panels = (dense(L[first : first + 256]).T for first in range(0, self.size, 256))
+            return L.row_sums(L.values**2 / Q.row_sums(Q.values)[L.columns])
+        panels = (dense(L.operator[first : first + 256]).T for first in range(0, self.size, 256))
         return np.concatenate([(panel * self._solve_core(panel)).sum(axis=0) for panel in panels])
 
     def apply(self, V: Array) -> Array:
-        return self.root.matrix @ self._solve_core(self.root.matrix.T @ V)
+        return self.root.operator @ self._solve_core(self.root.operator.T @ V)
 
     def apply_derivatives(self, V: Array) -> Array:
         # With S = Q⁻¹L'V:  ∂K V = ∂L S + L Q⁻¹ (∂L'V − ∂Q S)
-        L = self.root.matrix
+        L = self.root.operator
         S = self._solve_core(L.T @ V)
         inner = self.root.transposed().apply_derivatives(V) - self.core.entries.apply_derivatives(S)
-        outer = L @ self._solve_core(np.moveaxis(inner, 1, 0).reshape(L.shape[1], -1))
-        return self.root.apply_derivatives(S) + np.moveaxis(outer.reshape(self.size, self.count, V.shape[1]), 1, 0)
+        outer = L @ self._solve_core(inner.swapaxes(0, 1).reshape(L.shape[1], -1))
+        return self.root.apply_derivatives(S) + outer.reshape(self.size, self.count, V.shape[1]).swapaxes(0, 1)
 
     def contract(self, T: Array) -> Array:
         L, Q = self.root, self.core.entries
-        left = self._solve_core(L.matrix.T @ T)  # Q⁻¹L'T
-        both = self._solve_core(L.matrix.T @ left.T)
+        left = self._solve_core(L.operator.T @ T)  # Q⁻¹L'T
+        both = self._solve_core(L.operator.T @ left.T)
         return 2 * (L.jacobian @ left[L.columns, L.rows]) - Q.jacobian @ both[Q.rows, Q.columns]
 
     def rescaled(self, c: float, gradient: Array) -> LatentShape:
@@ -259,16 +289,17 @@ class LatentShape(Shape):
         jacobian = multiplier * dense(L.jacobian) + np.outer(gradient / (2 * multiplier), L.values)
         return LatentShape(replace(L, values=multiplier * L.values, jacobian=jacobian), self.core)
 
+    def low_rank(self) -> LatentShape | None:
+        L, Q, rank = self.root, self.core.entries, self.root.shape[1] - self.size
+        if not Q.is_diagonal or (Q.values != 1).any() or abs(Q.jacobian).sum():
+            return None
+        if rank < 0:
+            return LatentShape.of_root(L.beside(diagonal_root(np.zeros(self.size), zeros((self.count, self.size)))))
+        return self if (L.columns - rank == L.rows)[L.columns >= rank].all() else None
+
     def precision(self) -> Precision:
-        if not self.root.is_diagonal:
-            return DenseShape(self.matrix(), self.apply_derivatives(np.eye(self.size))).precision()
-        # K⁻¹_ab = Q_ab / (L_a L_b)
-        L, Q = self.root.matrix.diagonal(), self.core.entries
-        relative = sparse.csc_array(self.root.jacobian)[:, np.argsort(self.root.rows)] * (1 / L)
-        relative, weight = sparse.csc_array(relative), 1 / (L[Q.rows] * L[Q.columns])
-        jacobian = (sparse.csr_array(Q.jacobian) - (relative[:, Q.rows] + relative[:, Q.columns]) * Q.values) * weight
-        return Precision(
-            replace(Q, values=Q.values * weight, jacobian=sparse.csr_array(jacobian)),
-            self.core.log_det - 2 * np.log(np.abs(L)).sum(),
-            self.core.log_det_gradient - 2 * relative.sum(axis=1),
-        )
+        if self.root.is_diagonal:
+            return self.core.between(self.root)
+        if self.root.shape[1] < self.size:
+            raise linalg.LinAlgError("A covariance of reduced rank has no inverse.")
+        return DenseShape(self.matrix(), self.apply_derivatives(np.eye(self.size))).precision()

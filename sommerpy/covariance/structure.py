@@ -12,7 +12,7 @@ import pandas as pd
 
 from sommerpy.arrays import Array
 from sommerpy.covariance.factor import Factor, Parameter, Reported
-from sommerpy.covariance.shape import LatentShape, Shape
+from sommerpy.covariance.shape import TINY, DiagonalShape, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Scale(Factor):
         return cls(pd.Index([""]), (sigma2,))
 
     def at(self, theta: Array) -> Shape:
-        return LatentShape.of_variances(theta, np.ones((1, 1)))
+        return DiagonalShape(theta, np.ones((1, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +82,7 @@ class Structure:
         scale, factors, carried = self.factors[0], [], False
         sigma2 = scale.parameters[0]
         for factor, part in zip(self.factors[1:], self.slices[1:]):
-            stated = [bool(parameter.units) or not factor.carries_scale for parameter in factor.parameters]
-            if (held[part] & stated).any() or (factor.carries_scale and held[0]):
+            if not factor.can_release(held[part]) or (factor.carries_scale and held[0]):
                 factors.append(factor)
                 continue
             factor = factor.released()
@@ -94,6 +93,20 @@ class Structure:
             factors.append(factor)
         return Structure((scale, *factors))
 
+    def approximate(self, sigma: Array) -> Array:
+        """Parameters whose Σ is near `sigma`: each factor's from a partial trace, then the scale from the whole trace."""
+        total, theta = np.trace(sigma), self.start
+        theta[0] = 1.0
+        for axis, (factor, part) in list(enumerate(zip(self.factors, self.slices)))[1:]:
+            blocks = (prod(self.sizes[:axis]), factor.size, prod(self.sizes[axis + 1 :]))
+            K = np.einsum("aibajb->ij", sigma.reshape(blocks * 2)) / total if total > 0 else np.eye(factor.size)
+            theta[part] = factor.approximate(K)
+        released = (axis for axis, factor in enumerate(self.factors) if not factor.is_normalised)
+        carrier = next(released) if self.parameters[0].reference else 0
+        scale = total / self.at(theta).diagonal().sum()
+        theta[self.slices[carrier]] *= [scale**p.degree for p in self.factors[carrier].parameters]
+        return theta
+
     def report(self, theta: Array) -> list[tuple[str, Reported]]:
         """Natural parameters, each with its factor's name. The first factor absorbs the whole scale."""
         (_, (sigma2,)), *shaping = self.split(theta)
@@ -101,7 +114,7 @@ class Structure:
         shaping = [(factor, part) for factor, part in shaping if len(part)]
         if not shaping:
             return [("", Reported("sigma2", sigma2, 1))]
-        corners = [factor.at(part).apply(np.eye(factor.size, 1))[0, 0] for factor, part in shaping]
+        corners = [_reference_variance(factor, part) for factor, part in shaping]
         rows = []
         for position, (factor, part) in enumerate(shaping):
             values = factor.report(part)
@@ -114,13 +127,21 @@ class Structure:
         return rows
 
 
+def _reference_variance(factor: Factor, theta: Array) -> float:
+    """What relative variances are relative to: the first level's, or the first that has not vanished."""
+    if factor.is_normalised:
+        return 1.0
+    variances = factor.at(theta).diagonal()
+    return max(variances[np.argmax(variances > 1e-30 * variances.max())], TINY)
+
+
 @dataclass(frozen=True, eq=False)
 class Kronecker:
     """Σ at one point. Parameters run through the shapes in order; the first shape is σ²."""
 
     shapes: tuple[Shape, ...]
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         return tuple(shape.size for shape in self.shapes)
 
@@ -132,7 +153,7 @@ class Kronecker:
         return reduce(np.kron, [shape.matrix() for shape in self.shapes])
 
     def diagonal(self) -> Array:
-        return reduce(np.kron, [shape.diagonal() for shape in self.shapes])
+        return reduce(np.multiply.outer, [shape.diagonal() for shape in self.shapes]).ravel()
 
     def _unfold(self, V: Array, axis: int) -> Array:
         """V with the index of one factor in its rows."""
@@ -160,29 +181,26 @@ class Kronecker:
             ]
         )
 
+    def _by_factor(self, a: Array, b: Array) -> list[tuple[Shape, Array, Array]]:
+        """Each shape, with its own levels in the coordinate pairs (a, b)."""
+        strides = [prod(self.sizes[axis + 1 :]) for axis in range(len(self.shapes))]
+        return [(s, a // stride % s.size, b // stride % s.size) for s, stride in zip(self.shapes, strides)]
+
     def sample(self, a: Array, b: Array) -> list[Array]:
         """Each factor's entries at the coordinate pairs (a, b), which broadcast. Their product is Σ[a, b]."""
-        pairs = zip(self.shapes, np.unravel_index(a, self.sizes), np.unravel_index(b, self.sizes))
-        return [
-            shape.matrix()[0, 0]
-            if shape.size == 1
-            else shape.diagonal()[i] * (i == j)
-            if shape.is_diagonal
-            else shape.matrix()[i, j]
-            for shape, i, j in pairs
-        ]
+        return [shape.sample(i, j) for shape, i, j in self._by_factor(a, b)]
 
     def contract(self, T: Array, a: Array, b: Array) -> Array:
         """Σ T ∘ ∂Σ[a, b] for each parameter. The table T is symmetric, and given at pairs (a, b) that may repeat."""
-        samples, gradients = self.sample(a, b), []
-        pairs = zip(self.shapes, np.unravel_index(a, self.sizes), np.unravel_index(b, self.sizes))
-        for axis, (shape, i, j) in enumerate(pairs):
-            if shape.count:
-                weights = T * product_without(samples, axis)
-                cells = np.broadcast_to(i * shape.size + j, weights.shape)
-                table = np.bincount(cells.ravel(), weights.ravel(), shape.size**2)
-                gradients.append(shape.contract(table.reshape(shape.size, shape.size)))
-        return np.concatenate(gradients)
+        factors = self._by_factor(a, b)
+        samples = [shape.sample(i, j) for shape, i, j in factors]
+        return np.concatenate(
+            [
+                shape.contract_sample(T * product_without(samples, axis), i, j)
+                for axis, (shape, i, j) in enumerate(factors)
+                if shape.count
+            ]
+        )
 
 
 def product_without(items: Sequence[Array], position: int) -> Array:

@@ -1,0 +1,78 @@
+"""Independent levels: K = I (`ism`), and K = diag(1, r_2, …, r_q) (`dsm`, `atm`)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import require_levels, square, text, vector, with_fixed
+from sommerpy.covariance.entries import scatter
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.shape import DiagonalShape, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Identity(Factor):
+    def at(self, theta: Array) -> Shape:
+        return DiagonalShape(np.ones(self.size), np.zeros((0, self.size)))
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Factor):
+    def at(self, theta: Array) -> Shape:
+        index = np.arange(self.size)
+        return DiagonalShape(theta, scatter(np.ones(self.size), index, index, (self.size, self.size)))
+
+    def released(self) -> Factor:
+        pairs = zip(self.parameters, self.levels)
+        return replace(self, parameters=tuple(replace(p, name=f"variance[{text(a)}]", fixed=False) for p, a in pairs))
+
+    def report(self, theta: Array) -> list[Reported]:
+        return report_variances(self.levels, theta)
+
+    def _nearest(self, K: Array) -> Array:
+        return K.diagonal()
+
+
+def report_variances(levels: pd.Index, variances: Array, name: str = "variance") -> list[Reported]:
+    return [Reported(f"{name}[{text(level)}]", variance, 1) for level, variance in zip(levels, variances)]
+
+
+def variance_ratios(levels: pd.Index, variances: Array, given: bool, name: str = "variance_ratio") -> list[Parameter]:
+    """Each level's variance over the first, which is the reference."""
+    return [
+        Parameter(f"{name}[{text(level)}]", "exp", float(ratio), 0.0, units=((i, 1),), given=given, reference=i == 0)
+        for i, (level, ratio) in enumerate(zip(levels, variances / variances[0]))
+    ]
+
+
+def ism(levels: pd.Index) -> Factor:
+    """Independent levels with one variance."""
+    return Identity(levels, ())
+
+
+def dsm(levels: pd.Index, values: Any = None, fixed: Any = None, theta: Any = None) -> Factor:
+    """Independent levels, each with its own variance.
+
+    >>> dsm(pd.Index(["a", "b"]), values={"b": 6, "a": 2}).start
+    array([1., 3.])
+    """
+    require_levels(levels, 1)
+    if theta is not None:
+        matrix = square("theta", theta, levels)
+        if values is not None:
+            raise ValueError("values and theta both give the starting variances. Keep one.")
+        if np.count_nonzero(matrix) > np.count_nonzero(matrix.diagonal()):
+            raise ValueError("theta must be a diagonal matrix. For covariances between levels, use usm.")
+        values = matrix.diagonal()
+    variances = vector("values" if theta is None else "the diagonal of theta", values, 1.0, levels, lower=0.0)
+    return Diagonal(levels, with_fixed(variance_ratios(levels, variances, values is not None), fixed))
+
+
+def atm(levels: pd.Index, levs: Any, values: Any = None, fixed: Any = None) -> Factor:
+    """`dsm` over some of the levels. The design applies `levs`, and passes here only the levels it names."""
+    return dsm(levels, values, fixed)

@@ -1,0 +1,52 @@
+"""The algebra shared by families in which K = ΛΛ' + …, whether Λ holds loadings, a Cholesky factor or deviations."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import linalg
+
+from sommerpy.arrays import Array
+
+
+def standardised(K: Array) -> tuple[Array, Array]:
+    """Correlations and standard deviations. A level without variance has a row of zeros."""
+    deviations = np.sqrt(np.maximum(K.diagonal(), 0.0))
+    divisors = np.where(deviations > 0, deviations, np.inf)
+    return K / divisors / divisors[:, None], deviations
+
+
+def triangular(root: Array) -> Array:
+    """The rotation of a root that has zeros above its diagonal, and nothing negative on it."""
+    L = np.linalg.qr(root.T, mode="r").T
+    return L * np.where(L.diagonal() < 0, -1.0, 1.0)
+
+
+def lower_root(K: Array) -> Array:
+    """The Cholesky factor of a matrix that may be singular."""
+    C, deviations = standardised(K)
+    values, vectors = linalg.eigh(C)
+    return triangular(deviations[:, None] * vectors * np.sqrt(np.maximum(values, 0.0)))
+
+
+def require_semidefinite(K: Array) -> None:
+    """Raise LinAlgError, which turns the optimizer back, where a user's formula leaves the covariance matrices."""
+    if not np.isfinite(K).all() or K[0, 0] <= 0:
+        raise linalg.LinAlgError("A factor's covariance is not finite and positive.")
+    linalg.cholesky(K + np.diag(1e-10 * K.diagonal()))
+
+
+def root_curvature(root: Array, rows: Array, columns: Array, score: Array) -> Array:
+    """−½ Σ_ab M_ab ∂²(ΛΛ')_ab = −I ⊗ M, at the entries (rows, columns) of Λ: all, or its lower triangle.
+
+    The score is G = MΛ, which fixes M except between directions that are both outside the span of Λ. There M is taken
+    as zero:  M = GΛ⁺ + (GΛ⁺)' − Λ⁺'(Λ'G)Λ⁺.
+    """
+    G, k = np.zeros(root.shape), root.shape[1]
+    G[rows, columns] = score
+    S = np.tril(root.T @ G)
+    S = S + np.tril(S, -1).T  # Λ'MΛ, whose lower triangle needs no entry of G above the diagonal
+    if len(score) < G.size:
+        G[:k] += np.linalg.pinv(root[:k].T) @ (S - root.T @ G)
+    inverse = np.linalg.pinv(root)
+    half = (G - inverse.T @ S / 2) @ inverse
+    return -(half + half.T)[rows[:, None], rows] * (columns[:, None] == columns)
