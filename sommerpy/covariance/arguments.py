@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -98,7 +98,7 @@ def in_order(name: str, value: Any, labels: Iterable[object]) -> Any:
 
 
 def vector(
-    name: str, value: Any, default: Any, labels: Sequence[object], lower: float = -np.inf, upper: float = np.inf
+    name: str, value: Any, default: Any, labels: Collection[object], lower: float = -np.inf, upper: float = np.inf
 ) -> Array:
     """One number for each label, strictly between the limits. A single number stands for all."""
     values = numbers(name, default if value is None else in_order(name, value, labels))

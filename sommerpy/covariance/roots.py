@@ -17,7 +17,7 @@ def standardised(K: Array) -> tuple[Array, Array]:
 
 def triangular(root: Array) -> Array:
     """The rotation of a root that has zeros above its diagonal, and nothing negative on it."""
-    L = np.linalg.qr(root.T, mode="r").T
+    L = linalg.qr(root.T, mode="r")[0].T
     return L * np.where(L.diagonal() < 0, -1.0, 1.0)
 
 

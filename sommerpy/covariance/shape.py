@@ -76,7 +76,7 @@ class Shape(ABC):
         """K⁻¹, as sparse as the form allows."""
 
     def low_rank(self) -> LatentShape | None:
-        """K with the root [Λ, D] and an identity core, if it has that form here. D, the last `size` columns, is diagonal."""
+        """K with an identity core and the root [Λ, D], if it has one here. D, the last `size` columns, is diagonal."""
         return None
 
     def sample(self, i: Array, j: Array) -> Array:

@@ -94,7 +94,7 @@ class Structure:
         return Structure((scale, *factors))
 
     def approximate(self, sigma: Array) -> Array:
-        """Parameters whose Σ is near `sigma`: each factor's from a partial trace, then the scale from the whole trace."""
+        """Parameters whose Σ is near `sigma`: each factor's from a partial trace, the scale from the whole one."""
         total, theta = np.trace(sigma), self.start
         theta[0] = 1.0
         for axis, (factor, part) in list(enumerate(zip(self.factors, self.slices)))[1:]:

@@ -1,0 +1,94 @@
+"""Antedependence (`antem`): each level is regressed on the k before it, with coefficients and a variance of its own.
+
+K = T⁻¹DT⁻ᵀ has a banded precision, which a residual uses. A random term uses the root T⁻¹√D, which stays exact when an
+innovation variance is zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import require_dense, require_levels, text, vector, whole_number, with_fixed
+from sommerpy.covariance.diagonal import report_variances, variance_ratios
+from sommerpy.covariance.entries import Entries, Precision
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.regressions import banded_precision
+from sommerpy.covariance.roots import standardised
+from sommerpy.covariance.shape import TINY, LatentShape, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class AntedependenceShape(LatentShape):
+    rows: Array
+    lags: Array
+    beta: Array
+    innovations: Array
+
+    def precision(self) -> Precision:
+        q, count = self.size, len(self.beta)
+        jacobian = np.zeros((self.count, q, self.lags.max()))
+        jacobian[np.arange(count), self.rows, self.lags - 1] = 1.0
+        beta = np.tensordot(self.beta, jacobian[:count], 1)
+        return banded_precision(beta, jacobian, self.innovations, np.eye(self.count, q, -count))
+
+
+@dataclass(frozen=True, eq=False)
+class Antedependence(Factor):
+    """The regressions of `rows` on `columns`, then the innovation variances."""
+
+    rows: Array
+    columns: Array
+
+    def at(self, theta: Array) -> Shape:
+        q, beta, innovations = self.size, theta[: -self.size], np.maximum(theta[-self.size :], TINY)
+        T, (i, j) = np.eye(q), np.tril_indices(q)
+        T[self.rows, self.columns] = -beta
+        inverse = linalg.solve_triangular(T, np.eye(q), lower=True)
+        L = inverse * np.sqrt(innovations)
+        by_beta = inverse.T[self.rows][:, i] * L[self.columns][:, j]  # ∂L = T⁻¹ e_row e_column' L
+        by_innovation = np.eye(q)[:, j] * L[i, j] / (2 * innovations[j])
+        root = Entries((q, q), i, j, L[i, j], np.concatenate([by_beta, by_innovation]))
+        core = Precision.identity(q, len(theta))
+        return AntedependenceShape(root, core, self.rows, self.rows - self.columns, beta, innovations)
+
+    def released(self) -> Factor:
+        variances = zip(self.parameters[-self.size :], self.report(self.start)[-self.size :])
+        innovations = (replace(p, name=reported.name, fixed=False) for p, reported in variances)
+        return replace(self, parameters=(*self.parameters[: -self.size], *innovations))
+
+    def report(self, theta: Array) -> list[Reported]:
+        regressions = super().report(theta)[: -self.size]
+        return regressions + report_variances(self.levels, theta[-self.size :], "innovation_variance")
+
+    def _nearest(self, K: Array) -> Array:
+        C, deviations = standardised(K)
+        beta, unexplained = np.zeros(len(self.rows)), C.diagonal().copy()
+        for row in range(1, self.size):
+            before = self.columns[self.rows == row]
+            slopes = np.linalg.lstsq(C[np.ix_(before, before)], C[before, row])[0]
+            beta[self.rows == row] = slopes * deviations[row] / np.where(deviations > 0, deviations, np.inf)[before]
+            unexplained[row] -= slopes @ C[before, row]
+        return np.concatenate([beta, unexplained * deviations**2])
+
+
+def antem(levels: pd.Index, order: Any = 1, beta: Any = None, innovations: Any = None, fixed: Any = None) -> Factor:
+    """Antedependence of this order. `beta` runs by rows: for order 2, 2←1, 3←1, 3←2, 4←2, 4←3, …"""
+    q = len(levels)
+    require_levels(levels, 2)
+    order = whole_number("order", order, q - 1, f"there are {q} levels")
+    require_dense(q, (order + 1) * q)
+    cells = [(i, j) for i in range(q) for j in range(max(i - order, 0), i)]
+    names = [f"ante[{text(levels[i])}<-{text(levels[j])}]" for i, j in cells]
+    regressions = [
+        Parameter(name, "identity", start, units=((i, 0.5), (j, -0.5)), given=beta is not None, cap=1.5)
+        for name, start, (i, j) in zip(names, vector("beta", beta, 0.1, names).tolist(), cells)
+    ]
+    variances = vector("innovations", innovations, 1.0, levels, lower=0.0)
+    ratios = variance_ratios(levels, variances, innovations is not None, "innovation_ratio")
+    return Antedependence(levels, with_fixed(regressions + ratios, fixed), *np.transpose(cells))

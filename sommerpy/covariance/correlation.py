@@ -1,0 +1,112 @@
+"""Any correlation matrix (`corgm`).
+
+Constraints are stated on a unit lower-triangular B, with C = BB' scaled to a unit diagonal. Without them the parameters
+are the correlations themselves; with a variance for each level, the family is that of `usm`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import positive_definite, require_dense, require_levels, square
+from sommerpy.covariance.diagonal import report_variances
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.heterogeneous import Heterogeneous, with_variances
+from sommerpy.covariance.roots import lower_root, standardised
+from sommerpy.covariance.shape import DenseShape, Shape
+from sommerpy.covariance.unstructured import Unstructured, pair, symmetric_derivatives
+
+
+def _report_correlations(levels: pd.Index, C: Array) -> list[Reported]:
+    return [Reported(pair("correlation", levels, i, j), C[i, j]) for i in range(len(levels)) for j in range(i)]
+
+
+@dataclass(frozen=True, eq=False)
+class Correlations(Factor):
+    """C as the entries below its diagonal, by rows."""
+
+    needs_cone = True
+
+    @cached_property
+    def _basis(self) -> Array:
+        rows, columns = np.tril_indices(self.size, -1)
+        return symmetric_derivatives(rows, np.eye(self.size)[columns])
+
+    def at(self, theta: Array) -> Shape:
+        return DenseShape(np.eye(self.size) + np.tensordot(theta, self._basis, 1), self._basis)
+
+    def _nearest(self, K: Array) -> Array:
+        return standardised(K)[0][np.tril_indices(self.size, -1)]
+
+
+@dataclass(frozen=True, eq=False)
+class CorrelationRoot(Factor):
+    """C through the entries of B below its diagonal, by rows."""
+
+    def at(self, theta: Array) -> Shape:
+        B, (rows, columns) = np.eye(self.size), np.tril_indices(self.size, -1)
+        B[rows, columns] = theta
+        lengths = np.linalg.norm(B, axis=1)[:, None]
+        U = B / lengths
+        C = U @ U.T
+        # B_ij moves row i of U alone, by (e_j − U_ij u_i) / ‖b_i‖.
+        vectors = (U.T[columns] - U[rows, columns, None] * C[rows]) / lengths[rows]
+        return DenseShape(C, symmetric_derivatives(rows, vectors))
+
+    def can_release(self, held: Array) -> bool:
+        return not held.any()
+
+    def released(self) -> Factor:
+        pairs = zip(self.parameters, self.report(self.start))
+        parameters = tuple(replace(p, name=r.name, start=float(r.value), lower=-1.0, upper=1.0) for p, r in pairs)
+        return Correlations(self.levels, parameters, name=self.name)
+
+    def report(self, theta: Array) -> list[Reported]:
+        return _report_correlations(self.levels, self.at(theta).matrix())
+
+    def _nearest(self, K: Array) -> Array:
+        # B is infinite at a singular C.
+        return _unit_root(standardised(K)[0] + 1e-12 * np.eye(self.size))
+
+
+def _unit_root(K: Array) -> Array:
+    L = lower_root(standardised(K)[0])
+    return (L / np.maximum(L.diagonal(), 1e-8)[:, None])[np.tril_indices(len(K), -1)]
+
+
+@dataclass(frozen=True, eq=False)
+class CorrelationsAndVariances(Unstructured):
+    """`Unstructured`, reported another way. A level without variance has no correlations."""
+
+    def report(self, theta: Array) -> list[Reported]:
+        C, deviations = standardised(self.at(theta).matrix())
+        C[deviations == 0] = C[:, deviations == 0] = np.nan
+        return _report_correlations(self.levels, C) + report_variances(self.levels, deviations**2)
+
+
+@dataclass(frozen=True, eq=False)
+class HeterogeneousCorrelation(Heterogeneous):
+    def can_release(self, held: Array) -> bool:
+        return not held.any()
+
+    def released(self) -> Factor:
+        return CorrelationsAndVariances.starting_like(self)
+
+
+def corgm(
+    levels: pd.Index, theta: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+) -> Factor:
+    """A correlation for each pair of levels. `theta` is a covariance or correlation matrix with the starting ones."""
+    q, given = len(levels), theta is not None
+    require_levels(levels, 2)
+    require_dense(q, q * (q - 1) // 2)
+    names = [pair("chol", levels, i, j) for i in range(q) for j in range(i)]
+    starts = _unit_root(positive_definite("theta", square("theta", theta, levels))) if given else [0.05] * len(names)
+    parameters = tuple(Parameter(name, "identity", float(x), given=given, cap=1.5) for name, x in zip(names, starts))
+    return with_variances(CorrelationRoot(levels, parameters), fixed, variance, values, HeterogeneousCorrelation)

@@ -1,0 +1,249 @@
+"""Correlations that fall with the distance between locations (`maternm`, `metricm`).
+
+K is a kernel of d / range. Product anisotropy multiplies one kernel for each axis. Geometric anisotropy measures
+
+    d² = u² + (v / ratio)²,    u = Δx cos α + Δy sin α,    v = −Δx sin α + Δy cos α.
+
+The kernel is evaluated once for each distinct separation, of which a grid has few.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import (
+    choice,
+    numbers,
+    require_dense,
+    require_levels,
+    square,
+    symmetric,
+    text,
+    vector,
+    with_fixed,
+)
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.kernels import KERNELS, matern
+from sommerpy.covariance.roots import require_semidefinite
+from sommerpy.covariance.shape import DenseShape, Shape
+from sommerpy.messages import ModelWarning
+
+MOST_DIMENSIONS = {"spherical": 3, "circular": 2}  # beyond them the kernel is not positive definite
+
+
+@dataclass(frozen=True, eq=False)
+class Distance(Factor):
+    """The parameters are a range or ρ (two for a product), then ν, the angle and the ratio where present.
+
+    Attributes
+    ----------
+    separations, index
+        The distinct separations, as rows of (distance) or (Δx, Δy), and the row for each pair of levels.
+    is_safe
+        The distances are our own, so K is positive semidefinite at every parameter value.
+    """
+
+    model: str
+    anisotropy: str
+    separations: Array
+    index: Array
+    is_safe: bool
+
+    def at(self, theta: Array) -> Shape:
+        if self.anisotropy == "product":
+            (Kx, dx), (Ky, dy) = (self._kernel(np.abs(d), theta[[axis]]) for axis, d in enumerate(self.separations.T))
+            K, derivatives = Kx * Ky, [dx[0] * Ky, Kx * dy[0]]
+        elif self.anisotropy == "geometric":
+            K, derivatives = self._geometric(theta[:-2], *theta[-2:])
+        else:
+            K, derivatives = self._kernel(self.separations[:, 0], theta)
+        shape = DenseShape(K[self.index], np.take(derivatives, self.index, axis=1))
+        if not self.is_safe:
+            require_semidefinite(shape.K)
+        return shape
+
+    @property
+    def _in_rho(self) -> bool:
+        return self.parameters[0].name.startswith("rho")
+
+    def _range(self, first: float) -> tuple[float, float]:
+        """The range, and the derivative of its logarithm, from a first parameter that may be ρ."""
+        if self._in_rho:
+            return -1 / np.log(first), -1 / (first * np.log(first))
+        return first, 1 / first
+
+    def _kernel(self, d: Array, theta: Array) -> tuple[Array, list[Array]]:
+        reach, rate = self._range(theta[0])
+        if self.model != "matern":
+            K, slope = KERNELS[self.model](d / reach)
+            return K, [-slope * rate]
+        nu, step = theta[1], 1e-4 * theta[1]
+        (K, slope), (above, _), (below, _) = (matern(d / reach, x) for x in (nu, nu + step, nu - step))
+        return K, [-slope * rate, (above - below) / (2 * step)]
+
+    def _geometric(self, theta: Array, angle: float, ratio: float) -> tuple[Array, list[Array]]:
+        (dx, dy), cos, sin = self.separations.T, np.cos(angle), np.sin(angle)
+        u, v = dx * cos + dy * sin, dy * cos - dx * sin
+        squares = u**2 + (v / ratio) ** 2
+        K, derivatives = self._kernel(np.sqrt(squares), theta)
+        slope = -derivatives[0] / self._range(theta[0])[1] / np.where(squares > 0, squares, 1.0)  # 2 ∂K/∂d²
+        return K, [*derivatives, slope * u * v * (1 - ratio**-2), -slope * v**2 / ratio**3]
+
+    def can_release(self, held: Array) -> bool:
+        return all(_released(p) is p for p, is_held in zip(self.parameters, held) if is_held)
+
+    def released(self) -> Factor:
+        return replace(self, parameters=tuple(map(_released, self.parameters)))
+
+    def report(self, theta: Array) -> list[Reported]:
+        rows = []
+        for name, value, _ in super().report(theta):
+            if self.model == "power" and name.startswith("range"):
+                name, value = name.replace("range", "rho"), np.exp(-1 / value)
+            rows.append(Reported(name, value % np.pi if name == "angle" else value))
+        return rows
+
+
+def _released(p: Parameter) -> Parameter:
+    """A range scales with the coordinates, where ρ does not; and an angle should turn past 0 and π."""
+    if p.name.startswith("rho"):
+        start, lower, upper = (-1 / np.log([p.start, p.lower, p.upper])).tolist()
+        return replace(p, name=p.name.replace("rho", "range"), kind="exp", start=start, lower=lower, upper=upper)
+    return replace(p, kind="identity", lower=-np.inf, upper=np.inf, cap=0.3) if p.name == "angle" else p
+
+
+def _distances(points: Array, levels: pd.Index, distance: Any, metric: str) -> Array:
+    if distance is None:
+        power = 1 if metric == "manhattan" else 2
+        return sum(np.abs(np.subtract.outer(axis, axis)) ** power for axis in points.T) ** (1 / power)
+    matrix = symmetric("distance", square("distance", distance, levels))
+    if matrix.min() < 0 or matrix.diagonal().any() or not matrix.any():
+        raise ValueError("distance must have a zero diagonal, no negative entry, and some that are positive.")
+    return matrix
+
+
+def _separations(points: Array, distances: Array, anisotropy: str) -> tuple[Array, Array]:
+    if anisotropy == "none":
+        distinct, index = np.unique(distances, return_inverse=True)
+        return distinct[:, None], index.reshape(distances.shape)
+    if points.shape[1] != 2 or not np.ptp(points, axis=0).all():
+        raise ValueError(f"anisotropy={anisotropy!r} needs exactly two coordinates, both of which vary.")
+    plane = points @ [1, 1j]
+    lags = np.subtract.outer(plane, plane)
+    distinct, index = np.unique(np.maximum(lags, -lags), return_inverse=True)  # a lag and its opposite are one
+    return np.column_stack([distinct.real, distinct.imag]), index.reshape(distances.shape)
+
+
+def _ranges(model: str, start: Any, distances: Array, separations: Array, anisotropy: str) -> list[Parameter]:
+    """Bounded where neighbours are independent to rounding, and where the whole region is one."""
+    argument, typical = "rho" if model == "power" else "range", np.median(distances[distances > 0])
+    names = [f"{argument}_x", f"{argument}_y"] if anisotropy == "product" else [argument]
+    lengths = np.abs(separations) if anisotropy == "product" else distances
+    lower, upper, given = lengths[lengths > 0].min() / 50, 1e4 * distances.max(), start is not None
+    if model != "power":
+        starts = vector(argument, start, typical, names, lower=0.0).tolist()
+        return [Parameter(name, "exp", x, min(lower, x), max(upper, x), given=given) for name, x in zip(names, starts)]
+    if not 1 / 200 < typical < 1e10:
+        raise ValueError(f"rho is the correlation at distance 1, but the median is {typical:.3g}. Use 'exponential'.")
+    lower, upper = max(np.exp(-1 / lower), 1e-100), min(np.exp(-1 / upper), 1 - 1e-14)
+    starts = vector(argument, start, np.exp(-1 / typical), names, 0.0, 1.0).tolist()
+    return [Parameter(n, "bounded_logit", x, min(lower, x), max(upper, x), given=given) for n, x in zip(names, starts)]
+
+
+def _orientation(anisotropy: Any, angle: Any, ratio: Any, options: list[str]) -> list[Parameter]:
+    if choice("anisotropy", anisotropy, options) != "geometric":
+        if angle is not None or ratio is not None:
+            raise ValueError('angle and ratio belong to anisotropy="geometric". Add that, or drop them.')
+        return []
+    (alpha,), (stretch,) = (
+        vector("angle", angle, np.pi / 2, ["angle"]),
+        vector("ratio", ratio, 1.5, ["ratio"], 1e-3, 1e3),
+    )
+    if not 0 <= alpha <= np.pi:
+        raise ValueError(f"angle is in radians, from 0 to π, but is {alpha:g}.")
+    return [
+        Parameter("angle", "bounded_logit", float(alpha), 0.0, np.pi, given=angle is not None),
+        Parameter("ratio", "exp", float(stretch), 1e-3, 1e3, given=ratio is not None),
+    ]
+
+
+def _build(
+    points: Array,
+    model: str,
+    start: Any,
+    others: list[Parameter],
+    anisotropy: str,
+    metric: str,
+    distance: Any,
+    fixed: Any,
+) -> Distance:
+    points = numbers("the coordinates", points).reshape(len(points), -1)
+    levels = pd.Index([":".join(map(text, point)) for point in points.tolist()])
+    require_levels(levels, 2)
+    require_dense(len(levels), 2 + len(others))
+    if points.shape[1] > MOST_DIMENSIONS.get(model, np.inf):
+        raise ValueError(f"the {model} model is valid in up to {MOST_DIMENSIONS[model]} dimensions. Use 'exponential'.")
+    if distance is not None and (anisotropy != "none" or metric != "euclidean"):
+        raise ValueError("distance replaces the coordinates, so it takes no anisotropy and no metric. Keep one.")
+    distances = _distances(points, levels, distance, metric)
+    separations, index = _separations(points, distances, anisotropy)
+    parameters = with_fixed(_ranges(model, start, distances, separations, anisotropy) + others, fixed)
+    factor = Distance(levels, parameters, model, anisotropy, separations, index, distance is None)
+    try:
+        K = factor.at(factor.start).matrix()
+    except linalg.LinAlgError:
+        raise ValueError("these distances give no valid covariance at the start. Try a shorter range.") from None
+    if model == "gaussian" and (values := linalg.eigvalsh(K))[0] < 1e-10 * values[-1]:
+        message = "The Gaussian correlation is nearly singular at its start. Give a shorter range, or use maternm."
+        warnings.warn(message, ModelWarning, stacklevel=3)
+    return factor
+
+
+def maternm(
+    points: Array,
+    *,
+    range: Any = None,
+    nu: Any = None,
+    fixed: Any = None,
+    distance: Any = None,
+    anisotropy: Any = "none",
+    angle: Any = None,
+    ratio: Any = None,
+) -> Factor:
+    """The Matérn correlation. It starts at the median distance, and at ν = 0.5, where it is exp(−d / range)."""
+    (start,) = vector("nu", nu, 0.5, ["nu"], 0.01, 30.0).tolist()
+    others = [Parameter("nu", "exp", start, 0.01, 30.0, given=nu is not None, cap=0.75)]
+    others += _orientation(anisotropy, angle, ratio, ["none", "geometric"])
+    return _build(points, "matern", range, others, anisotropy, "euclidean", distance, fixed)
+
+
+def metricm(
+    points: Array,
+    *,
+    model: Any = "exponential",
+    range: Any = None,
+    rho: Any = None,
+    anisotropy: Any = "none",
+    angle: Any = None,
+    ratio: Any = None,
+    metric: Any = "euclidean",
+    distance: Any = None,
+    fixed: Any = None,
+) -> Factor:
+    """An exponential, power, Gaussian, spherical or circular correlation."""
+    model, metric = choice("model", model, list(KERNELS)), choice("metric", metric, ["euclidean", "manhattan"])
+    others = _orientation(anisotropy, angle, ratio, ["none", "geometric", "product"])
+    if (range if model == "power" else rho) is not None:
+        raise ValueError(f"the {model} model takes {'rho, not range' if model == 'power' else 'range, not rho'}.")
+    if metric == "manhattan" and (anisotropy != "none" or model not in ("exponential", "power")):
+        raise ValueError('metric="manhattan" is valid only in the exponential and power models, without anisotropy.')
+    if anisotropy == "product" and model in MOST_DIMENSIONS:
+        raise ValueError('anisotropy="product" is for the exponential, power and gaussian models. Use "geometric".')
+    return _build(points, model, rho if model == "power" else range, others, anisotropy, metric, distance, fixed)

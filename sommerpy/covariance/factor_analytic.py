@@ -1,0 +1,195 @@
+"""Factor-analytic (`fam`) and reduced-rank (`rrm`) covariances: K = ΛΛ' + Ψ, with Λ of k columns, Ψ diagonal or zero.
+
+Constraints and reports use the Λ that has zeros above its diagonal. That form is singular wherever the first levels
+have small loadings, so without constraints all of Λ is free, and its rotations are declared as symmetries.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import (
+    in_order,
+    is_heterogeneous,
+    numbers,
+    require_levels,
+    text,
+    vector,
+    whole_number,
+    with_fixed,
+)
+from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
+from sommerpy.covariance.entries import Entries, scatter
+from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.roots import root_curvature, standardised, triangular
+from sommerpy.covariance.shape import LatentShape, Shape, diagonal_root
+from sommerpy.messages import few
+
+COMMON = "common_specific_variance"
+
+
+@dataclass(frozen=True, eq=False)
+class FactorAnalytic(Factor):
+    """The loadings at (rows, columns), by columns, then the specific variances: none, one for all, or one each."""
+
+    rows: Array
+    columns: Array
+
+    @property
+    def _rank(self) -> int:
+        return int(self.columns[-1]) + 1
+
+    @property
+    def _specifics(self) -> int:
+        return len(self.parameters) - len(self.rows)
+
+    def _parts(self, theta: Array) -> tuple[Array, Array]:
+        loadings = np.zeros((self.size, self._rank))
+        loadings[self.rows, self.columns] = theta[: len(self.rows)]
+        return loadings, np.full(self.size, theta[len(self.rows) :] if self._specifics else 0.0)
+
+    def at(self, theta: Array) -> Shape:
+        (loadings, specific), count, index = self._parts(theta), len(self.rows), np.arange(self.size)
+        cells = self.rows * self._rank + self.columns
+        root = Entries.full(loadings, scatter(np.ones(count), np.arange(count), cells, (len(theta), loadings.size)))
+        if not self._specifics:
+            return LatentShape.of_root(root)
+        jacobian = scatter(np.ones(self.size), count + index % self._specifics, index, (len(theta), self.size))
+        shape = LatentShape.of_root(root.beside(diagonal_root(specific, jacobian)))
+        return shape.normalised() if self.is_normalised else shape
+
+    def loadings(self, theta: Array) -> tuple[Array, Array]:
+        loadings, specific = self._parts(theta)
+        corner = loadings[0] @ loadings[0] + specific[0] if self.is_normalised else 1.0
+        return triangular(loadings) / np.sqrt(corner), specific / corner
+
+    def _specific_rows(self, specific: Array) -> list[Reported]:
+        if self._specifics == 1:
+            return [Reported(COMMON, specific[0], 1)]
+        return report_variances(self.levels, specific, "specific_variance")[: self._specifics]
+
+    def report(self, theta: Array) -> list[Reported]:
+        loadings, specific = self.loadings(theta)
+        cells = _triangle(self.size, self._rank)
+        return [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells] + self._specific_rows(specific)
+
+    def released(self) -> Factor:
+        (loadings, specific), declared = self.loadings(self.start), self.parameters
+        cells = [(i, j) for j in range(self._rank) for i in range(self.size)]
+        free = [_loading(self.levels, at, loadings[at], declared[0].given) for at in cells]
+        free[0] = replace(free[0], reference=not self._specifics)
+        for p, row in zip(declared[len(self.rows) :], self._specific_rows(specific)):
+            free.append(replace(p, name=row.name, start=float(row.value), fixed=False))
+        return FactorAnalytic(self.levels, tuple(free), *np.transpose(cells), name=self.name)
+
+    def pilot(self) -> Factor:
+        return replace(dsm(self.levels).released(), name=self.name).starting_at(self.at(self.start).diagonal())
+
+    def _nearest(self, K: Array) -> Array:
+        """Principal components of the correlations, less the noise that the remaining ones estimate."""
+        C, deviations = standardised(K)
+        if self._specifics == 1 or not deviations.any():
+            deviations = np.full(self.size, np.sqrt(K.diagonal().mean()) or 1.0)
+            C = K / deviations**2
+        values, vectors = linalg.eigh(C)
+        noise = max(values[: -self._rank].mean(), 0.0) if self._specifics else 0.0
+        strengths = values[-self._rank :] - noise
+        # A column of zeros is a saddle point, which no step would leave.
+        common = vectors[:, -self._rank :] * np.sqrt(np.where(strengths > 1e-10, strengths, 0.01))
+        shares = np.full(self.size, noise) if self._specifics == 1 else 1 - (common**2).sum(axis=1)
+        deviations = np.where(deviations > 0, deviations, 1e-6 * deviations.max())
+        loadings, specific = triangular(deviations[:, None] * common), np.maximum(shares, 0.01) * deviations**2
+        if self.is_normalised:
+            reference = specific[0] if self._specifics else max(loadings[0, 0] ** 2, 1e-12)
+            loadings, specific = loadings / np.sqrt(reference), specific / reference
+        return np.concatenate([loadings[self.rows, self.columns], specific[: self._specifics]])
+
+    def symmetries(self, theta: Array) -> Array:
+        if self.is_normalised:
+            return super().symmetries(theta)
+        loadings, planes = self._parts(theta)[0], list(combinations(range(self._rank), 2))
+        directions = np.zeros((len(planes), len(theta)))
+        for direction, (a, b) in zip(directions, planes):
+            turn = np.zeros(loadings.shape)
+            turn[:, a], turn[:, b] = loadings[:, b], -loadings[:, a]
+            direction[: turn.size] = turn[self.rows, self.columns]
+        return directions
+
+    def curvature(self, theta: Array, score: Array) -> Array:
+        total, first = super().curvature(theta, score), slice(len(self.rows))
+        total[first, first] = root_curvature(self._parts(theta)[0], self.rows, self.columns, score[first])
+        return total
+
+
+def _triangle(q: int, k: int) -> list[tuple[int, int]]:
+    return [(i, j) for j in range(k) for i in range(j, q)]
+
+
+def _name(levels: pd.Index, row: int, column: int) -> str:
+    return f"loading[{text(levels[row])},F{column + 1}]"
+
+
+def _loading(levels: pd.Index, at: tuple[int, int], start: float, given: bool) -> Parameter:
+    return Parameter(_name(levels, *at), "identity", float(start), units=((at[0], 0.5),), given=given, cap=1.5)
+
+
+def _starting_loadings(levels: pd.Index, k: Any, loadings: Any) -> Array:
+    q = len(levels)
+    require_levels(levels, 2)
+    k = whole_number("k", k, q - 1, f"there are {q} levels")
+    start = (
+        0.1 + 0.5 * np.eye(q, k) if loadings is None else numbers("loadings", in_order("loadings", loadings, levels))
+    )
+    start = start[:, None] if start.ndim == 1 else start
+    if start.shape != (q, k):
+        raise ValueError(f"loadings must be {q} × {k}, with a row for each of {few(levels)}, not {start.shape}.")
+    if not start.diagonal().all():
+        raise ValueError(
+            f"loadings has a zero on its diagonal, at {few(levels[:k][start.diagonal() == 0])}. Change it."
+        )
+    return np.tril(start) * np.sign(start.diagonal())  # a column's sign does not change K
+
+
+def _declared(levels: pd.Index, start: Array, given: bool) -> tuple[list[Parameter], Array]:
+    """The parameters of a triangular Λ, with their rows and columns."""
+    cells = _triangle(*start.shape)
+    free = [_loading(levels, at, start[at], given) for at in cells]
+    parameters = [replace(p, kind="exp", lower=0.0, cap=1.0) if i == j else p for p, (i, j) in zip(free, cells)]
+    return parameters, np.transpose(cells)
+
+
+def fam(
+    levels: pd.Index,
+    k: Any = 1,
+    loadings: Any = None,
+    specific: Any = None,
+    fixed: Any = None,
+    variance: Any = "heterogeneous",
+) -> Factor:
+    """k common factors, and a specific variance for each level or one for all."""
+    start = _starting_loadings(levels, k, loadings)
+    variances = vector("specific", specific, 0.5, levels, lower=0.0)
+    ratios = variance_ratios(levels, variances, specific is not None, "specific_ratio")
+    if not is_heterogeneous(variance):
+        if np.ptp(variances):
+            raise ValueError('variance="homogeneous" has one specific variance. Give specific as one number.')
+        ratios = [replace(ratios[0], name=COMMON)]
+    parameters, cells = _declared(levels, start / np.sqrt(variances[0]), loadings is not None)
+    return FactorAnalytic(levels, with_fixed(parameters + ratios, fixed), *cells)
+
+
+def rrm(levels: pd.Index, k: Any = 1, loadings: Any = None, fixed: Any = None) -> Factor:
+    """k common factors and nothing else, so K is singular. `fixed` may have a flag for Λ₁₁, which is always one."""
+    start = _starting_loadings(levels, k, loadings)
+    parameters, cells = _declared(levels, start / start[0, 0], loadings is not None)
+    if np.iterable(fixed) and len(list(fixed)) == len(parameters):
+        parameters, fixed = list(with_fixed(parameters, fixed)), None
+    parameters[0] = replace(parameters[0], reference=True)
+    return FactorAnalytic(levels, with_fixed(parameters, fixed), *cells)

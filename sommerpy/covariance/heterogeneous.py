@@ -1,0 +1,138 @@
+"""A correlation C with a variance for each level: K = S C S, where S is the diagonal of standard deviations.
+
+Constraints are stated on variance ratios. Without them the parameters are the deviations, in which K is smooth at zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import is_heterogeneous, text, vector, with_fixed
+from sommerpy.covariance.diagonal import report_variances, variance_ratios
+from sommerpy.covariance.entries import Entries, Precision, joined, scatter, times
+from sommerpy.covariance.factor import Factor, Reported
+from sommerpy.covariance.roots import root_curvature, standardised
+from sommerpy.covariance.shape import TINY, LatentShape, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledShape(Shape):
+    """S C S. The parameters are those of C, then one for each deviation, which has this slope in it."""
+
+    correlation: Shape
+    deviations: Array
+    slopes: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.deviations)
+
+    @property
+    def count(self) -> int:
+        return self.correlation.count + self.size
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.correlation.is_diagonal
+
+    def matrix(self) -> Array:
+        return self.correlation.matrix() * np.outer(self.deviations, self.deviations)
+
+    def diagonal(self) -> Array:
+        return self.deviations**2
+
+    def apply(self, V: Array) -> Array:
+        s = self.deviations[:, None]
+        return s * self.correlation.apply(s * V)
+
+    def apply_derivatives(self, V: Array) -> Array:
+        # ∂K/∂s_i = c e_i' + e_i c', where c' is row i of CS
+        s, index = self.deviations[:, None], np.arange(self.size)
+        c = self.slopes[:, None] * self.correlation.matrix() * self.deviations
+        by_deviation = c[:, :, None] * V[:, None, :]
+        by_deviation[index, index] += c @ V
+        return np.concatenate([s * self.correlation.apply_derivatives(s * V), by_deviation])
+
+    def contract(self, T: Array) -> Array:
+        s = self.deviations
+        by_deviation = 2 * self.slopes * ((T * self.correlation.matrix()) @ s)
+        return np.concatenate([self.correlation.contract(T * np.outer(s, s)), by_deviation])
+
+    def _scaled(self, shape: LatentShape) -> LatentShape:
+        L, s = shape.root, self.deviations[shape.root.rows]
+        by_deviation = scatter(L.values * self.slopes[L.rows], L.rows, np.arange(len(s)), (self.size, len(s)))
+        root = replace(L, values=s * L.values, jacobian=joined(times(L.jacobian, s), by_deviation, axis=0))
+        return LatentShape(root, shape.core.padded(self.size))
+
+    @cached_property
+    def latent(self) -> LatentShape:
+        return self._scaled(self.correlation.latent)
+
+    def low_rank(self) -> LatentShape | None:
+        shape = self.correlation.low_rank()
+        return shape and self._scaled(shape)
+
+    def precision(self) -> Precision:
+        index = np.arange(self.size)
+        jacobian = scatter(self.slopes, self.correlation.count + index, index, (self.count, self.size))
+        return self.correlation.precision().padded(self.size).between(Entries.diagonal(self.deviations, jacobian))
+
+
+@dataclass(frozen=True, eq=False)
+class Heterogeneous(Factor):
+    """The parameters of `correlation`, which supplies the formula alone, then one for each level."""
+
+    correlation: Factor
+
+    @property
+    def _in_deviations(self) -> bool:
+        return self.parameters[-1].degree == 0.5
+
+    def _variances(self, theta: Array) -> Array:
+        return theta[-self.size :] ** (1 / self.parameters[-1].degree)
+
+    def at(self, theta: Array) -> Shape:
+        deviations = np.sqrt(np.maximum(self._variances(theta), TINY))
+        slopes = np.ones(self.size) if self._in_deviations else 0.5 / deviations
+        return ScaledShape(self.correlation.at(theta[: -self.size]), deviations, slopes)
+
+    def released(self) -> Factor:
+        starts = np.sqrt(self._variances(self.start))
+        deviations = (
+            replace(p, name=f"deviation[{text(level)}]", start=float(start), units=((i, 0.5),), fixed=False)
+            for i, (p, level, start) in enumerate(zip(self.parameters[-self.size :], self.levels, starts))
+        )
+        return replace(self, parameters=(*self.parameters[: -self.size], *deviations))
+
+    def report(self, theta: Array) -> list[Reported]:
+        return self.correlation.report(theta[: -self.size]) + report_variances(self.levels, self._variances(theta))
+
+    def _nearest(self, K: Array) -> Array:
+        C, deviations = standardised(K)
+        np.fill_diagonal(C, 1.0)
+        return np.concatenate([self.correlation.approximate(C), deviations if self._in_deviations else deviations**2])
+
+    def curvature(self, theta: Array, score: Array) -> Array:
+        # K = C ∘ ss', so the deviations are one column of loadings, with M ∘ C in the place of M.
+        total, last, index = super().curvature(theta, score), slice(-self.size, None), np.arange(self.size)
+        if self._in_deviations:
+            total[last, last] = root_curvature(theta[last, None], index, 0 * index, score[last])
+        return total
+
+
+def with_variances(
+    correlation: Factor, fixed: Any, variance: Any, values: Any, family: type[Heterogeneous] = Heterogeneous
+) -> Factor:
+    """A correlation family under the user's `fixed`, `variance` and `values`."""
+    if not is_heterogeneous(variance):
+        if values is not None:
+            raise ValueError('values starts a variance for each level. Add variance="heterogeneous", or drop it.')
+        return replace(correlation, parameters=with_fixed(correlation.parameters, fixed))
+    levels = correlation.levels
+    ratios = variance_ratios(levels, vector("values", values, 1.0, levels, lower=0.0), values is not None)
+    return family(levels, with_fixed([*correlation.parameters, *ratios], fixed), correlation)

@@ -1,0 +1,154 @@
+"""Stationary series over equally spaced levels: `ar1m`, `ar2m`, `ar3m`, `toeplitzm` and `mam`.
+
+Autoregressions are held as partial autocorrelations κ, which may be anything in (−1, 1). The Durbin–Levinson recursion
+gives the regression φ on the last h values, its residual variance v, and the autocorrelations:
+
+    ρ_h = Σ_j φ_j ρ_(h−j) + κ_h v,    then    φ ← (φ − κ_h · reverse(φ), κ_h),    v ← v (1 − κ_h²)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import require_dense, require_levels, vector, whole_number, with_fixed
+from sommerpy.covariance.entries import Entries
+from sommerpy.covariance.factor import MARGIN, Factor, Parameter
+from sommerpy.covariance.heterogeneous import with_variances
+from sommerpy.covariance.regressions import banded_precision
+from sommerpy.covariance.roots import standardised
+from sommerpy.covariance.shape import DenseShape, LatentShape, Shape
+
+
+def _levinson(kappa: Array) -> tuple[Array, Array, Array, Array]:
+    """φ (orders × lags), its jacobian, v and its jacobian, for the orders 0 to p."""
+    p = len(kappa)
+    phi, d_phi, v, dv = np.zeros((p + 1, p)), np.zeros((p, p + 1, p)), np.ones(p + 1), np.zeros((p, p + 1))
+    for h, k in enumerate(kappa):
+        before, d_before = phi[h, :h], d_phi[:, h, :h]
+        phi[h + 1, :h], phi[h + 1, h] = before - k * before[::-1], k
+        d_phi[:, h + 1, :h] = d_before - k * d_before[:, ::-1]
+        d_phi[h, h + 1, :h], d_phi[h, h + 1, h] = -before[::-1], 1.0
+        kept = (1 - k) * (1 + k)
+        v[h + 1], dv[:, h + 1] = v[h] * kept, dv[:, h] * kept
+        dv[h, h + 1] = -2 * k * v[h]
+    return phi, d_phi, v, dv
+
+
+def _partial_autocorrelations(K: Array, order: int) -> Array:
+    """Those of the mean correlation at each lag, which need not be a valid sequence."""
+    C = standardised(K)[0]
+    rho, kappa = np.array([C.diagonal(h).mean() for h in range(1, order + 1)]), np.zeros(order)
+    for h in range(order):
+        phi, _, v, _ = _levinson(kappa[:h])
+        kappa[h] = (rho[h] - phi[h] @ rho[:h][::-1]) / v[h]
+        if abs(kappa[h]) >= 1 - MARGIN:
+            kappa[h] = 0.9 * np.sign(kappa[h])
+    return kappa
+
+
+class CorrelationShape(LatentShape):
+    """A precision whose inverse is known to have a unit diagonal, which spares a solve for each level."""
+
+    def diagonal(self) -> Array:
+        return np.ones(self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Autoregression(Factor):
+    def at(self, theta: Array) -> Shape:
+        phi, d_phi, v, dv = _levinson(theta)
+        order = np.minimum(np.arange(self.size), len(theta))
+        return CorrelationShape.of_precision(banded_precision(phi[order], d_phi[:, order], v[order], dv[:, order]))
+
+    def _nearest(self, K: Array) -> Array:
+        return _partial_autocorrelations(K, len(self.parameters))
+
+
+@dataclass(frozen=True, eq=False)
+class Toeplitz(Autoregression):
+    """The autoregression of order q − 1, whose precision is no longer sparse."""
+
+    def at(self, theta: Array) -> Shape:
+        phi, d_phi, _, _ = _levinson(theta)
+        rho, d_rho = np.ones(self.size), np.zeros((len(theta), self.size))
+        for h in range(1, self.size):  # the last Yule–Walker equation of each order
+            rho[h] = phi[h, :h] @ rho[h - 1 :: -1]
+            d_rho[:, h] = d_phi[:, h, :h] @ rho[h - 1 :: -1] + d_rho[:, h - 1 :: -1] @ phi[h, :h]
+        lags = np.abs(np.subtract.outer(np.arange(self.size), np.arange(self.size)))
+        return DenseShape(rho[lags], d_rho[:, lags])
+
+
+@dataclass(frozen=True, eq=False)
+class MovingAverage(Factor):
+    """x_t ∝ e_t + Σ_h θ_h e_(t−h): the root is a band of the weights (1, θ), scaled to unit length."""
+
+    def at(self, theta: Array) -> Shape:
+        order, weights = len(theta), np.concatenate([[1.0], theta])
+        length = np.linalg.norm(weights)
+        weights = weights / length
+        jacobian = (np.eye(order + 1) - np.outer(weights, weights))[1:] / length
+        rows, lags = np.divmod(np.arange(self.size * (order + 1)), order + 1)
+        shape = self.size, self.size + order
+        return LatentShape.of_root(Entries(shape, rows, rows + order - lags, weights[lags], jacobian[:, lags]))
+
+    def _nearest(self, K: Array) -> Array:
+        # To first order, θ_h = ρ_h.
+        return np.array([standardised(K)[0].diagonal(h + 1).mean() for h in range(len(self.parameters))])
+
+
+def _correlations(levels: pd.Index, argument: str, value: Any, default: Any, order: int) -> tuple[Parameter, ...]:
+    require_levels(levels, order + 1)
+    names = ["rho"] if argument == "rho" else [f"pacf[{h + 1}]" for h in range(order)]
+    template = Parameter("", "tanh", 0.0, MARGIN - 1, 1 - MARGIN, given=value is not None)
+    starts = vector(argument, value, default, names, template.lower, template.upper)
+    return tuple(replace(template, name=name, start=start) for name, start in zip(names, starts.tolist()))
+
+
+def ar1m(
+    levels: pd.Index, rho: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+) -> Factor:
+    """First-order autoregression, K[i, j] = ρ ** |i − j|.
+
+    >>> factor = ar1m(pd.RangeIndex(3), rho=0.5)
+    >>> factor.at(factor.start).matrix()[0]
+    array([1.  , 0.5 , 0.25])
+    """
+    return with_variances(Autoregression(levels, _correlations(levels, "rho", rho, 0.3, 1)), fixed, variance, values)
+
+
+def ar2m(
+    levels: pd.Index, pacf: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+) -> Factor:
+    """Second-order autoregression."""
+    parameters = _correlations(levels, "pacf", pacf, (0.2, 0.1), 2)
+    return with_variances(Autoregression(levels, parameters), fixed, variance, values)
+
+
+def ar3m(
+    levels: pd.Index, pacf: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+) -> Factor:
+    """Third-order autoregression."""
+    parameters = _correlations(levels, "pacf", pacf, (0.2, 0.1, 0.05), 3)
+    return with_variances(Autoregression(levels, parameters), fixed, variance, values)
+
+
+def toeplitzm(levels: pd.Index, pacf: Any = None, fixed: Any = None) -> Factor:
+    """A correlation for each lag."""
+    require_levels(levels, 2)
+    require_dense(len(levels), len(levels) - 1)
+    return Toeplitz(levels, with_fixed(_correlations(levels, "pacf", pacf, 0.1, len(levels) - 1), fixed))
+
+
+def mam(levels: pd.Index, order: Any = 1, theta: Any = None, fixed: Any = None) -> Factor:
+    """A moving average of order 1 or 2. Invertibility is not imposed."""
+    order = whole_number("order", order, 2, "toeplitzm holds longer memories")
+    require_levels(levels, order + 1)
+    names = [f"ma[{h + 1}]" for h in range(order)]
+    starts = vector("theta", theta, 0.15, names).tolist()
+    parameters = [Parameter(name, "identity", x, given=theta is not None, cap=1.5) for name, x in zip(names, starts)]
+    return MovingAverage(levels, with_fixed(parameters, fixed))
