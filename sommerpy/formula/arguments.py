@@ -1,0 +1,128 @@
+"""The arguments of a call: matching them to names, and the values of those that are not variables."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+from sommerpy.formula.tree import Call, Chain, Constant, Name, Node
+from sommerpy.messages import few, suggestion
+
+MAX_VALUES = 100_000  # in a vector that the formula itself makes
+
+ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+}
+
+
+def bind(call: Call, positional: Sequence[str] | None, named: Sequence[str] = (), required: int = 0) -> dict[str, Node]:
+    """The arguments by name. As in R, unnamed ones fill the places left over, and a dot stands for an underscore.
+
+    `positional=None` leaves the unnamed arguments to the caller. The first `required` places must be filled.
+    """
+    known = [*(positional or ()), *named]
+    bound = {name.replace(".", "_"): node for name, node in call.keywords}
+    if len(bound) < len(call.keywords):
+        raise ValueError(f"{call.function} is given one argument under two spellings. Keep one.")
+    for name in bound:
+        if name not in known:
+            advice = suggestion(name, known) or f" It takes {few(known, 15) or 'no named arguments'}."
+            raise ValueError(f"{call.function} has no argument {name!r}.{advice}")
+    if positional is not None:
+        places = [name for name in positional if name not in bound]
+        if len(call.arguments) > len(places):
+            extra = call.arguments[len(places)].text
+            raise ValueError(f"{call.function} has no place for the argument {extra}. It takes {few(known, 15)}.")
+        bound |= dict(zip(places, call.arguments))
+    if absent := [name for name in known[:required] if name not in bound]:
+        raise ValueError(f"{call.function} needs the argument {few(absent)}.")
+    return bound
+
+
+def evaluate(node: Node, lookup: Callable[[str], Any]) -> Any:
+    """The value of a constant, a name, a vector (``c``, ``rep``, ``1:3``) or arithmetic on single numbers.
+
+    >>> from sommerpy.formula.parser import parse
+    >>> evaluate(parse("c(-1 / 2, rep(TRUE, 2), 1:2, k)"), {"k": 7}.get)
+    [-0.5, True, True, 1, 2, 7]
+    """
+    match node:
+        case Constant():
+            return node.value
+        case Name():
+            return lookup(node.name)
+        case Call(function="-"):
+            return -_number(node.arguments[0], lookup)
+        case Call(function="c" | "list", arguments=(), keywords=(_, *_)):
+            return {name: evaluate(item, lookup) for name, item in node.keywords}
+        case Call(function="c" | "list", keywords=()):
+            return _vector(node, lookup)
+        case Call(function="rep"):
+            bound = bind(node, ["x", "times"], required=2)
+            items, times = as_list(evaluate(bound["x"], lookup)), _whole(bound["times"], lookup)
+            _limit(node, max(_count(items), 1) * times)
+            return items * times
+        case Chain(operators=(":",)):
+            first, last = (_whole(end, lookup) for end in node.operands)
+            _limit(node, abs(last - first) + 1)
+            return list(range(first, last + 1) if first <= last else range(first, last - 1, -1))
+        case Chain() if set(node.operators) <= set(ARITHMETIC):
+            return _arithmetic(node, lookup)
+    raise ValueError(f"{node.text} cannot be computed inside a formula. Put its value in a variable, and name that.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """A vector's items. A single value is a vector of one, as in R."""
+    return (
+        list(value)
+        if hasattr(value, "__len__") and not isinstance(value, str) and getattr(value, "ndim", 1)
+        else [value]
+    )
+
+
+def _vector(call: Call, lookup: Callable[[str], Any]) -> list[Any]:
+    """R's ``c`` joins vectors, where Python's brackets nest them."""
+    items: list[Any] = []
+    count = 0
+    for argument in call.arguments:
+        value = evaluate(argument, lookup)
+        _limit(call, count := count + _count(value))
+        items += as_list(value) if call.text.startswith("c") else [value]
+    return items
+
+
+def _count(value: Any) -> int:
+    return sum(map(_count, value)) if isinstance(value, list) else 1
+
+
+def _arithmetic(chain: Chain, lookup: Callable[[str], Any]) -> float:
+    total = float(_number(chain.operands[0], lookup))
+    for symbol, operand in zip(chain.operators, chain.operands[1:]):
+        if (value := _number(operand, lookup)) == 0 and symbol == "/":
+            raise ValueError(f"{chain.text} divides by zero.")
+        total = ARITHMETIC[symbol](total, value)
+    return total
+
+
+def _number(node: Node, lookup: Callable[[str], Any]) -> Any:
+    value = evaluate(node, lookup)
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{node.text} must be a single finite number here.")
+    return value
+
+
+def _whole(node: Node, lookup: Callable[[str], Any]) -> int:
+    if (value := _number(node, lookup)) != int(value):
+        raise ValueError(f"{node.text} must be a whole number here.")
+    return int(value)
+
+
+def _limit(node: Node, count: int) -> None:
+    if not 0 <= count <= MAX_VALUES:
+        raise ValueError(f"{node.text:.60} would hold {count:,} values, and a formula may make up to {MAX_VALUES:,}.")

@@ -1,0 +1,95 @@
+"""Splitting a formula into terms, and answering the spellings of other packages with ours."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from sommerpy.covariance.catalogue import ALIASES, CONSTRUCTORS
+from sommerpy.formula.parser import parse
+from sommerpy.formula.tree import Call, Chain, Constant, Node, joined_by
+from sommerpy.messages import few, suggestion
+
+MAX_TERMS = 500
+
+# Older names in sommer, and ASReml's.
+ELSEWHERE = {
+    **dict.fromkeys(["vsr", "vs", "vsc"], "vsm(ism(id), Gu=Ai), with any shaping factors before ism(id)"),
+    **dict.fromkeys(["isc", "isr", "idv", "id"], "ism(x)"),
+    **dict.fromkeys(["dsr", "dsc", "ds", "diag", "idh"], "dsm(x)"),
+    **dict.fromkeys(["usr", "usc", "us"], "usm(x)"),
+    **dict.fromkeys(["atr", "atc", "at"], "atm(x, levs)"),
+    **dict.fromkeys(["csr", "csc", "cs", "corv"], "csm(x)"),
+    **dict.fromkeys(["ar1", "ar1v", "AR1"], "ar1m(x)"),
+    **dict.fromkeys(["spl2Da", "spl2Db", "spl2D"], "spl2Dc(x, y)"),
+    "fa": "fam(x, k)",
+    "rr": "rrm(x, k)",
+    "vm": "vsm(ism(id), Gu=Ai)",
+    "dsum": "dsumm(term, by)",
+}
+
+
+def parse_terms(text: str, what: str) -> tuple[Node, ...]:
+    """The terms of a formula, which only a top-level ``+`` separates.
+
+    >>> parse_terms("(1 | id)", "random")
+    Traceback (most recent call last):
+    ValueError: random: 1 | id is not a term. Write id.
+    """
+    terms = joined_by("+", parse(text, what))
+    if len(terms) > MAX_TERMS:
+        raise ValueError(f"{what} has {len(terms):,} terms, and the limit is {MAX_TERMS}. Use a matrix as a design.")
+    for term in terms:
+        if advice := _rewritten(term):
+            raise ValueError(f"{what}: {term.text} is not a term. {advice}")
+    uses = Counter(_compact(term) for term in terms)
+    if repeated := {_compact(term): term.text for term in terms if uses[_compact(term)] > 1}:
+        raise ValueError(f"{what} repeats {few(repeated.values())}. Write each term once.")
+    return terms
+
+
+def unknown_function(call: Call, choices: Iterable[str]) -> ValueError:
+    """The error for a call that is none of `choices`, the functions allowed in its place."""
+    name, choices = call.function, list(choices)
+    if spelling := {**ELSEWHERE, **ALIASES}.get(name):
+        return ValueError(f"there is no function {name!r}. Write {spelling}.")
+    if name in CONSTRUCTORS:
+        return ValueError(f"{name} belongs directly inside vsm, as in vsm({call.text}).")
+    nearest = suggestion(name, choices) or f" Use one of {few(choices, 30)}."
+    return ValueError(f"there is no function {name!r} in this place.{nearest}")
+
+
+def _compact(node: Node) -> str:
+    """The text without the spaces that are outside quotes."""
+    return re.sub(r"""(`[^`]*`|"[^"]*"|'[^']*')|\s+""", r"\1", node.text)
+
+
+def _rewritten(term: Node) -> str | None:
+    if isinstance(term, Constant):
+        return "Name a column, without quotes, or leave the formula out."
+    if not isinstance(term, Chain) or term.operators[0] == ":":
+        return None
+    parts = [operand.text for operand in term.operands]
+    if term.operators in (("|",), ("||",)):
+        return f"Write {_from_bar(*term.operands, correlated=term.operators == ('|',))}."
+    if set(term.operators) == {"/"}:
+        return f"Write {_nested(parts[:9])}."
+    if term.operators == ("*",):
+        return f"Write {parts[0]} + {parts[1]} + {parts[0]}:{parts[1]}."
+    return "Join terms with +, and the factors of an interaction with a colon."
+
+
+def _nested(parts: list[str]) -> str:
+    return " + ".join(":".join(parts[: i + 1]) for i in range(len(parts)))
+
+
+def _from_bar(effects: Node, group: Node, correlated: bool) -> str:
+    """lme4's ``(effects | group)``."""
+    columns = [node.text for node in joined_by("+", effects)]
+    slopes = [column for column in columns if column not in ("0", "1")]
+    if not slopes:
+        return _nested([node.text for node in joined_by("/", group)][:9])
+    design = ["1"] * ("0" not in columns) + slopes
+    shape = "ism" if len(design) == 1 else "usm" if correlated else "dsm"
+    return f"vsm({shape}(cbind({', '.join(design)})), ism({group.text}))"
