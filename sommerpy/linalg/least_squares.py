@@ -1,0 +1,134 @@
+"""Least squares on a sparse X, by normal equations in a basis where they are accurate.
+
+The normal equations square the condition number, and a year beside its square and an intercept is enough to ruin
+them. So each column that the others all but explain is replaced by its residual on them, computed from X itself:
+
+    Z = XT,   det T = 1,
+
+until no such column is left. That centres a covariate with an offset, within the levels of a factor if need be, and
+orthogonalises powers. A residual no larger than rounding error reveals a null vector of X instead.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.linalg.elimination import Elimination, placement
+
+ROUNDING = 1e-13  # of the summed lengths of the columns that cancel
+MAX_PASSES = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """Z = XT[:, live] spans X and is well conditioned once divided by its `lengths`. The rest of T is null vectors."""
+
+    T: sparse.csc_array
+    live: Array
+    Z: sparse.csc_array
+    lengths: Array
+    elimination: Elimination
+
+
+def find_basis(X: Sparse, tolerance: float = 0.0) -> Basis:
+    """A residual below `tolerance`, relative to the spread of the covariates that cancel in it, is null too."""
+    columns = Z = sparse.csc_array(X, dtype=float)
+    p = X.shape[1]
+    T = sparse.eye_array(p, format="csc")
+    original = lengths = column_lengths(columns)
+    live, spreads = original > 0, _spreads(columns)
+    for _ in range(MAX_PASSES):
+        at = np.flatnonzero(live)
+        if len(at) < p:
+            Z, lengths = Z[:, at], lengths[at]
+        G = sparse.csr_array(Z.T @ Z)
+        G.data /= np.repeat(lengths, np.diff(G.indptr)) * lengths[G.indices]
+        elimination = Elimination(G)
+        if not len(aside := elimination.aside):
+            return Basis(T, live, Z, lengths, elimination)
+        B = _without_negligible(elimination.regressions(), elimination.unexplained).tocoo()
+        coefficients = B.data * lengths[aside[B.col]] / lengths[B.row]
+        T = T - T @ sparse.csc_array((coefficients, (at[B.row], at[aside[B.col]])), shape=(p, p))
+        Z = columns @ T
+        lengths = column_lengths(Z)
+        spread = (sparse.diags_array(spreads) @ abs(T)).max(axis=0).toarray().ravel()
+        live &= lengths > np.maximum(ROUNDING * (abs(T).T @ original), tolerance * spread)
+    raise ValueError("The fixed effects are too nearly collinear to be told apart. Centre or drop some covariates.")
+
+
+def column_lengths(X: sparse.csc_array) -> Array:
+    return np.sqrt(_column_sums(X, X.data**2))
+
+
+def _column_sums(X: sparse.csc_array, values: Array) -> Array:
+    sums, filled = np.zeros(X.shape[1]), np.diff(X.indptr) > 0
+    sums[filled] = np.add.reduceat(values, X.indptr[:-1][filled])
+    return sums
+
+
+def _spreads(X: sparse.csc_array) -> Array:
+    """The length of each column about the mean of its non-zeros."""
+    counts = np.diff(X.indptr)
+    means = _column_sums(X, X.data) / np.maximum(counts, 1)
+    return np.sqrt(_column_sums(X, (X.data - np.repeat(means, counts)) ** 2))
+
+
+def _without_negligible(B: sparse.csc_array, unexplained: Array) -> sparse.csc_array:
+    """Drop the smallest coefficients of each regression, while together they explain less than it leaves.
+
+    They would fill in the residual for no gain in conditioning, and blur a null vector with rounding errors.
+    """
+    for start, stop, allowance in zip(B.indptr, B.indptr[1:], np.maximum(unexplained, 1e-15)):
+        coefficients = B.data[start:stop]
+        order = np.argsort(abs(coefficients))
+        coefficients[order[np.cumsum(coefficients[order] ** 2) < allowance]] = 0
+    B.eliminate_zeros()
+    return B
+
+
+def conditioning(X: Sparse) -> Sparse:
+    """T, of determinant one, such that the normal equations of XT are well conditioned after diagonal scaling.
+
+    Columns that need no help are left alone, so that T is usually the identity.
+
+    >>> X = sparse.csr_array([[1.0, 1999.0], [1.0, 2000.0], [1.0, 2001.0]])
+    >>> (X @ conditioning(X)).toarray().round(6) + 0
+    array([[ 1., -1.],
+           [ 1.,  0.],
+           [ 1.,  1.]])
+    """
+    if (abs(X.data) == 1).all():
+        return sparse.eye_array(X.shape[1], format="csr")
+    return sparse.csr_array(find_basis(X).T)
+
+
+class LeastSquares:
+    """Regressions of a vector, or of each column of a block, on an X of full column rank.
+
+    >>> LeastSquares(sparse.csr_array([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]])).coefficients(np.array([1.0, 3.0, 5.0]))
+    array([1., 2.])
+    """
+
+    def __init__(self, X: Sparse) -> None:
+        self._basis = find_basis(X)
+
+    def coefficients(self, B: Array) -> Array:
+        basis = self._basis
+        return basis.T @ (placement(np.flatnonzero(basis.live), len(basis.live)) @ self._fit(B)[0])
+
+    def residuals(self, B: Array) -> Array:
+        return self._fit(B)[1]
+
+    def _fit(self, B: Array) -> tuple[Array, Array]:
+        Z, lengths = self._basis.Z, self._basis.lengths[:, None]
+        residuals = np.array(B[:, None] if B.ndim == 1 else B, dtype=float)
+        coefficients = np.zeros((Z.shape[1], residuals.shape[1]))
+        for _ in range(2):  # the second pass recovers the digits that an offset in B costs the first
+            step = self._basis.elimination.solve(Z.T @ residuals / lengths) / lengths
+            coefficients += step
+            residuals -= Z @ step
+        return (coefficients[:, 0], residuals[:, 0]) if B.ndim == 1 else (coefficients, residuals)
