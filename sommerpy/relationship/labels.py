@@ -5,7 +5,8 @@ Ids match by value: 7, 7.0 and "7" are one id. Text is never altered, so "07", "
 
 from __future__ import annotations
 
-from numbers import Real
+import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -65,23 +66,32 @@ def locate(values: Any, labels: Any) -> Array:
     return np.where(wanted.isna(), -1, positions) if known.hasnans else positions
 
 
-def require_levels(values: Any, labels: Any, who: str, what: str, *, columns: Any = None) -> Array:
+def require_levels(values: Any, labels: Any, who: str, what: str) -> Array:
     """The position of each value among the labels; an absent one is an error.
 
-    `who` opens the message, and `what` names the owner of the labels, as in "Gu". Pass a `Relationship` as `labels`,
-    or the names of its markers as `columns`, and a transposed marker table is recognised.
+    `who` opens the message and `what` names the owner of the labels, as in "Gu". Pass a `Relationship` itself as
+    `labels`, and a transposed marker table is recognised.
     """
-    columns = getattr(labels, "marker_names", columns)
-    labels = getattr(labels, "labels", labels)
+    markers, labels = getattr(labels, "marker_names", []), getattr(labels, "labels", labels)
     positions = locate(values, labels)
     if (positions >= 0).all():
         return positions
     absent = as_index(values)[positions < 0].unique()
-    count = "1 level is" if len(absent) == 1 else f"{len(absent):,} levels are"
-    advice = _near_misses(absent, labels) or f"Add them to {what}, whose labels are {few(labels, 3)}, or remove them."
-    if columns is not None and keys(absent).isin(keys(columns)).mean() > 0.5:
+    advice = near_misses(absent, labels) or f"It has {few(labels, 3)}. Check the spelling, or add what it lacks."
+    if keys(absent).isin(keys(markers)).mean() > 0.5:
         advice = "They name columns of the marker table, which looks transposed: individuals belong in its rows."
-    raise ValueError(f"{who}: {count} not in {what}: {few(absent)}. {advice}")
+    count = "1 level is" if len(absent) == 1 else f"{len(absent):,} levels are"
+    raise ValueError(f"{who}: {count} not in {what} ({few(absent)}). {advice}")
+
+
+def near_misses(absent: Any, labels: Any) -> str:
+    """A sentence that pairs absent ids with the labels that they nearly spell, or nothing."""
+    wanted, known = keys(absent).dropna().tolist(), keys(labels).dropna().tolist()
+    spelling = dict(zip(_loosely(known), known))
+    pairs = [f"{key!r} and {spelling[near]!r}" for key, near in zip(wanted, _loosely(wanted)) if near in spelling]
+    if not pairs:
+        return ""
+    return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."
 
 
 def distinct_labels(labels: Any, size: int, who: str, what: str = "labels") -> pd.Index:
@@ -133,7 +143,7 @@ def _as_text(form: pd.Index) -> pd.Index:
 def _key(value: Any) -> str:
     if isinstance(value, float | np.floating):
         _require_exact(np.array([value]))
-    whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0
+    whole = isinstance(value, float | np.floating | Decimal) and value == int(value)
     return str(int(value) if whole else value)
 
 
@@ -147,13 +157,7 @@ def _require_exact(numbers: Array) -> None:
         )
 
 
-def _near_misses(absent: pd.Index, labels: Any) -> str:
-    def loose(text: pd.Index) -> pd.Index:
-        return text.str.casefold().str.replace(r"\s+|(?<![\d.])0+(?=\d)|\.0+\s*$", "", regex=True)
-
-    wanted, known = keys(absent[:1000]).dropna(), keys(labels).dropna()
-    spelling = dict(zip(loose(known), known))
-    pairs = [f"{key!r} and {spelling[near]!r}" for key, near in zip(wanted, loose(wanted)) if near in spelling]
-    if not pairs:
-        return ""
-    return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."
+def _loosely(texts: list[str]) -> list[str]:
+    """Without case, spaces, leading zeros or a final ".0". One long string is much quicker than many short ones."""
+    joined = "".join(("\0".join(texts) + "\0").casefold().split()).replace(".0\0", "\0")
+    return re.sub(r"0(?<![\d.]0)0*(?=\d)", "", joined).split("\0")

@@ -1,0 +1,115 @@
+"""Walks over a pedigree: an order with parents first, and exact inbreeding.
+
+With A = TDT' and a_ii = 1 + a_sire,dam/2, one sire's column A e_s = T (D T'e_s) serves all his offspring. T'e_s is
+zero except at his ancestors, and the product with T is needed only at the ancestors of his mates, so each sire costs
+one walk over those (Colleau's indirect method).
+
+The loops are plain Python, which is quick enough for a small pedigree; for a large one numba compiles the same code.
+An unknown parent is −1, so every work array has one spare last entry that stands for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from sommerpy.arrays import Array
+
+INTERPRETED_SIZE = 20_000
+INTERPRETED_VISITS = 2 * 10**6  # about what compiling costs
+
+
+def parents_first(sire: Array, dam: Array) -> Array:
+    """An order in which parents precede their offspring, unless the pedigree has a loop."""
+    size = len(sire)
+    seen, stack, order = np.full(size + 1, -1, np.int32), np.empty(size, np.int32), np.empty(size, np.int32)
+    _runner(_walk_all, size > INTERPRETED_SIZE)(sire, dam, seen, stack, order)
+    return order
+
+
+def self_relationships(sire: Array, dam: Array) -> Array:
+    """diag A = 1 + F, for a pedigree in which parents come first."""
+    size = len(sire)
+    a, x = np.append(np.ones(size), 0.0), np.zeros(size + 1)
+    born = np.flatnonzero((sire >= 0) & (dam >= 0))
+    if np.count_nonzero(np.bincount(dam[born])) < np.count_nonzero(np.bincount(sire[born])):
+        sire, dam = dam, sire
+    born = born[np.argsort(sire[born], kind="stable")]
+    work = np.full(size + 1, -1, np.int32), np.empty(size, np.int32), np.empty(size, np.int32)
+    done, compiled = 0, size > INTERPRETED_SIZE
+    while done < len(born):  # in instalments, so that an interrupt is heard
+        budget = INTERPRETED_VISITS * (10 if compiled else 1)
+        done = _runner(_sire_by_sire, compiled)(sire, dam, born, done, budget, a, x, *work)
+        compiled = True
+    return a[:-1]
+
+
+def _walk(root: int, mark: int, count: int, sire: Any, dam: Any, seen: Any, stack: Any, visited: Any) -> int:
+    """Append `root` and its ancestors to visited[:count], parents first, skipping those that carry the mark."""
+    if seen[root] == mark:
+        return count
+    top, stack[0], seen[root], seen[-1] = 0, root, mark, mark
+    while top >= 0:
+        i = stack[top]
+        parent = sire[i] if seen[sire[i]] != mark else dam[i]
+        if seen[parent] != mark:
+            top += 1
+            stack[top], seen[parent] = parent, mark
+        else:
+            visited[count] = i
+            count, top = count + 1, top - 1
+    return count
+
+
+def _walk_all(sire: Any, dam: Any, seen: Any, stack: Any, visited: Any) -> None:
+    count = 0
+    for i in range(len(sire)):
+        count = _walk(i, 0, count, sire, dam, seen, stack, visited)
+
+
+def _sire_by_sire(
+    sire: Any, dam: Any, born: Any, first: int, budget: int, a: Any, x: Any, seen: Any, stack: Any, visited: Any
+) -> int:
+    """Fill in `a` for born[first:], which is sorted by sire, until the budget of visits is spent. Returns how far."""
+    while first < len(born) and budget > 0:
+        s, last, selfed = sire[born[first]], first, True
+        while last < len(born) and sire[born[last]] == s:
+            selfed, last = selfed and dam[born[last]] == s, last + 1
+        own = count = 0 if selfed else _walk(s, s, 0, sire, dam, seen, stack, visited)
+        x[s] = a[s] if selfed else 1.0
+        for k in range(own - 1, -1, -1):  # x = D T'e_s
+            i = visited[k]
+            x[sire[i]] += x[i] / 2
+            x[dam[i]] += x[i] / 2
+            x[i] *= 1 - (a[sire[i]] + a[dam[i]]) / 4
+        x[-1] = 0.0
+        for k in range(first, first if selfed else last):
+            count = _walk(dam[born[k]], s, count, sire, dam, seen, stack, visited)
+        for k in range(count):  # x = Tx
+            i = visited[k]
+            x[i] += (x[sire[i]] + x[dam[i]]) / 2
+        for k in range(first, last):
+            a[born[k]] = 1 + x[dam[born[k]]] / 2
+        for k in range(count):
+            x[visited[k]] = 0.0
+        x[s], first, budget = 0.0, last, budget - count
+    return first
+
+
+@cache
+def _runner(loop: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    if compiled:
+        return _numba().njit(cache=True)(loop)
+    # Python indexes a memoryview several times faster than an array.
+    return lambda *arguments: loop(*(item.data if isinstance(item, np.ndarray) else item for item in arguments))
+
+
+@cache
+def _numba() -> Any:
+    import numba.extending
+
+    numba.extending.register_jitable(_walk)
+    return numba

@@ -1,0 +1,154 @@
+"""The additive relationship of a pedigree, which is never formed.
+
+An individual is the mean of its parents plus a Mendelian sample, u = Pu + m with Var(m) = D. So
+
+    A = T D T',    T⁻¹ = I − P,    d_i = 1 − (a_sire,sire + a_dam,dam)/4
+
+    A⁻¹ = (I − P)' D⁻¹ (I − P),    log|A| = Σ log d_i
+
+An unknown parent drops out of P and of d. With parents first, I − P is triangular, and Av takes two sparse solves.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import spsolve_triangular
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.messages import ModelWarning
+from sommerpy.relationship.base import Latent, LatentSize
+from sommerpy.relationship.inbreeding import parents_first, self_relationships
+from sommerpy.relationship.parentage import read_parentage, refuse_loop
+from sommerpy.relationship.stored import Stored, block_by_products, require_room
+
+# Each generation of selfing halves d. After thirty, 1/d would swamp the other terms of Henderson's equations.
+LEAST_MENDELIAN_VARIANCE = 1e-9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pedigree(Stored):
+    """The result of `pedigree`."""
+
+    labels: pd.Index
+    description: str
+    parents: Array  # 2 × size: the positions of sire and dam, −1 if unknown
+    order: Array  # parents before their offspring
+    variances: Array  # diag A
+    groups: pd.Index
+    group_links: Sparse  # size × groups: a half for each parent that a group stands in for
+    notes: tuple[str, ...] = ()
+
+    @property
+    def inbreeding(self) -> pd.Series:
+        """Each individual's inbreeding coefficient."""
+        return pd.Series(self.variances - 1, self.labels, name="inbreeding")
+
+    @property
+    def group_fractions(self) -> pd.DataFrame | None:
+        """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
+        if not len(self.groups):
+            return None
+        require_room(*self.group_links.shape, copies=3)
+        Q = _solve(self._sorted, self.group_links[self.order].toarray(), lower=True)
+        return pd.DataFrame(Q[self._rank], self.labels, self.groups, copy=False)
+
+    @cached_property
+    def _d(self) -> Array:
+        return np.maximum(1 - np.append(self.variances, 0.0)[self.parents].sum(axis=0) / 4, LEAST_MENDELIAN_VARIANCE)
+
+    @cached_property
+    def _T_inverse(self) -> Sparse:
+        return sparse.eye_array(self.size, format="csr") - _halves(self.parents, self.size)
+
+    @cached_property
+    def _sorted(self) -> Sparse:
+        """I − P with parents first."""
+        return self._T_inverse[self.order][:, self.order].sorted_indices()
+
+    @cached_property
+    def _rank(self) -> Array:
+        return np.argsort(self.order)
+
+    def multiply(self, V: Array) -> Array:
+        return _product(self._sorted, self._d[self.order], V[self.order])[self._rank]
+
+    def diagonal(self) -> Array:
+        return self.variances.copy()
+
+    def submatrix(self, index: Array) -> Array:
+        """Only their ancestors take part."""
+        wanted = np.bincount(self._rank[index], minlength=self.size).astype(float)
+        kept = np.flatnonzero(_solve(self._sorted.T, wanted, lower=False))
+        product = partial(_product, self._sorted[kept][:, kept], self._d[self.order[kept]])
+        return block_by_products(product, len(kept), np.searchsorted(kept, self._rank[index]))
+
+    @cached_property
+    def inverse(self) -> Sparse:
+        """A⁻¹, in the order of `labels`."""
+        W = self._T_inverse
+        return sparse.csr_array(W.T @ (sparse.diags_array(1 / self._d) @ W)).sorted_indices()
+
+    def latent(self) -> Latent:
+        return Latent(None, self.inverse, -float(np.log(self._d).sum()))
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, False)
+
+
+def _halves(parents: Array, columns: int) -> Sparse:
+    """A half at each known parent. Under selfing the two add up."""
+    role, child = np.nonzero(parents >= 0)
+    places = child.astype(np.int32), parents[role, child].astype(np.int32)
+    return sparse.csr_array((np.full(len(child), 0.5), places), (parents.shape[1], columns))
+
+
+def _solve(triangle: Any, V: Array, lower: bool) -> Array:
+    return spsolve_triangular(triangle, V, lower=lower, unit_diagonal=True) if V.size else np.zeros(V.shape)
+
+
+def _product(T_inverse: Sparse, d: Array, V: Array) -> Array:
+    """T D T' V."""
+    return _solve(T_inverse, (_solve(T_inverse.T, V, lower=False).T * d).T, lower=True)
+
+
+def pedigree(frame: pd.DataFrame, groups: Any = None) -> Pedigree:
+    """The additive relationship of a pedigree, with exact inbreeding, for use as `Gu`.
+
+    Parameters
+    ----------
+    frame : DataFrame
+        The columns id, sire and dam, or else the first three, with rows in any order. An unknown parent is missing,
+        0 or empty. A parent without a row is added as a founder. Selfing is allowed.
+    groups : sequence, optional
+        Values in the parent columns that name a group of unknown parents, not an individual.
+
+    Returns
+    -------
+    Pedigree
+        It has `labels`, `inbreeding`, the sparse `inverse`, `group_fractions` and `to_frame()`.
+
+    Examples
+    --------
+    >>> family = pd.DataFrame({"id": ["F1", "F2"], "sire": ["P1", "F1"], "dam": ["P2", "F1"]})
+    >>> pedigree(family).inbreeding.to_dict()
+    {'F1': 0.0, 'F2': 0.5, 'P1': 0.0, 'P2': 0.0}
+    """
+    labels, parents, groups, parent_groups, added, notes = read_parentage(frame, groups)
+    order = parents_first(*parents)
+    rank = np.append(np.argsort(order), -1).astype(np.int32)
+    if (rank[parents] >= rank[:-1]).any():
+        refuse_loop(labels, parents)
+    variances = self_relationships(*(rank[parent[order]] for parent in parents))[rank[:-1]]
+    description = f"pedigree of {len(labels):,} individuals"
+    description += f", {added:,} added as founders" * bool(added)
+    description += f", {len(groups):,} unknown-parent groups" * bool(len(groups))
+    for note in notes:
+        warnings.warn(note, ModelWarning, stacklevel=2)
+    return Pedigree(labels, description, parents, order, variances, groups, _halves(parent_groups, len(groups)), notes)

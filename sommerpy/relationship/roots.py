@@ -1,0 +1,88 @@
+"""Whether a symmetric matrix is a covariance, and its root A = BB'.
+
+Every test is made on the correlations, A scaled to a unit diagonal, so that units do not matter.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.linalg import lapack
+from scipy.sparse.linalg import splu
+
+from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.relationship.base import Latent
+from sommerpy.relationship.genotypes import spans
+from sommerpy.relationship.stored import require_room
+
+EPSILON = float(np.finfo(float).eps)
+WELL_CONDITIONED = 1e-7  # a reciprocal condition number above which an inverse keeps nine digits
+
+
+def rounding_level(entries_in_a_row: float) -> float:
+    """How far below zero an eigenvalue can fall when the entries are kept to six digits."""
+    return 2e-6 * float(np.sqrt(entries_in_a_row))
+
+
+def is_semidefinite(A: Array) -> bool:
+    """A factorisation in single precision takes half the time, and only its failure needs a second opinion."""
+    return _has_cholesky(A, np.float32) or _has_cholesky(A, np.float64)
+
+
+def _has_cholesky(A: Array, dtype: type) -> bool:
+    scale, work = A.diagonal() ** -0.5, np.zeros(A.shape, dtype)
+    for rows in spans(len(A), 32):
+        strip = A[rows, rows.start :] * scale[rows.start :]
+        strip *= scale[rows, None]
+        # The constant keeps a fast-decaying kernel away from subnormal numbers, on which arithmetic crawls.
+        np.add(strip, 1e-11, out=work[rows, rows.start :], casting="same_kind")
+    np.fill_diagonal(work, 1 + rounding_level(len(A)))
+    L, failed = lapack.get_lapack_funcs("potrf", (work,))(work.T, lower=True, overwrite_a=True, clean=False)
+    return not failed and bool(np.isfinite(L.diagonal()).all())
+
+
+def dense_latent(A: Array) -> Latent:
+    """The inverse if it can be trusted, since that leaves the design sparse. Otherwise a root of A's rank."""
+    require_room(*A.shape, copies=5)
+    sd = np.sqrt(A.diagonal())
+    sd = np.where(sd > 0, sd, 1.0)
+    correlation = A / sd / sd[:, None]
+    if (factor := trusted_cholesky(correlation)) is not None:
+        inverse = factor.inverse() / sd / sd[:, None]
+        return Latent(None, sparse.csr_array(inverse), -factor.log_det - 2 * float(np.log(sd).sum()))
+    values, vectors = linalg.eigh(correlation, overwrite_a=True, driver="evd")
+    # Rounding scatters the zero eigenvalues to both sides, so the most negative one shows how far.
+    kept = values > max(len(A) * EPSILON * values[-1], -2 * values[0])
+    return Latent(sd[:, None] * vectors[:, kept] * np.sqrt(values[kept]), None, 0.0)
+
+
+def trusted_cholesky(A: Array, least: float = WELL_CONDITIONED) -> DenseCholesky | None:
+    """None unless A's reciprocal condition number exceeds `least`. Rounding lets many singular matrices factorise."""
+    try:
+        factor = DenseCholesky(A)
+    except np.linalg.LinAlgError:
+        return None
+    return factor if lapack.dpocon(factor.L, np.linalg.norm(A, 1), uplo="L")[0] > least else None
+
+
+def sparse_root(A: Sparse) -> Sparse | None:
+    """B = P'L√D from PAP' = LDL', or None if A is indefinite.
+
+    A singular A has zero pivots, which rounding may make negative. The diagonal is raised by just enough to undo that.
+    """
+    limit = rounding_level(np.diff(A.indptr).max())
+    for lift in np.geomspace(8 * EPSILON, limit, 6):
+        lifted = sparse.csc_array(A + sparse.diags_array(lift * A.diagonal()))
+        try:
+            lu = splu(lifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        except RuntimeError:  # a pivot of exactly zero
+            continue
+        if np.array_equal(lu.perm_r, lu.perm_c) and ((pivots := lu.U.diagonal()) > 0).all():
+            return sparse.csr_array(lu.L @ sparse.diags_array(np.sqrt(pivots)))[lu.perm_r]
+    return None
+
+
+def correlations(A: Matrix) -> Matrix:
+    scale = sparse.diags_array(A.diagonal() ** -0.5)
+    return scale @ A @ scale
