@@ -81,7 +81,7 @@ def as_list(value: Any) -> list[Any]:
     """A vector's items. A single value is a vector of one, as in R."""
     return (
         list(value)
-        if hasattr(value, "__len__") and not isinstance(value, str) and getattr(value, "ndim", 1)
+        if hasattr(value, "__len__") and not isinstance(value, str) and getattr(value, "shape", None) != ()
         else [value]
     )
 

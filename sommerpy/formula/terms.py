@@ -72,7 +72,7 @@ def _rewritten(term: Node) -> str | None:
         return None
     parts = [operand.text for operand in term.operands]
     if term.operators in (("|",), ("||",)):
-        return f"Write {_from_bar(*term.operands, correlated=term.operators == ('|',))}."
+        return f"Write {_from_bar(term.operands[0], term.operands[1], term.operators == ('|',))}."
     if set(term.operators) == {"/"}:
         return f"Write {_nested(parts[:9])}."
     if term.operators == ("*",):

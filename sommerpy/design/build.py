@@ -1,0 +1,250 @@
+"""From a data frame and formulas to a `Design`: every check of the input, and everything a fit needs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.covariance.structure import Structure
+from sommerpy.design.encoder import Encoder, variables_of
+from sommerpy.design.fixed import FixedDesign, Response, parse_fixed
+from sommerpy.design.implied import GroupEffects, add_implied
+from sommerpy.design.parameters import Parameters, declare, read_ties
+from sommerpy.design.problem import Problem, Term
+from sommerpy.design.random import RandomTerm, random_terms
+from sommerpy.design.recipes import Joint, Product, RandomRecipe, Recipe, read_random, read_residual
+from sommerpy.design.records import Records, Rule, select_records
+from sommerpy.design.residual import residual_terms
+from sommerpy.design.scope import Scope, naming
+from sommerpy.design.table import ROW, Table
+from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
+from sommerpy.messages import ModelWarning, few
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Design:
+    """A model bound to its data. Arrays over records cover the rows used, in the caller's order.
+
+    Attributes
+    ----------
+    data
+        A copy of the columns used, over all input rows. The caller's vectors have become columns of it.
+    context, arguments
+        The outside values that the formulas name, and the other arguments of `build_design`, as `rebuild` uses them.
+    used, reasons
+        For each input row, whether it is used, and the first reason why not.
+    notes
+        The warnings that were issued.
+    weights, weight_root
+        The diagonal of W if it has nothing else, and U with W = U'U.
+    random, residual
+        The terms, with unweighted Z and released structures.
+    encoders
+        For each random term, its design on new data.
+    residual_variables
+        For each residual term, the columns that index each of its shaping factors.
+    groups
+        By the position of a random term, the fixed effects of the unknown-parent groups of its `Gu`.
+    """
+
+    data: pd.DataFrame
+    context: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+    used: Array
+    reasons: pd.Categorical
+    notes: tuple[str, ...]
+    response: Response
+    offset: Array | None
+    fixed: FixedDesign
+    weights: Array | None
+    weight_root: Sparse | None
+    random: tuple[Term, ...]
+    residual: tuple[Term, ...]
+    parameters: Parameters
+    encoders: tuple[Encoder, ...]
+    residual_variables: tuple[tuple[tuple[str, ...], ...], ...]
+    groups: Mapping[int, GroupEffects]
+    rotation: bool
+
+    @cached_property
+    def index(self) -> pd.Index:
+        """The caller's index of the rows used."""
+        return self.data.index if self.used.all() else self.data.index[self.used]
+
+    @property
+    def obsInfo(self) -> pd.DataFrame:
+        return pd.DataFrame({"used": self.used, "reason": self.reasons}, self.data.index, copy=True)
+
+    @property
+    def declared(self) -> tuple[Structure, ...]:
+        """The structures of the random and then the residual terms, in the coordinates of `vcParams`."""
+        return self.parameters.declared
+
+    @cached_property
+    def vcParams(self) -> pd.DataFrame:
+        return self.parameters.table()
+
+    def theta_from(self, values: Any) -> Array:
+        """The stacked working parameters, from one value for each row of `vcParams`."""
+        return np.concatenate([structure.start for structure in self.parameters.released(np.asarray(values, float))])
+
+    def problem(self, y: Array | None = None, weights: Array | None = None) -> Problem:
+        """The numerical problem. `y` replaces the response less its offset, and `weights` the diagonal weights.
+
+        A W that is not diagonal becomes U' diag(weights) U.
+        """
+        if y is None:
+            y = self.response.values if self.offset is None else self.response.values - self.offset
+        U, is_diagonal = self.weight_root, self.weight_root is None or self.weights is not None
+        if weights is not None:
+            U = _diagonal(np.sqrt(weights)) if is_diagonal else _diagonal(np.sqrt(weights)) @ U
+        ties = self.parameters.working_ties([term.structure for term in self.random + self.residual])
+        if U is None:
+            return Problem(y, self.fixed.X, self.random, self.residual, ties)
+        random = tuple(replace(term, Z=(U @ term.Z).sorted_indices()) for term in self.random)
+        X, root = (U @ self.fixed.X).sorted_indices(), U.diagonal()
+        return Problem(U @ y, X, random, self.residual, ties, 2 * np.log(root).sum(), root if is_diagonal else None)
+
+    def rebuild(self, data: pd.DataFrame, **changes: Any) -> Design:
+        """The same model on `data`, which is `self.data` with rows left out or values changed."""
+        return build_design(data=data, **{"context": self.context, **self.arguments, **changes})
+
+
+def build_design(
+    fixed: str,
+    data: pd.DataFrame,
+    *,
+    random: str | None = None,
+    rcov: str | None = None,
+    weights: Any = None,
+    W: Any = None,
+    vcc: Any = None,
+    offset: Any = None,
+    naMethodY: str = "exclude",
+    naMethodX: str = "exclude",
+    naMethodRandom: str = "exclude",
+    naMethodR: str = "exclude",
+    context: Mapping[str, Any],
+) -> Design:
+    """Bind the formulas to the data. `MixedModel.from_formula` describes the arguments.
+
+    >>> data = pd.DataFrame({"y": [3.1, 4.0, 2.2, 5.9], "env": list("abab"), "id": [7, 7, 9, 9]})
+    >>> design = build_design("y ~ 1", data, random="~ vsm(dsm(env), ism(id))", context={})
+    >>> design.vcParams["parameter"].tolist()
+    ['sigma2', 'variance_ratio[b]', 'sigma2']
+    """
+    if not isinstance(data, pd.DataFrame):
+        raise ValueError(f"data must be a pandas DataFrame, not {type(data).__name__}.")
+    if weights is not None and W is not None:
+        raise ValueError("weights and W both give the precision of the records. Keep one.")
+    formula = parse_fixed(fixed, data, context)
+    scope = Scope(Table(data, added=dict(formula.extra_columns)), context)
+    recipes, residual = read_random(random, scope), read_residual(rcov, scope)
+    weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
+    rules = [
+        Rule("naMethodY", naMethodY, formula.response_columns),
+        Rule("naMethodX", naMethodX, [*formula.predictor_columns, *([] if offset is None else [offset])]),
+        Rule("naMethodRandom", naMethodRandom, _variables(recipes), _only_factors(recipes)),
+        Rule("naMethodR", naMethodR, [*_variables([residual]), *([] if weights is None else [weights])]),
+    ]
+    records = select_records(
+        scope.table, rules[0], rules[1:], None if weights is None else zero_weights(weights, scope.table)
+    )
+    W = None if W is None else read_weight_matrix(W, scope, records.used)
+    kept = _private_copy(scope.table, [name for rule in rules for name in rule.variables])
+    frame = (kept if records.used.all() else kept[records.used]).reset_index(drop=True)
+    response, fixed_design = formula.response(frame), formula.design(frame)
+
+    built = [part for recipe in recipes for part in _random_terms(recipe, records)]
+    with naming(residual.label):
+        sections = list(residual_terms(residual, records.table))
+    fixed_design, groups = add_implied(fixed_design, recipes, built, records.table)
+    terms, vcc = [part.term for part in built] + [part.term for part in sections], read_ties(vcc)
+    parameters = declare(terms, vcc)
+    terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
+
+    diagonal = None if weights is None else records.table.numbers(weights).copy()
+    U = weight_root(W, records.table) if W is not None else None if diagonal is None else _diagonal(np.sqrt(diagonal))
+    if W is not None and U is not None and U.nnz == len(frame):
+        diagonal = U.diagonal() ** 2
+    notes = (*records.notes, *_notes(recipes, residual, fixed_design))
+    for note in notes:
+        warnings.warn(note, ModelWarning, stacklevel=3)
+    arguments = {
+        "fixed": fixed,
+        "random": random,
+        "rcov": rcov,
+        "weights": weights,
+        "W": W,
+        "vcc": vcc,
+        "offset": offset,
+    }
+    return Design(
+        data=kept,
+        context={**formula.outside, **scope.used},
+        arguments=arguments | {rule.argument: rule.method for rule in rules},
+        used=records.used,
+        reasons=records.reasons,
+        notes=notes,
+        response=response,
+        offset=None if offset is None else records.table.numbers(offset).copy(),
+        fixed=fixed_design,
+        weights=diagonal,
+        weight_root=U,
+        random=tuple(terms[: len(built)]),
+        residual=tuple(terms[len(built) :]),
+        parameters=parameters,
+        encoders=tuple(part.encoder for part in built),
+        residual_variables=tuple(part.variables for part in sections),
+        groups=groups,
+        rotation=any(isinstance(recipe, Product) and recipe.rotation for recipe in recipes),
+    )
+
+
+def _diagonal(values: Array) -> Sparse:
+    return sparse.diags_array(values, format="csr")
+
+
+def _variables(recipes: Sequence[Recipe]) -> tuple[str, ...]:
+    return variables_of(coding for recipe in recipes for coding in recipe.codings)
+
+
+def _only_factors(recipes: Sequence[Recipe]) -> frozenset[str]:
+    """The variables that are never read as numbers."""
+    codings = [coding for recipe in recipes for coding in recipe.codings]
+    return frozenset(_variables(recipes)) - {n for c in codings for n in c.variables if n not in c.factors}
+
+
+def _private_copy(table: Table, names: Sequence[str]) -> pd.DataFrame:
+    wanted = dict.fromkeys([*names, *[ROW] * (ROW in table)])
+    columns = {name: table.series(name).reset_index(drop=True) for name in wanted}
+    return pd.DataFrame(columns, pd.RangeIndex(len(table)), copy=True).set_axis(table.frame.index.copy())
+
+
+def _random_terms(recipe: RandomRecipe, records: Records) -> list[RandomTerm]:
+    with naming(recipe.label):
+        return list(random_terms(recipe, records))
+
+
+def _notes(recipes: Sequence[Recipe], residual: Recipe, fixed: FixedDesign) -> list[str]:
+    notes: list[str] = []
+    for recipe in recipes:
+        if isinstance(recipe, Product | Joint):
+            notes += getattr(recipe.Gu, "notes", ())
+        if isinstance(recipe, Joint) and any(member.scale.parameters[0].given for member in recipe.members):
+            notes.append(f"{recipe.label}: the terms share one scale, so their own sigma2 is ignored.")
+    factors = {name for recipe in (*recipes, residual) for coding in recipe.codings for name in coding.factors}
+    if slopes := [name for name in fixed.covariates if name in factors and name not in fixed.factors]:
+        notes.append(
+            f"The fixed formula fits a slope on {few(slopes)}, which is a factor elsewhere in the model. For an "
+            f"effect of each level, write C({slopes[0]})."
+        )
+    return list(dict.fromkeys(notes))

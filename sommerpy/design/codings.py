@@ -1,0 +1,284 @@
+"""Codings turn rows of data into a design over fixed levels, for the fit and for new data alike."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.polynomial import legendre
+from scipy import sparse
+
+from sommerpy.arrays import Array, Matrix, Sparse, dense
+from sommerpy.design.scope import RowMatrix
+from sommerpy.design.table import ROW, UNITS, Column, Table, number_cells, recode, union
+from sommerpy.memory import require_memory
+from sommerpy.messages import few
+from sommerpy.relationship.labels import locate
+
+
+class Strangers(NamedTuple):
+    """The entries of a design at levels that the coding does not have."""
+
+    rows: Array
+    labels: pd.Index
+    values: Array
+
+
+class Coded(NamedTuple):
+    Z: Sparse
+    strangers: tuple[Strangers, ...] = ()
+
+
+def indicators(codes: Array, size: int, values: Array | None = None) -> Sparse:
+    """One entry in each row, and none where the code is negative."""
+    has = codes >= 0
+    data = np.ones(np.count_nonzero(has)) if values is None else values[has]
+    return sparse.csr_array((data, codes[has], np.append(0, np.cumsum(has))), shape=(len(codes), size))
+
+
+def row_kronecker(left: Sparse, right: Sparse) -> Sparse:
+    """Row i is left[i] ⊗ right[i]."""
+    width = np.diff(right.indptr).astype(np.intp)
+    counts = np.diff(left.indptr) * width
+    require_memory(64.0 * counts.sum(), "the design", "Use fewer columns.")
+    indptr, row = np.append(0, np.cumsum(counts)), np.repeat(np.arange(len(counts)), counts)
+    i, j = np.divmod(np.arange(indptr[-1]) - indptr[row], width[row])
+    i, j = i + left.indptr[row], j + right.indptr[row]
+    columns = left.indices[i].astype(np.intp) * right.shape[1] + right.indices[j]
+    shape = (len(counts), left.shape[1] * right.shape[1])
+    return sparse.csr_array((left.data[i] * right.data[j], columns, indptr), shape=shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Coding(ABC):
+    """`levels` label the columns of the design. They are set by `trained`, and may be replaced through `over`."""
+
+    text: str
+    levels: pd.Index = field(default_factory=lambda: pd.RangeIndex(0), kw_only=True)
+
+    @property
+    @abstractmethod
+    def variables(self) -> tuple[str, ...]:
+        """The columns of the data that it reads."""
+
+    @property
+    def factors(self) -> tuple[str, ...]:
+        """Those of the variables that it treats as groupings."""
+        return ()
+
+    def trained(self, table: Table) -> Self:
+        """With the levels or the range of these rows."""
+        return self
+
+    @abstractmethod
+    def over(self, levels: pd.Index, table: Table) -> Coding:
+        """The same design, with its columns moved to these levels by label."""
+
+    @abstractmethod
+    def encode(self, table: Table) -> Coded:
+        """A row with a missing value has no entry."""
+
+
+@dataclass(frozen=True, eq=False)
+class Groups(Coding):
+    """Indicators of a factor or an interaction, times any `slopes`. An overlay sums several `members`."""
+
+    members: tuple[tuple[str, ...], ...]
+    weights: tuple[float, ...] = (1.0,)
+    slopes: tuple[str, ...] = ()
+    prefix: str = ""
+    declared: bool = False  # by C(x)
+    exact: pd.Index | None = None  # the levels, spelt as in `Column.exact`
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.factors + self.slopes
+
+    @property
+    def factors(self) -> tuple[str, ...]:
+        return tuple(name for member in self.members for name in member if name != UNITS)
+
+    @property
+    def is_indicator(self) -> bool:
+        return self.weights == (1.0,) and not self.slopes
+
+    def columns(self, table: Table) -> list[Column]:
+        columns = [table.column(*member) for member in self.members]
+        return (
+            [replace(c, values=self.prefix + c.values.astype(str), exact=None) for c in columns]
+            if self.prefix
+            else columns
+        )
+
+    def trained(self, table: Table) -> Self:
+        return self.over(union([column.levels() for column in self.columns(table)]), table)
+
+    def over(self, levels: pd.Index, table: Table) -> Self:
+        exact = None
+        for column in self.columns(table):
+            if column.exact is not None:
+                exact = levels.to_numpy(dtype=object, copy=True) if exact is None else exact
+                at = locate(column.values, levels)
+                exact[at[at >= 0]] = column.exact[at >= 0]
+        return replace(self, levels=levels, exact=None if exact is None else pd.Index(exact))
+
+    def codes(self, column: Column) -> Array:
+        """Each row's position among the levels."""
+        levels = self.levels if self.exact is None else self.exact
+        if column.exact is None:
+            return column.codes if column.values.equals(levels) else recode(column.codes, locate(column.values, levels))
+        at = locate(column.exact, levels)
+        return recode(column.codes, np.where(at >= 0, at, locate(column.values, levels)))
+
+    def encode(self, table: Table) -> Coded:
+        slope = np.ones(len(table))
+        for name in self.slopes:
+            slope = slope * np.nan_to_num(table.numbers(name))
+        parts, strangers = [], []
+        for column, weight in zip(self.columns(table), self.weights):
+            codes = self.codes(column)
+            parts.append(indicators(codes, len(self.levels), weight * slope))
+            if len(rows := np.flatnonzero((codes < 0) & (column.codes >= 0))):
+                strangers.append(Strangers(rows, column.values[column.codes[rows]], weight * slope[rows]))
+        return Coded(sum(parts[1:], parts[0]), tuple(strangers))
+
+
+@dataclass(frozen=True, eq=False)
+class Numeric(Coding):
+    """A design that holds values. `places` are the positions of its own columns among the levels, if they moved."""
+
+    places: Array | None = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def matrix(self, table: Table) -> Matrix:
+        """Its own columns, with NaN where a value is missing."""
+
+    def over(self, levels: pd.Index, table: Table) -> Self:
+        return replace(self, levels=levels, places=locate(self.levels, levels))
+
+    def encode(self, table: Table) -> Coded:
+        Z = sparse.csr_array(self.matrix(table))
+        Z.data = np.nan_to_num(Z.data)
+        return Coded(Z if self.places is None else (Z @ indicators(self.places, len(self.levels))).sorted_indices())
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates(Numeric):
+    """Side by side: constants, products of columns, and other numeric designs."""
+
+    parts: tuple[float | tuple[str, ...] | Numeric, ...]
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        names = [p.variables if isinstance(p, Numeric) else p for p in self.parts if not isinstance(p, float)]
+        return tuple(name for part in names for name in part)
+
+    def trained(self, table: Table) -> Self:
+        return replace(self, parts=tuple(p.trained(table) if isinstance(p, Numeric) else p for p in self.parts))
+
+    def matrix(self, table: Table) -> Array:
+        columns = []
+        for part in self.parts:
+            if isinstance(part, Numeric):
+                columns.append(dense(part.matrix(table)))
+            elif isinstance(part, float):
+                columns.append(np.full(len(table), part))
+            else:
+                columns.append(np.prod([table.numbers(name) for name in part], axis=0))
+        return np.column_stack(columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Legendre(Numeric):
+    """Column j is `scale` · √((2j + 1) / 2) P_j(t), where t maps the training range of x onto `interval`."""
+
+    name: str
+    degrees: range
+    interval: tuple[float, float]
+    scale: float
+    span: tuple[float, float] = (-1.0, 1.0)
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def trained(self, table: Table) -> Self:
+        return replace(self, span=span_of(self.name, table.numbers(self.name)))
+
+    def matrix(self, table: Table) -> Array:
+        (low, high), (u, v), j = self.span, self.interval, np.array(self.degrees)
+        t = u + (v - u) * (table.numbers(self.name) - low) / (high - low)
+        return legendre.legvander(t, j[-1])[:, j] * self.scale * np.sqrt(j + 0.5)
+
+
+def span_of(name: str, x: Array) -> tuple[float, float]:
+    if x.min() == x.max():
+        raise ValueError(f"{name!r} is {x[0]:g} in every record, so it has no range to fit a curve over.")
+    return float(x.min()), float(x.max())
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Numeric):
+    """A matrix of the caller's. New data supply its columns under their labels."""
+
+    source: RowMatrix
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return ()
+
+    def matrix(self, table: Table) -> Matrix:
+        if ROW in table and (rows := self.source.positions(table)).min(initial=0) >= 0:
+            values = self.source.values[rows]
+        elif absent := [label for label in self.source.labels if label not in table]:
+            raise ValueError(
+                f"new data must hold the columns of {self.text}, and lack {len(absent)} of the {len(self.source.labels)} "
+                f"({few(absent)}). Join them to the new data."
+            )
+        else:
+            values = np.column_stack([table.numbers(label) for label in self.source.labels])
+        if count := np.sum(~np.isfinite(values.data if sparse.issparse(values) else values)):
+            raise ValueError(f"{self.text} has {count} missing or infinite values. Fill them in, or drop their rows.")
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class Points(Coding):
+    """Indicators of the distinct rows of `axes`, in order of first appearance."""
+
+    axes: Numeric
+    points: Array = field(default_factory=lambda: np.zeros((0, 0)))
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.axes.variables
+
+    def trained(self, table: Table) -> Self:
+        axes = self.axes.trained(table)
+        rows = dense(axes.matrix(table))
+        return replace(self, axes=axes, points=rows[np.sort(np.unique(_number_rows(rows), return_index=True)[1])])
+
+    def over(self, levels: pd.Index, table: Table) -> Self:
+        return replace(self, levels=levels)
+
+    def encode(self, table: Table) -> Coded:
+        rows = dense(self.axes.matrix(table))
+        known, wanted = np.split(_number_rows(np.vstack([self.points, rows])), [len(self.points)])
+        codes = pd.Index(known).get_indexer(wanted)
+        new = np.flatnonzero(codes < 0)
+        labels = pd.Index([str(tuple(row)) for row in rows[new].tolist()])
+        return Coded(
+            indicators(codes, len(self.points)), (Strangers(new, labels, np.ones(len(new))),) if len(new) else ()
+        )
+
+
+def _number_rows(rows: Array) -> Array:
+    return number_cells([pd.factorize(axis)[0] + 1 for axis in rows.T])
+
+
+def constant(label: str = "effect") -> Covariates:
+    """The one level that every record shares."""
+    return Covariates("1", (1.0,), levels=pd.Index([label]))

@@ -1,0 +1,88 @@
+"""Which rows a fit uses. One mask applies to everything, and nothing is imputed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import choice
+from sommerpy.design.table import Table
+from sommerpy.messages import few
+
+METHODS = {"exclude": "exclude", "omit": "exclude", "fail": "fail", "include": "include", "pass": "include"}
+
+
+class Rule(NamedTuple):
+    """What a missing value in one of `variables` does. Under "include", only the `optional` ones may be missing."""
+
+    argument: str
+    method: str
+    variables: Sequence[str]
+    optional: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Attributes
+    ----------
+    table
+        The rows used.
+    wider
+        These, and the rows left out for having no response or no weight, whose levels are still predicted.
+    reasons
+        For each input row, the first reason why it is not used.
+    optional
+        The variables in which a missing value keeps its row.
+    """
+
+    table: Table
+    wider: Table
+    used: Array
+    reasons: pd.Categorical
+    optional: frozenset[str]
+    notes: tuple[str, ...]
+
+
+def select_records(table: Table, response: Rule, others: Sequence[Rule], weightless: Array | None) -> Records:
+    silent = _missing(table, response)
+    loud = {reason: rows for rule in others for reason, rows in _missing(table, rule).items()}
+    if weightless is not None and weightless.any():
+        loud["the weight is zero"] = weightless
+    causes = silent | loud
+    first = np.full(len(table), -1)
+    for code, rows in enumerate(causes.values()):
+        first[rows & (first < 0)] = code
+    used, counts = first < 0, dict(zip(causes, np.bincount(first + 1, minlength=len(causes) + 1)[1:]))
+    if not used.any():
+        found = "; ".join(f"{reason} in {rows.sum():,}" for reason, rows in causes.items()) or "the data are empty"
+        raise ValueError(f"No record is left to fit, of {len(table):,} rows: {found}.")
+
+    notes = []
+    if dropped := {reason: count for reason, count in counts.items() if count and reason not in silent}:
+        listed = "; ".join(f"{reason} in {count:,}" for reason, count in dropped.items())
+        notes.append(f"{sum(dropped.values()):,} of the {len(table):,} rows are left out: {listed}.")
+    wider = np.logical_or.reduce([used, *silent.values(), *([] if weightless is None else [weightless])])
+    optional = frozenset(name for rule in others if METHODS[rule.method] == "include" for name in rule.optional)
+    reasons = pd.Categorical.from_codes(first, pd.Index(list(causes), dtype=object))
+    return Records(table.take(used), table.take(wider), used, reasons, optional, tuple(notes))
+
+
+def _missing(table: Table, rule: Rule) -> dict[str, Array]:
+    """The rows that each variable takes out, under the reason to give."""
+    method, found = METHODS[choice(rule.argument, rule.method, list(METHODS))], {}
+    for name in rule.variables:
+        if not (rows := table.missing(name)).any() or (method == "include" and name in rule.optional):
+            continue
+        if method != "exclude":
+            why = "forbids that" if method == "fail" else "can keep a row only for a missing random factor"
+            raise ValueError(
+                f"{name!r} is missing in {rows.sum():,} rows ({few(table.frame.index[rows])}), and "
+                f'{rule.argument}="{rule.method}" {why}. Fill them in, or use "exclude".'
+            )
+        found[f"{name} is missing"] = rows
+    return found

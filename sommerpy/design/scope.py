@@ -1,0 +1,168 @@
+"""What the names in a formula stand for: a column, or else an object of the caller's, of which a copy is kept."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.arrays import Array, Matrix
+from sommerpy.design.table import ROW, UNITS, Table
+from sommerpy.formula.arguments import evaluate
+from sommerpy.formula.tree import Name, Node
+from sommerpy.messages import few, suggestion
+from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.known import as_relationship
+
+BUILT_IN = {"T": True, "F": False, "pi": math.pi}
+
+
+@contextmanager
+def naming(who: str) -> Iterator[None]:
+    """Begin the message of any error about the input with the term that it concerns."""
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is ValueError and not str(error).startswith(who):
+            error.args = (f"{who}: {error}",)
+        raise
+
+
+@dataclass(frozen=True, eq=False)
+class RowMatrix:
+    """A matrix whose rows belong to records, which `ids` names by their value in `ROW`. `labels` name its columns."""
+
+    values: Matrix
+    ids: pd.Index
+    labels: pd.Index
+
+    def positions(self, table: Table) -> Array:
+        return self.ids.get_indexer(pd.Index(table.select(table.series(ROW).to_numpy())))
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """`used` collects the outside values that the formulas name, in the form in which they can be used again."""
+
+    table: Table
+    outside: Mapping[str, Any]
+    used: dict[str, Any] = field(default_factory=dict)
+    _relationships: dict[str, Relationship] = field(default_factory=dict)
+
+    def value(self, node: Node) -> Any:
+        """An argument that is not a variable, such as a start or a list of levels."""
+        return evaluate(node, self._copy)
+
+    def _copy(self, name: str) -> Any:
+        if name not in self.outside and name in BUILT_IN:
+            return BUILT_IN[name]
+        if name not in self.used or isinstance(self.used[name], Relationship):
+            value = self._find(name)
+            copyable = isinstance(value, np.ndarray | pd.DataFrame | pd.Series | list | dict) or sparse.issparse(value)
+            self.used[name] = deepcopy(value) if copyable else value
+        return self.used[name]
+
+    def _find(self, name: str) -> Any:
+        if name in self.outside:
+            return self.outside[name]
+        if name in self.table:
+            raise ValueError(f"{name!r} is a column, but this argument takes a value. Pass one in context.")
+        advice = suggestion(name, self.outside) or " Define it, pass it in context, or quote it if it is text."
+        raise ValueError(f"there is no variable {name!r}.{advice}")
+
+    def relationship(self, node: Node | None, who: str) -> Relationship | None:
+        """A `Gu`, read once however many terms share it."""
+        if node is None or node.text in ("NULL", "None"):
+            return None
+        if not isinstance(node, Name):
+            raise ValueError(f"Gu must be a name. Write K = {node.text:.60} before the model, and Gu=K here.")
+        if node.name not in self._relationships:
+            if (value := self._find(node.name)) is None:
+                raise ValueError(f"Gu={node.text} is None. For independent levels, leave Gu out.")
+            self._relationships[node.name] = as_relationship(value, who)
+            self.used.setdefault(node.name, self._relationships[node.name])
+        return self._relationships[node.name]
+
+    def variable(self, node: Name) -> str | RowMatrix:
+        """The name of a column, which an outside vector becomes, or an outside matrix."""
+        name = node.name
+        if node.text == "units":
+            return UNITS
+        if name in self.table:
+            return name
+        value = self.outside.get(name)
+        if isinstance(value, RowMatrix):
+            return self.used.setdefault(name, value)
+        value = np.array(value) if isinstance(value, list | tuple) else value
+        if getattr(value, "ndim", 0) == 1:
+            return self.add_column(name, value, name)
+        if getattr(value, "ndim", 0) == 2:
+            if not isinstance(self.used.get(name), RowMatrix):
+                self.used[name] = self._matrix(name, value)
+            return self.used[name]
+        advice = (
+            suggestion(name, ["units", *self.table.frame.columns]) or f" It has {few(self.table.frame.columns, 12)}."
+        )
+        raise ValueError(f"the data have no column {name!r}.{advice}")
+
+    def add_column(self, name: str, vector: Any, who: str) -> str:
+        if np.ndim(vector) != 1:
+            raise ValueError(f"{who} must be a column name, or a vector with a value for each row.")
+        values = pd.Series(vector).array[self.alignment(vector, who)]
+        self.table.added[name] = pd.Series(values, self.table.frame.index, name=name)
+        return name
+
+    def row_ids(self) -> pd.Index:
+        if ROW not in self.table:
+            self.add_column(ROW, np.arange(len(self.table)), ROW)
+        return pd.Index(self.table.series(ROW).to_numpy())
+
+    def _matrix(self, name: str, value: Any) -> RowMatrix:
+        rows = self.alignment(value, name)
+        numbered = not isinstance(value, pd.DataFrame)
+        labels = pd.Index([f"L{j + 1}" for j in range(value.shape[1])]) if numbered else value.columns.to_flat_index()
+        if labels.has_duplicates or not len(labels):
+            raise ValueError(
+                f"{name} must have columns with distinct labels. Check {few(labels[labels.duplicated()])}."
+            )
+        return RowMatrix(numeric_matrix(name, value)[rows], self.row_ids(), labels)
+
+    def alignment(self, value: Any, who: str) -> Array:
+        """The row of `value` for each row of the data: by label if it has the data's index, and else by position."""
+        frame, count = self.table.frame, np.shape(value)[0]
+        index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
+        labelled = not index.equals(frame.index)
+        # Row numbers find themselves in any longer vector, which proves nothing.
+        telling = count == len(frame) or not frame.index.equals(pd.RangeIndex(len(frame)))
+        if labelled and telling and index.is_unique and frame.index.isin(index).all():
+            return index.get_indexer(frame.index)
+        if count != len(frame):
+            raise ValueError(f"{who} has {count:,} rows, but the data have {len(frame):,}. Give one for each.")
+        columns = (pd.Index(column, dtype=object) for _, column in frame.items())
+        if labelled and not index.equals(pd.RangeIndex(count)) and not any(map(index.astype(object).equals, columns)):
+            raise ValueError(
+                f"{who} is labelled {few(index, 3)}, which is neither the index of the data nor one of their "
+                "columns. Give it the data's index, or pass .to_numpy() if its rows are in the data's order."
+            )
+        return np.arange(count)
+
+
+def numeric_matrix(name: str, value: Any) -> Matrix:
+    """As floats, and sparse if it came so."""
+    try:
+        if sparse.issparse(value):
+            return sparse.csr_array(value, dtype=float)
+        return (
+            value.to_numpy(dtype=float, na_value=np.nan)
+            if isinstance(value, pd.DataFrame)
+            else np.asarray(value, float)
+        )
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a matrix of numbers. Move any labels to its index.") from None

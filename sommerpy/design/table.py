@@ -1,0 +1,186 @@
+"""Columns as integer codes. Each is factorised once, and only its distinct values are ever compared or matched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_complex_dtype, is_numeric_dtype
+
+from sommerpy.arrays import Array
+from sommerpy.messages import few, suggestion
+from sommerpy.relationship.labels import comparable, keys
+
+UNITS = "(units)"  # the built-in factor with a level for each row
+ROW = "(row)"  # a column of a design's own data, by which matrices follow their rows into a subset
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A code for each row (−1 where missing), pointing into `values`, which are in the order of levels.
+
+    `exact` is set for an interaction whose parts hold colons: its labels, quoted so that no two cells can agree.
+    """
+
+    codes: Array
+    values: pd.Index
+    kind: Literal["ordered", "categorical", "whole", "real", "text"]
+    exact: pd.Index | None = None
+
+    def present(self) -> Array:
+        """Which values occur."""
+        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:] > 0
+
+    def levels(self) -> pd.Index:
+        present = self.present()
+        return self.values if present.all() else self.values[present]
+
+
+def recode(codes: Array, positions: Array) -> Array:
+    """Each code's position, with −1 staying −1."""
+    return np.append(positions, -1)[codes]
+
+
+def factorise(series: pd.Series | pd.Index) -> Column:
+    """Declared categories in their order, and anything else sorted. 7, 7.0 and "7" are one value."""
+    declared = series.array if isinstance(series.array, pd.Categorical) else None
+    codes, distinct = (
+        pd.factorize(series) if declared is None else (declared.codes.astype(np.intp), declared.categories)
+    )
+    values = pd.Index(np.asarray(distinct), tupleize_cols=False).infer_objects()
+    if values.dtype == object and values.inferred_type == "mixed-integer-float":
+        values = values.astype(float)
+    if mixed := values.dtype == object and values.inferred_type not in ("string", "integer", "date"):
+        same, text = pd.factorize(np.asarray(keys(values), dtype=object))
+        codes, values = recode(codes, same), values[np.unique(same, return_index=True)[1]]
+    if declared is None:
+        order = np.argsort(text) if mixed else values.argsort()
+        codes, values = recode(codes, np.argsort(order)), values[order]
+    if values.dtype.kind == "f" and _is_whole(values.to_numpy()):
+        values = comparable(values)
+    if declared is not None:
+        return Column(codes, values, "ordered" if declared.ordered else "categorical")
+    return Column(
+        codes, values, "whole" if values.dtype.kind in "iu" else "real" if values.dtype.kind == "f" else "text"
+    )
+
+
+def _is_whole(numbers: Array) -> bool:
+    return bool(np.isfinite(numbers).all() and (numbers == np.rint(numbers)).all())
+
+
+def union(levels: Sequence[pd.Index]) -> pd.Index:
+    """All the labels once, sorted unless every set is the same."""
+    if all(other.equals(levels[0]) for other in levels[1:]):
+        return levels[0]
+    return factorise(pd.Index(np.concatenate([part.to_numpy(dtype=object) for part in levels]), dtype=object)).values
+
+
+def number_cells(codes: Sequence[Array]) -> Array:
+    """The rank of each row's combination of codes (none negative) among the combinations that occur."""
+    cell = np.zeros(len(codes[0]), dtype=np.intp)
+    for part in codes:
+        cell = pd.factorize(cell * (part.max(initial=0) + 1) + part, sort=True)[0]
+    return cell
+
+
+def cross(parts: Sequence[Column]) -> Column:
+    """The observed cells of an interaction, labelled ``a:b``."""
+    rows = np.flatnonzero(np.logical_and.reduce([part.codes >= 0 for part in parts]))
+    codes = np.full(len(parts[0].codes), -1)
+    codes[rows] = number_cells([part.codes[rows] for part in parts])
+    example = np.empty(codes.max(initial=-1) + 1, dtype=np.intp)
+    example[codes[rows]] = rows
+
+    def labels(texts: list[Array]) -> pd.Index:
+        return pd.Index(reduce(lambda a, b: a + ":" + b, [t[part.codes[example]] for t, part in zip(texts, parts)]))
+
+    plain = [np.asarray(keys(part.values), dtype=object) for part in parts]
+    if not any(":" in "".join(texts) for texts in plain):
+        return Column(codes, labels(plain), "text")
+    quoted = [np.array([repr(t) if ":" in t or t[:1] in "'\"" else t for t in texts], dtype=object) for texts in plain]
+    values, exact = labels(plain), labels(quoted)
+    return Column(codes, values.where(~values.duplicated(keep=False), exact), "text", exact)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Some rows of a frame. Tables made by `take` share the work of factorising.
+
+    `added` holds further columns, such as the caller's vectors. The rows of a `new` table are new `units`.
+    """
+
+    frame: pd.DataFrame
+    rows: Array | None = None
+    new: bool = False
+    added: dict[str, pd.Series] = field(default_factory=dict)
+    _columns: dict[tuple[str, ...], Column] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.frame if self.rows is None else self.rows)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.added or name in self.frame.columns
+
+    def take(self, mask: Array) -> Table:
+        return self if mask.all() else replace(self, rows=self.select(np.arange(len(self.frame)))[mask])
+
+    def select(self, values: Array) -> Array:
+        """This table's part of an array over all the rows of the frame."""
+        return values if self.rows is None else values[self.rows]
+
+    def series(self, name: str) -> pd.Series:
+        """A column over all the rows of the frame."""
+        if name in self.added:
+            return self.added[name]
+        if name not in self.frame.columns:
+            raise ValueError(f"the data have no column {name!r}.{suggestion(name, self.frame.columns)}")
+        if isinstance(series := self.frame[name], pd.DataFrame):
+            raise ValueError(f"the data have {series.shape[1]} columns named {name!r}. Keep one.")
+        return series
+
+    def column(self, *names: str) -> Column:
+        """The codes of one column, or of the interaction of several."""
+        whole = self._whole(names)
+        return whole if self.rows is None else replace(whole, codes=whole.codes[self.rows])
+
+    def _whole(self, names: tuple[str, ...]) -> Column:
+        if names not in self._columns:
+            if len(names) > 1:
+                self._columns[names] = cross([self._whole((name,)) for name in names])
+            else:
+                self._columns[names] = self._units() if names == (UNITS,) else factorise(self.series(names[0]))
+        return self._columns[names]
+
+    def _units(self) -> Column:
+        """Labelled by the caller's index where that tells the rows apart."""
+        index, codes = self.frame.index, np.arange(len(self.frame))
+        if self.new:
+            return Column(codes, "new record " + pd.Index(codes).astype(str), "text")
+        return Column(
+            codes, index if index.nlevels == 1 and index.is_unique and not index.hasnans else pd.Index(codes), "text"
+        )
+
+    def missing(self, name: str) -> Array:
+        if (name,) in self._columns:
+            return self.column(name).codes < 0
+        return self.select(self.series(name).isna().to_numpy())
+
+    def numbers(self, name: str) -> Array:
+        """A numeric column as floats, with NaN where it is missing."""
+        series = self.series(name)
+        if series.dtype == object:
+            series = series.where(series.notna(), np.nan).infer_objects()
+        if not is_numeric_dtype(series.dtype) or is_complex_dtype(series.dtype):
+            raise ValueError(
+                f"{name!r} must hold numbers, but is of type {series.dtype} ({few(series.dropna().unique(), 3)}). "
+                "Convert it with astype(float)."
+            )
+        values = self.select(series.to_numpy(dtype=float, na_value=np.nan))
+        if count := np.isinf(values).sum():
+            raise ValueError(f"{name!r} has {count} infinite values. Correct them, or set them to NaN.")
+        return values

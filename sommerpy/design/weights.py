@@ -1,0 +1,107 @@
+"""Precision weights W = U'U, which turn the residual covariance R₀ into U⁻¹ R₀ U⁻ᵀ.
+
+Dropping records subsets W⁻¹, not W: what is left is the Schur complement W₂₂ − W₂₁ W₁₁⁻¹ W₁₂. With the dropped
+records first, its root is the trailing block of the Cholesky factor of W.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.covariance.arguments import symmetric
+from sommerpy.design.scope import RowMatrix, Scope, naming, numeric_matrix
+from sommerpy.design.table import Table
+from sommerpy.memory import require_memory
+from sommerpy.messages import few
+
+
+def vector_column(argument: str, value: Any, scope: Scope) -> str | None:
+    """The column that holds `weights` or `offset`. A vector becomes one, so that it follows its rows."""
+    if value is None:
+        return None
+    name = value if isinstance(value, str) else scope.add_column(f"({argument})", value, argument)
+    with naming(argument):
+        scope.table.numbers(name)
+    return name
+
+
+def zero_weights(name: str, table: Table) -> Array:
+    weights = table.numbers(name)
+    if (negative := weights < 0).any():
+        raise ValueError(
+            f"weights are precisions, but {negative.sum():,} are negative, in the rows "
+            f"{few(table.frame.index[negative])}. Give the inverses of variances."
+        )
+    return weights == 0
+
+
+def read_weight_matrix(W: Any, scope: Scope, used: Array) -> RowMatrix:
+    """W with the record that each of its rows belongs to: by the data's index if it has labels, else by position."""
+    if isinstance(W, RowMatrix):
+        return W
+    matrix, ids, index = numeric_matrix("W", W), scope.row_ids(), scope.table.frame.index
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] not in (len(used), used.sum()):
+        raise ValueError(
+            f"W must be square, with a row for each of the {len(used):,} rows of the data or of the {used.sum():,} "
+            f"records used, but has the shape {matrix.shape}. For a vector, use weights."
+        )
+    if matrix.shape[0] < len(used):
+        ids, index = ids[used], index[used]
+    if isinstance(W, pd.DataFrame):
+        if not (W.columns.equals(W.index) or W.columns.equals(pd.RangeIndex(len(W)))):
+            if not W.index.is_unique or set(W.columns) != set(W.index):
+                raise ValueError("W must have the same labels on its rows and its columns.")
+            matrix = matrix[:, W.columns.get_indexer(W.index)]
+        rows = scope if len(index) == len(used) else Scope(Table(scope.table.frame[used]), {})
+        if len(np.unique(order := rows.alignment(W, "W"))) < len(order):
+            raise ValueError("W is matched by label, but the index of the data repeats. Give each row its own label.")
+        ids = ids[np.argsort(order)]
+    matrix = sparse.csr_array(matrix)
+    if not np.isfinite(matrix.data).all():
+        raise ValueError(f"W has {np.sum(~np.isfinite(matrix.data))} missing or infinite values. Give finite numbers.")
+    return RowMatrix(symmetric("W", matrix), ids, ids)
+
+
+def weight_root(W: RowMatrix, table: Table) -> Sparse:
+    """U over the rows of `table`. It is triangular in W's own order, so a labelled W survives a shuffle."""
+    position, size = W.positions(table), len(W.ids)
+    if (position < 0).any() or len(np.unique(position)) < len(position):
+        raise ValueError("W needs a row of its own for each record used.")
+    record = np.full(size, -1)
+    record[position] = np.arange(len(position))
+    block = connected_components(W.values, directed=False)[1]
+    sizes, order = np.bincount(block)[block], np.lexsort((record >= 0, block))
+    entries = []
+    for width in np.unique(sizes):
+        members = order[sizes[order] == width].reshape(-1, width)
+        U, (i, j) = _block_roots(W.values, members), np.triu_indices(width)
+        rows, columns = record[members[:, i]], record[members[:, j]]
+        keep = (rows >= 0) & (U[:, i, j] != 0)
+        entries.append((U[:, i, j][keep], rows[keep], columns[keep]))
+    values, rows, columns = (np.concatenate(part) for part in zip(*entries))
+    return sparse.csr_array((values, (rows, columns)), shape=(len(table), len(table)))
+
+
+def _block_roots(W: Sparse, members: Array) -> Array:
+    """The upper Cholesky factors of blocks of one size, whose rows are listed in `members`."""
+    count, width = members.shape
+    require_memory(64.0 * count * width**2, f"W, which links {width:,} records,", "Make it block diagonal, by trial.")
+    entries, blocks = W[members.ravel()][:, members.ravel()].tocoo(), np.zeros((count, width, width))
+    blocks[entries.row // width, entries.row % width, entries.col % width] = entries.data
+    try:
+        U = np.linalg.cholesky(blocks, upper=True)
+        if (U.diagonal(0, 1, 2) ** 2 > 1e-13 * blocks.diagonal(0, 1, 2)).all():
+            return U
+    except np.linalg.LinAlgError:
+        pass
+    smallest = np.linalg.eigvalsh(blocks)[:, 0]
+    raise ValueError(
+        f"W must be positive definite, but its block of the rows {few(np.sort(members[smallest.argmin()]))} has the "
+        f"eigenvalue {smallest.min():.3g}. Give the inverse of the covariance of the records."
+    )
