@@ -193,7 +193,8 @@ def build_design(
         arguments=arguments | {rule.argument: rule.method for rule in rules},
         used=records.used,
         reasons=records.reasons,
-        notes=notes,
+        # A relationship gave its warnings when it was built.
+        notes=tuple(dict.fromkeys([*notes, *(n for term in terms for n in getattr(term.relationship, "notes", ()))])),
         response=response,
         offset=None if offset is None else records.table.numbers(offset).copy(),
         fixed=fixed_design,
@@ -237,8 +238,6 @@ def _random_terms(recipe: RandomRecipe, records: Records) -> list[RandomTerm]:
 def _notes(recipes: Sequence[Recipe], residual: Recipe, fixed: FixedDesign) -> list[str]:
     notes: list[str] = []
     for recipe in recipes:
-        if isinstance(recipe, Product | Joint):
-            notes += getattr(recipe.Gu, "notes", ())
         if isinstance(recipe, Joint) and any(member.scale.parameters[0].given for member in recipe.members):
             notes.append(f"{recipe.label}: the terms share one scale, so their own sigma2 is ignored.")
     factors = {name for recipe in (*recipes, residual) for coding in recipe.codings for name in coding.factors}
@@ -247,4 +246,4 @@ def _notes(recipes: Sequence[Recipe], residual: Recipe, fixed: FixedDesign) -> l
             f"The fixed formula fits a slope on {few(slopes)}, which is a factor elsewhere in the model. For an "
             f"effect of each level, write C({slopes[0]})."
         )
-    return list(dict.fromkeys(notes))
+    return notes

@@ -235,8 +235,8 @@ class Given(Numeric):
             values = self.source.values[rows]
         elif absent := [label for label in self.source.labels if label not in table]:
             raise ValueError(
-                f"new data must hold the columns of {self.text}, and lack {len(absent)} of the {len(self.source.labels)} "
-                f"({few(absent)}). Join them to the new data."
+                f"new data must hold the columns of {self.text}, and lack {len(absent)} ({few(absent)}). "
+                "Join them to the new data."
             )
         else:
             values = np.column_stack([table.numbers(label) for label in self.source.labels])

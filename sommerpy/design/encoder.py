@@ -40,6 +40,10 @@ class Member(NamedTuple):
     shaping: tuple[Coding, ...]
     partial: tuple[bool, ...]
     main: Coding
+    slopes: tuple[Coding, ...] = ()  # single columns that multiply the design
+
+    def leading(self, table: Table) -> list[Coded]:
+        return [coding.encode(table) for coding in (*self.shaping, *self.slopes)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +66,18 @@ class Encoder:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return variables_of(coding for member in self.members for coding in (*member.shaping, member.main))
+        return variables_of(
+            coding for member in self.members for coding in (*member.shaping, *member.slopes, member.main)
+        )
 
     def design(self, table: Table) -> Sparse:
-        shaping = [[coding.encode(table) for coding in member.shaping] for member in self.members]
+        shaping = [member.leading(table) for member in self.members]
         return _product(shaping, [member.main.encode(table).Z for member in self.members])
 
     def rows(self, newdata: pd.DataFrame) -> Encoded:
         table = Table(newdata, new=True)
         with naming(self.label):
-            shaping = [[coding.encode(table) for coding in member.shaping] for member in self.members]
+            shaping = [member.leading(table) for member in self.members]
             mains = [member.main.encode(table) for member in self.members]
             Z, unseen = _product(shaping, [main.Z for main in mains]), _product(shaping, _new_levels(mains, len(table)))
         missing = np.full(len(table), None, dtype=object)

@@ -69,8 +69,9 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
             tuple(part.coding for part in parts),
             tuple(part.partial for part in parts),
             main if main.levels is relationship.labels else main.over(relationship.labels, table),
+            tuple(slope.trained(table) for slope in product.slopes),
         )
-        for parts, main in zip(shaped, mains)
+        for product, parts, main in zip(products, shaped, mains)
     )
     encoder = Encoder(recipe.label, members, records.optional)
     return RandomTerm(Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship), encoder)

@@ -29,7 +29,10 @@ MAX_FACTORS = 20
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """``vsm``: σ² (K₁ ⊗ … ⊗ K_s) ⊗ A. `main` is None when the last argument has a shape."""
+    """``vsm``: σ² (K₁ ⊗ … ⊗ K_s) ⊗ A. `main` is None when the last argument has a shape.
+
+    Within a `Joint`, a lone covariate is no shaping factor but one of the `slopes`, which only scale the design.
+    """
 
     label: str
     shaping: tuple[Shaping, ...]
@@ -37,10 +40,11 @@ class Product:
     scale: Scale
     Gu: Relationship | None = None
     rotation: bool = False
+    slopes: tuple[Coding, ...] = ()
 
     @property
     def codings(self) -> tuple[Coding, ...]:
-        return (*(factor.coding for factor in self.shaping), *([] if self.main is None else [self.main]))
+        return (*(factor.coding for factor in self.shaping), *self.slopes, *([] if self.main is None else [self.main]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +155,13 @@ def _scale(given: Mapping[str, Any]) -> Scale:
     return Scale.create(value.item(), fixed)
 
 
+def _member(node: Node, scope: Scope, label: str) -> Product:
+    product = _product(node, scope, label)
+    slopes = [factor for factor in product.shaping if factor.family == "ism" and len(factor.coding.levels) == 1]
+    shaping = tuple(factor for factor in product.shaping if factor not in slopes)
+    return replace(product, shaping=shaping, slopes=tuple(factor.coding for factor in slopes))
+
+
 def _strm(call: Call, scope: Scope) -> Joint:
     options = ["cov", "Gu", "labels", "sigma2", "fixedSigma2"]
     named = {name: node for name, node in call.keywords if name not in options}
@@ -166,13 +177,13 @@ def _strm(call: Call, scope: Scope) -> Joint:
     Gu = scope.relationship(bound.pop("Gu", None), call.text)
     given = {name: scope.value(node) for name, node in bound.items()}
     labels = list(terms) if given.get("labels") is None else given["labels"]
-    members = tuple(_product(node, scope, call.text) for node in terms.values())
+    members = tuple(_member(node, scope, call.text) for node in terms.values())
     return _joint(call.text, members, _between(family, labels, len(members), {}), _scale(given), Gu)
 
 
 def _covm(call: Call, scope: Scope) -> Joint:
     bound = bind(call, ["ran1", "ran2", "theta", "fixed", "fixedSigma2", "labels"], required=2)
-    members = tuple(_product(bound.pop(name), scope, call.text) for name in ("ran1", "ran2"))
+    members = tuple(_member(bound.pop(name), scope, call.text) for name in ("ran1", "ran2"))
     if any(member.shaping for member in members):
         raise ValueError("covm joins terms without shaping factors. Use strm for these.")
     given = {name: scope.value(node) for name, node in bound.items()}

@@ -30,7 +30,7 @@ def naming(who: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        if type(error) is ValueError and not str(error).startswith(who):
+        if type(error) is ValueError and not str(error).startswith((f"{who}:", f"{who} ")):
             error.args = (f"{who}: {error}",)
         raise
 
@@ -137,16 +137,17 @@ class Scope:
     def alignment(self, value: Any, who: str) -> Array:
         """The row of `value` for each row of the data: by label if it has the data's index, and else by position."""
         frame, count = self.table.frame, np.shape(value)[0]
-        index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
-        labelled = not index.equals(frame.index)
-        # Row numbers find themselves in any longer vector, which proves nothing.
-        telling = count == len(frame) or not frame.index.equals(pd.RangeIndex(len(frame)))
-        if labelled and telling and index.is_unique and frame.index.isin(index).all():
-            return index.get_indexer(frame.index)
         if count != len(frame):
             raise ValueError(f"{who} has {count:,} rows, but the data have {len(frame):,}. Give one for each.")
-        columns = (pd.Index(column, dtype=object) for _, column in frame.items())
-        if labelled and not index.equals(pd.RangeIndex(count)) and not any(map(index.astype(object).equals, columns)):
+        index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
+        if index.equals(frame.index):
+            return np.arange(count)
+        numbered = index.equals(pd.RangeIndex(count))
+        # As from M.loc[data.id]. Such ids are not the data's index, even if they are the same numbers.
+        by_column = not numbered and any(index.tolist() == column.dropna().tolist() for _, column in frame.items())
+        if not by_column and index.is_unique and frame.index.isin(index).all():
+            return index.get_indexer(frame.index)
+        if not (numbered or by_column):
             raise ValueError(
                 f"{who} is labelled {few(index, 3)}, which is neither the index of the data nor one of their "
                 "columns. Give it the data's index, or pass .to_numpy() if its rows are in the data's order."

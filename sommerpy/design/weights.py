@@ -45,20 +45,20 @@ def read_weight_matrix(W: Any, scope: Scope, used: Array) -> RowMatrix:
     """W with the record that each of its rows belongs to: by the data's index if it has labels, else by position."""
     if isinstance(W, RowMatrix):
         return W
-    matrix, ids, index = numeric_matrix("W", W), scope.row_ids(), scope.table.frame.index
+    matrix, ids = numeric_matrix("W", W), scope.row_ids()
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] not in (len(used), used.sum()):
         raise ValueError(
             f"W must be square, with a row for each of the {len(used):,} rows of the data or of the {used.sum():,} "
             f"records used, but has the shape {matrix.shape}. For a vector, use weights."
         )
     if matrix.shape[0] < len(used):
-        ids, index = ids[used], index[used]
+        ids = ids[used]
     if isinstance(W, pd.DataFrame):
         if not (W.columns.equals(W.index) or W.columns.equals(pd.RangeIndex(len(W)))):
             if not W.index.is_unique or set(W.columns) != set(W.index):
                 raise ValueError("W must have the same labels on its rows and its columns.")
             matrix = matrix[:, W.columns.get_indexer(W.index)]
-        rows = scope if len(index) == len(used) else Scope(Table(scope.table.frame[used]), {})
+        rows = scope if len(ids) == len(used) else Scope(Table(scope.table.frame[used]), {})
         if len(np.unique(order := rows.alignment(W, "W"))) < len(order):
             raise ValueError("W is matched by label, but the index of the data repeats. Give each row its own label.")
         ids = ids[np.argsort(order)]

@@ -51,6 +51,7 @@ def by_rows(A, B):
         ("vsm(maternm(row, rep))", lambda d: dummies(list(zip(d.row, d.rep)), dict.fromkeys(zip(d.row, d.rep)))),
         ("overlay(id, dam, rlist=c(1, 0.5))", lambda d: dummies(d.id, "abcdef") + dummies(d.dam, "abcdef") / 2),
         ("strm(id, vsm(ism(dam)))", lambda d: np.c_[dummies(d.id, "abcdef"), dummies(d.dam, "abcdef")]),
+        ("strm(id, vsm(ism(x), ism(id)))", lambda d: by_rows(np.c_[np.ones(24), d.x], dummies(d.id))),
         ("covm(id, dam)", lambda d: np.c_[dummies(d.id, "abcdef"), dummies(d.dam, "abcdef")]),
     ],
 )
@@ -275,3 +276,18 @@ def test_absurd_sizes_are_refused(random):
     data = pd.DataFrame({name: np.arange(20_000) for name in "yabc"})
     with pytest.raises(ValueError, match="of memory"):
         design(data, random)
+
+
+def test_a_matrix_labelled_by_a_column_is_not_matched_to_the_index(data):
+    data = data.assign(line=np.arange(100, 124))
+    M = pd.DataFrame(np.random.default_rng(0).normal(size=(24, 2)), data.line)
+    np.testing.assert_allclose(design(data, "vsm(ism(M))", context={"M": M}).random[0].Z.toarray(), M)
+
+
+@pytest.mark.parametrize("index", [[0] * 24, pd.MultiIndex.from_product([range(4), range(6)])])
+def test_any_index_is_kept(data, index):
+    data = data.assign(y=data.y.where(data.y > data.y.min())).set_axis(index)
+    built = design(data, "id + units", weights=data.x)
+    assert built.index.equals(data.dropna().index) and built.obsInfo.index.equals(data.index)
+    np.testing.assert_array_equal(built.random[1].Z.toarray(), np.eye(23))
+    np.testing.assert_array_equal(built.weights, data.dropna().x)
