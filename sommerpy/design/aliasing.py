@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
-from sommerpy.linalg.least_squares import ROUNDING, column_lengths, find_basis
+from sommerpy.linalg.least_squares import ROUNDING, Basis, column_lengths, find_basis
 
 COLLINEAR = 1e-7  # the tolerance of R's lm, but of a covariate's spread, so that an offset does not count
 CANCELLED = 1e-9  # a sum this small beside its parts is zero
@@ -57,7 +57,9 @@ def find_aliasing(X: Sparse) -> Aliasing:
     kept = lengths > 0
     if (entangled := kept[~basis.live]).any():
         scaled = sparse.csc_array(sparse.diags_array(lengths) @ null[:, entangled])
-        kept[_last_pivots(scaled, column_lengths(misses)[entangled])] = False
+        noise = np.maximum(column_lengths(misses)[entangled], ROUNDING * abs(scaled).max(axis=0).toarray().ravel())
+        evened = sparse.csc_array(sparse.diags_array(1 / _amplification(basis, lengths)) @ scaled)
+        kept[_last_pivots(evened, noise)] = False
         if kept.sum() != basis.live.sum() or not find_basis(columns[:, kept]).live.all():
             raise ValueError(
                 "The fixed effects are so nearly collinear that the aliased ones cannot be told from the rest. "
@@ -66,9 +68,15 @@ def find_aliasing(X: Sparse) -> Aliasing:
     return Aliasing(kept, null, abs(misses).max(axis=0).toarray().ravel())
 
 
+def _amplification(basis: Basis, lengths: Array) -> Array:
+    """How far past ROUNDING each column's entry in a null vector can be off: far, for a timestamp and its intercept."""
+    to_columns = sparse.diags_array(lengths) @ basis.T[:, basis.live] @ sparse.diags_array(1 / basis.lengths)
+    return np.maximum(1, column_lengths(sparse.csc_array(to_columns.T)) * 10 * np.finfo(float).eps / ROUNDING)
+
+
 @dataclass
 class _NullVector:
-    """Entries by column, in units of that column's length. Those below `noise` are zero."""
+    """Entries by column, in units that make them all as accurate. Those below `noise` are zero."""
 
     entries: dict[int, float]
     noise: float
@@ -82,7 +90,7 @@ class _NullVector:
                 self.entries[j] = after
 
 
-def _last_pivots(null: sparse.csc_array, misses: Array) -> list[int]:
+def _last_pivots(null: sparse.csc_array, noises: Array) -> list[int]:
     """Gaussian elimination from the last column backwards."""
     ending: dict[int, list[_NullVector]] = defaultdict(list)
     queue: list[int] = []
@@ -93,9 +101,8 @@ def _last_pivots(null: sparse.csc_array, misses: Array) -> list[int]:
                 heapq.heappush(queue, -last)
             ending[last].append(vector)
 
-    for start, stop, miss in zip(null.indptr, null.indptr[1:], misses):
+    for start, stop, noise in zip(null.indptr, null.indptr[1:], noises):
         columns, values = null.indices[start:stop], null.data[start:stop]
-        noise = max(miss, ROUNDING * abs(values).max())
         clear = abs(values) > noise
         file(_NullVector(dict(zip(columns[clear].tolist(), values[clear].tolist())), noise))
 

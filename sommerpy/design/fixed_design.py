@@ -158,6 +158,10 @@ def build_fixed(
     aliasing = find_aliasing(X)
     kept = aliasing.kept
     names = np.array([name for part in encoder.parts for name in encoder.names(part)], dtype=object)
+    if (repeated := pd.Index(names).duplicated()).any():
+        raise ValueError(
+            f"The fixed formula has two columns named {few(names[repeated])}. Rename one of the variables."
+        )
     edges = np.r_[0, np.cumsum(kept)][np.cumsum([0, *widths])]
     variables = [frozenset(name for i in term for name in expressions[i].columns) for term in terms]
     return FixedDesign(

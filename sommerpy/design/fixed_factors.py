@@ -73,7 +73,7 @@ class Expression:
         def value(meaning: Meaning) -> Any:
             series = [_floats(frame[name]) if name in numeric else frame[name] for name in meaning.columns]
             if meaning.labels is None:
-                return series[0] if series else meaning.value
+                return series[0] if series else meaning.constant()
             matrix = pd.concat(series, axis=1).set_axis(meaning.labels, axis=1)
             return matrix.to_numpy() if isinstance(meaning.labels, pd.RangeIndex) else matrix
 
@@ -115,8 +115,12 @@ def per_record(value: Any, count: int, label: str) -> pd.Series:
     return pd.Series(value, name=label)
 
 
+def _not_finite(values: Array) -> Array:
+    return np.asarray(~np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+
+
 def require_finite(values: Array, expression: Expression, frame: pd.DataFrame) -> None:
-    _require_defined(~np.isfinite(values).reshape(len(frame), -1).all(axis=1), expression, frame)
+    _require_defined(_not_finite(values), expression, frame)
 
 
 def _require_defined(bad: Array, expression: Expression, frame: pd.DataFrame) -> None:
@@ -182,7 +186,7 @@ class FixedFactor:
         value = self.expression.evaluate(frame, self.numeric, deepcopy(self.state))
         if self.levels is None:
             numbers = _numbers(value, len(frame), label)[0]
-            bad = ~np.isfinite(numbers).all(axis=1)
+            bad = _not_finite(numbers)
             return np.where(bad[:, None], 0.0, numbers), np.where(
                 bad, f"{label} is infinite or undefined", np.array(None)
             )
@@ -225,7 +229,7 @@ def _is_portable(factor: FixedFactor, frame: pd.DataFrame, values: Array) -> boo
     first = values.reshape(len(frame), -1)[:, 0]
     try:
         for row in (first.argmin(), first.argmax()):
-            again, reasons = factor.values(frame.iloc[[row]].reset_index(drop=True))
+            again, reasons = factor.values(frame.iloc[[int(row)]].reset_index(drop=True))
             if reasons[0] or not np.allclose(again[0], values[row], rtol=0, atol=1e-10 * abs(values).max()):
                 return False
     except ValueError:

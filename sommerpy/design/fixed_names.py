@@ -86,6 +86,10 @@ class Meaning:
     labels: pd.Index | None = None
     value: Any = None
 
+    def constant(self) -> Any:
+        """The language's own functions are held by name alone, since some of them do not pickle."""
+        return _find(self.spelling, built_in()) if self.value is None else self.value
+
 
 @dataclass(frozen=True, eq=False)
 class Names:
@@ -93,7 +97,7 @@ class Names:
 
     scope: Scope
     meanings: dict[str, Meaning] = field(default_factory=dict)
-    _aliases: dict[tuple[str, bool], str] = field(default_factory=dict)
+    _aliases: dict[tuple[Any, ...], str] = field(default_factory=dict)
 
     def aliased(self, text: str) -> str:
         """The text with an alias for each name, and with ^ as a power."""
@@ -104,7 +108,12 @@ class Names:
         return self._alias(Meaning(str(name), (name,)))
 
     def _alias(self, meaning: Meaning) -> str:
-        alias = self._aliases.setdefault((meaning.spelling, bool(meaning.columns)), f"_v{len(self._aliases)}_")
+        key = (
+            meaning.spelling,
+            meaning.columns,
+            meaning.value is None,
+        )  # C(C) and scale(x, scale) spell two things alike
+        alias = self._aliases.setdefault(key, f"_v{len(self._aliases)}_")
         self.meanings[alias] = meaning
         return alias
 
@@ -128,17 +137,24 @@ class Names:
         return token["name"] != "yield" and bool(re.search(r"\w\s*\(|\{", token.string[: token.start()]))
 
     def _function(self, name: str) -> str:
-        owner, _, method = name.rpartition(".")
-        if owner in self.scope.table and hasattr(self.scope.table.series(owner), method):
-            return f"{self.column(owner)}.{method}"
-        for source in (built_in(), self.scope.outside):
-            if callable(value := _find(name, source)):
-                if source is self.scope.outside:
-                    self.scope.used[name] = value
-                return self._alias(Meaning(name, value=value))
+        if callable(_find(name, built_in())):
+            return self._alias(Meaning(name))
+        if method := self._attribute_of_column(name):
+            return method
+        if callable(value := _find(name, self.scope.outside)):
+            self.scope.used[name] = value
+            return self._alias(Meaning(name, value=value))
         known = [*built_in(), *(other for other, value in self.scope.outside.items() if callable(value))]
         advice = f" {ELSEWHERE[name]}" if name in ELSEWHERE else suggestion(name, known)
         raise ValueError(f"there is no function {name!r}.{advice or ' Define it, or pass it in context.'}")
+
+    def _attribute_of_column(self, name: str) -> str | None:
+        """As in x.mean or day.dt.month."""
+        for dot in reversed([dot.start() for dot in re.finditer(r"\.", name)]):
+            if (owner := name[:dot]) in self.scope.table:
+                found = _find(name, {owner: self.scope.table.series(owner)}) is not None
+                return self.column(owner) + name[dot:] if found else None
+        return None
 
     def _variable(self, name: str, token: re.Match[str]) -> str:
         table = self.scope.table
@@ -146,10 +162,12 @@ class Names:
             return self.column(name)
         if numbered := [column for column in table.frame.columns if str(column) == name]:
             return self.column(numbered[0])
+        if self._nested(token) and (attribute := self._attribute_of_column(name)):
+            return attribute
         if (value := _find(name, self.scope.outside)) is not None and not callable(value):
             return self._outside(name, value, token)
-        if self._nested(token) and (value := _find(name, built_in())) is not None:
-            return self._alias(Meaning(name, value=value))
+        if self._nested(token) and _find(name, built_in()) is not None:
+            return self._alias(Meaning(name))
         advice = suggestion(name, table.frame.columns) or f" They have {few(table.frame.columns, 12)}."
         raise ValueError(f"the data have no column {name!r}.{advice}")
 
@@ -174,7 +192,7 @@ class Names:
             return self.column(scope.add_column(name, value, name))
         if len(shape) == 2 and (per_record or f"{name}[0]" in scope.table or not self._nested(token)):
             matrix = pd.DataFrame(value)
-            columns = tuple(f"{name}[{j}]" for j in range(shape[1]))
+            columns = tuple(f"{name}[{j}]" for j in range(matrix.shape[1]))
             for column, (_, vector) in zip(columns, matrix.items()):
                 if column not in scope.table:
                     scope.add_column(column, vector if isinstance(value, pd.DataFrame) else vector.to_numpy(), name)

@@ -67,7 +67,7 @@ def stackTraits(
         rows = np.tile(np.arange(len(data)), len(traits))
         columns = {name: table.series(name).iloc[rows].reset_index(drop=True) for name in keep}
         values = np.concatenate([_numbers(table.series(name)) for name in traits])
-    levels = pd.Categorical.from_codes(np.repeat(np.arange(len(traits)), len(data)), traits)
+    levels = pd.Categorical.from_codes(np.repeat(np.arange(len(traits)), len(data)), pd.Index(traits))
     return pd.DataFrame(columns | {record: _record_labels(data.index)[rows], trait: levels, value: values})
 
 

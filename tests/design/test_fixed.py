@@ -49,6 +49,7 @@ RIGHT_SIDES = [
     "C(a, levels=['r', 'p', 'q'])",
     "a:poly(x, 2) + scale(z)",
     "bs(x, df=4) + center(z)",
+    "0 + cr(x, df=3)",
     "np.log(x) + I(x ** 2) + {x * z}",
 ]
 
@@ -87,6 +88,13 @@ def test_awkward_names(data):
     ]
     expected = formulaic.model_matrix("a + C(k) + b + log(x) + I(z**2) + z", data)
     np.testing.assert_allclose(fixed.X.toarray(), expected)
+
+
+def test_attributes_of_columns(data):
+    dated = data.assign(day=pd.to_datetime("2020-" + data["k"].astype(str) + "-01"))
+    fixed, plain = design("y ~ C(day.dt.month) + a.str.upper()", dated), design("y ~ C(k) + a", data)
+    assert fixed.names[1:3] == ("C(day.dt.month)[T.8]", "a.str.upper()[T.Q]")
+    np.testing.assert_array_equal(fixed.rows(dated)[0].toarray(), plain.X.toarray())
 
 
 def test_roles_of_columns(data):
@@ -192,6 +200,7 @@ def test_binomial_response():
         ("y ~ C(a, 'q')", "Treatment"),
         ("y ~ short", "one value for each record"),
         ("y ~ day", r"C\(day\)"),
+        ("y ~ Intercept", "two columns named 'Intercept'"),
         ("a ~ x", "must hold numbers"),
         ("I(1 / (k - 7)) ~ x", "infinite"),
         ("height ~ x", "in every record"),
@@ -202,7 +211,7 @@ def test_binomial_response():
     ],
 )
 def test_errors(data, text, message):
-    data = data.assign(height=1.0, day=pd.Timestamp("2020-01-01"))
+    data = data.assign(height=1.0, Intercept=data["x"], day=pd.Timestamp("2020-01-01"))
     with pytest.raises(ValueError, match=message):
         formula = parse_fixed(text, data, {"short": np.arange(5)})
         formula.response(data), formula.design(data)

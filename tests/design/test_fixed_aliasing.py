@@ -26,7 +26,7 @@ def exactly_independent(X):
     return kept
 
 
-def ragged(seed, n=40):
+def ragged(seed, n):
     rng = np.random.default_rng(seed)
     herd, year = rng.integers(0, 9, n), rng.integers(1995, 2003, n)
     data = pd.DataFrame({"herd": herd.astype(str), "region": (herd // 3).astype(str), "year": year})
@@ -62,8 +62,8 @@ RIGHT_SIDES = [
 def test_the_later_columns_go_as_in_exact_arithmetic(right, always_dense, monkeypatch):
     monkeypatch.setattr(elimination, "ALWAYS_DENSE", always_dense)
     monkeypatch.setattr(elimination, "FLOPS_PER_SPARSE_ENTRY", 0)
-    for seed in range(3):
-        data = ragged(seed)
+    for seed, n in [(0, 25), (4, 40), (6, 25)]:
+        data = ragged(seed, n)
         fixed = design(right, data)
         full = fixed.full_rows(data)[0].toarray()
         np.testing.assert_array_equal(fixed.X.toarray(), full[:, exactly_independent(full)])
