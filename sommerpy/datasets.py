@@ -31,4 +31,5 @@ def load(name: str) -> pd.DataFrame:
     package = Path(__file__).parent
     # A wheel carries the folder inside the package. A checkout, installed as editable or not, has it alongside.
     folder = package / "data" if (package / "data").is_dir() else package.parent / "data"
-    return pd.read_csv(folder / f"{name}.csv", index_col="id" if name == "simulated_markers" else None)
+    frame = pd.read_csv(folder / f"{name}.csv", index_col="id" if name == "simulated_markers" else None)
+    return frame.copy()  # in one block, or pandas warns of fragmentation when a column is added to the markers

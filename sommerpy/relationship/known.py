@@ -13,7 +13,7 @@ from scipy import sparse
 from sommerpy.arrays import Array, Matrix, Sparse, dense
 from sommerpy.linalg.cholesky import factorise
 from sommerpy.relationship.base import Latent, LatentSize, Relationship
-from sommerpy.relationship.roots import correlations, dense_latent, is_semidefinite, sparse_root
+from sommerpy.relationship.roots import NONSINGULAR, correlations, dense_latent, is_semidefinite, sparse_root
 from sommerpy.relationship.square import read_square
 from sommerpy.relationship.stored import Stored, require_room, take, unit_columns
 
@@ -64,7 +64,7 @@ class SparseCovariance(Stored):
         return self.matrix.diagonal()
 
     def submatrix(self, index: Array) -> Array:
-        require_room(len(index), len(index))
+        require_room((len(index), len(index)))
         return self.matrix[index][:, index].toarray()
 
     @cached_property
@@ -213,7 +213,7 @@ def _is_definite(known: Precision) -> bool:
             v = sd * known.multiply(sd * v / np.linalg.norm(v))
     except np.linalg.LinAlgError:
         return False
-    return bool(np.linalg.norm(v) < 1e12)
+    return bool(np.linalg.norm(v) < 1 / NONSINGULAR)
 
 
 def _has_pedigree_pattern(Q: Matrix) -> bool:

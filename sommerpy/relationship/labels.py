@@ -27,7 +27,7 @@ def keys(values: Any) -> pd.Index:
 
 def comparable(values: Any) -> pd.Index:
     """Whole numbers as integers, which are much quicker to match than text, and anything else as its keys."""
-    index = as_index(values)
+    index: Any = as_index(values)
     if index.dtype.kind in "iuf":
         return _from_numbers(index)
     if isinstance(index.dtype, pd.CategoricalDtype):
@@ -47,10 +47,19 @@ def as_index(values: Any) -> pd.Index:
     return values.to_flat_index() if isinstance(values, pd.Index) else pd.Index(values)
 
 
-def on_common_terms(*columns: Any) -> list[pd.Index]:
+def _on_common_terms(*columns: Any) -> list[pd.Index]:
     """Each column in a form in which equal ids are equal across all of them."""
     forms = [comparable(column) for column in columns]
     return forms if all(form.dtype.kind == "i" for form in forms) else [_as_text(form) for form in forms]
+
+
+def joint_codes(*columns: Any) -> tuple[Array, pd.Index]:
+    """Codes for the columns end to end, in order of appearance and −1 where missing, and the ids they stand for."""
+    forms = _on_common_terms(*columns)
+    codes, distinct = pd.factorize(
+        pd.concat([pd.Series(form, dtype=form.dtype) for form in forms], ignore_index=True).array
+    )
+    return codes, pd.Index(np.asarray(distinct), dtype=np.int64 if forms[0].dtype.kind == "i" else object)
 
 
 def locate(values: Any, labels: Any) -> Array:
@@ -59,7 +68,7 @@ def locate(values: Any, labels: Any) -> Array:
     >>> locate([7.0, 9.0], ["8", "7"]).tolist()
     [1, -1]
     """
-    wanted, known = on_common_terms(values, labels)
+    wanted, known = _on_common_terms(values, labels)
     if not known.is_unique:
         raise ValueError(f"Labels must be distinct, but these repeat: {few(known[known.duplicated()].unique())}.")
     positions = known.get_indexer(wanted)
@@ -101,17 +110,22 @@ def distinct_labels(labels: Any, size: int, who: str, what: str = "labels") -> p
         raise ValueError(f"{who}: there are {len(index):,} {what}, where {size:,} are needed.")
     form = comparable(index)
     if form.hasnans:
-        raise ValueError(f"{who}: {form.isna().sum():,} of the {what} are missing. Give each one a name.")
+        raise ValueError(f"{who}: {np.sum(form.isna()):,} of the {what} are missing. Give each one a name.")
     if not form.is_unique:
         repeated = index[form.duplicated()].unique()
         raise ValueError(f"{who}: {len(repeated):,} of the {what} repeat: {few(repeated)}. Keep one of each.")
+    return plain(index)
+
+
+def plain(index: pd.Index) -> pd.Index:
+    """A copy without categories, whose order would otherwise leak into results."""
     return pd.Index(np.array(index), name=index.name) if index.dtype == "category" else index.copy(deep=True)
 
 
 def _from_numbers(index: pd.Index) -> pd.Index:
     if index.dtype.kind == "i" and isinstance(index.dtype, np.dtype):
         return index.astype(np.int64)
-    missing, numbers = index.isna(), np.asarray(index.dropna())
+    missing, numbers = np.asarray(index.isna()), np.asarray(index.dropna())
     if numbers.dtype.kind == "f":
         _require_exact(numbers)
     if (numbers != numbers.round()).any() or (numbers >= 2**63).any():

@@ -88,7 +88,7 @@ class Genomic(Stored):
                 "than in the training set. Recode them. If they are right, name the counted alleles of both tables "
                 "in attrs['alleles']."
             )
-        require_room(*new.calls.shape, copies=2)
+        require_room(new.calls.shape, copies=2)
         return pd.DataFrame(new.filled(slice(None), self.means) - self.means, new.labels, self.marker_names, copy=False)
 
     def _swapped(self, new: Dosages) -> Array:
@@ -99,7 +99,7 @@ class Genomic(Stored):
         ours, theirs = self.dosages.alleles, new.alleles
         if ours is None or theirs is None:
             return suspect
-        return np.where(ours.isna() | theirs.isna(), suspect, ours.astype(str) != theirs.astype(str))
+        return np.where(np.logical_or(ours.isna(), theirs.isna()), suspect, ours.astype(str) != theirs.astype(str))
 
     @property
     def _few_markers(self) -> bool:
@@ -119,7 +119,7 @@ class Genomic(Stored):
 
     @cached_property
     def _diagonal(self) -> Array:
-        return sum(np.einsum("ij,ij->i", Z, Z) for _, Z in self.centred_slabs()) / np.float64(self.scale)
+        return np.sum([np.einsum("ij,ij->i", Z, Z) for _, Z in self.centred_slabs()], axis=0) / self.scale
 
     def submatrix(self, index: Array) -> Array:
         if not self._few_markers:
@@ -131,7 +131,7 @@ class Genomic(Stored):
     def _latent(self) -> Latent:
         if not self._few_markers:
             return dense_latent(self._G)
-        require_room(*self.dosages.calls.shape, copies=2)
+        require_room(self.dosages.calls.shape, copies=2)
         return Latent(np.hstack([Z / np.sqrt(self.scale) for _, Z in self.centred_slabs()]), None, 0.0)
 
     def latent(self) -> Latent:
@@ -143,7 +143,7 @@ class Genomic(Stored):
 
 def _gram(columns: Iterable[Array], size: int, scale: float) -> Array:
     """ZZ'/scale, from slabs of Z's columns."""
-    require_room(size, size, copies=2)
+    require_room((size, size), copies=2)
     G = np.zeros((size, size))
     for Z in columns:
         G += Z @ Z.T

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from sommerpy.arrays import Array
 from sommerpy.messages import few
-from sommerpy.relationship.labels import as_index, distinct_labels, keys, locate, near_misses, on_common_terms
+from sommerpy.relationship.labels import as_index, distinct_labels, joint_codes, keys, locate, near_misses, plain
 
 PLACEHOLDER = r"[\W_]*|0+(\.0*)?|-(1|9+)(\.0*)?|<?na>?|n/a|nan|none|null|unk|unknown|missing"
 
@@ -27,13 +27,13 @@ class Parentage(NamedTuple):
 
 def read_parentage(frame: Any, groups: Any) -> Parentage:
     ids, *parent_columns = _columns(frame)
-    first, *others = on_common_terms(ids, *parent_columns)
-    codes, names = first.append(others).factorize()
+    codes, names = joint_codes(ids, *parent_columns)
     own, parents = codes[: len(ids)], codes[len(ids) :].reshape(2, -1)
     groups = _group_labels(groups, names, own)
     unknown = _unknown(names, own, parents)
     group_of = np.full(len(names) + 1, -1)
-    group_of[locate(groups, names)] = np.arange(len(groups))
+    if len(groups):
+        group_of[locate(groups, names)] = np.arange(len(groups))
     unknown[group_of >= 0] = False
     parents = np.where(unknown[parents], -1, parents)
 
@@ -46,8 +46,8 @@ def read_parentage(frame: Any, groups: Any) -> Parentage:
     added = names[len(rows) :][individual[len(rows) : -1]]
     position = np.where(individual, np.cumsum(individual) - 1, -1)
     parents = np.pad(parents[:, rows], ((0, 0), (0, len(added))), constant_values=-1)
-    labels = pd.Index(np.asarray(ids[rows]))
-    labels = labels.append(pd.Index(np.asarray(added))).infer_objects() if len(added) else labels
+    labels = plain(ids[rows])
+    labels = labels.append(pd.Index(np.asarray(added))).infer_objects() if len(added) else labels.rename(None)
     notes = _doubts(added, names[: len(rows)])
     return Parentage(labels, position[parents].astype(np.int32), groups, group_of[parents], len(added), notes)
 

@@ -55,7 +55,7 @@ class Pedigree(Stored):
         """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
         if not len(self.groups):
             return None
-        require_room(*self.group_links.shape, copies=3)
+        require_room(self.group_links.shape, copies=3)
         Q = _solve(self._sorted, self.group_links[self.order].toarray(), lower=True)
         return pd.DataFrame(Q[self._rank], self.labels, self.groups, copy=False)
 

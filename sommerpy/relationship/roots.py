@@ -18,6 +18,7 @@ from sommerpy.relationship.stored import require_room
 
 EPSILON = float(np.finfo(float).eps)
 WELL_CONDITIONED = 1e-7  # a reciprocal condition number above which an inverse keeps nine digits
+NONSINGULAR = 1e-12  # and one below which a matrix is singular but for rounding
 
 
 def rounding_level(entries_in_a_row: float) -> float:
@@ -31,7 +32,8 @@ def is_semidefinite(A: Array) -> bool:
 
 
 def _has_cholesky(A: Array, dtype: type) -> bool:
-    scale, work = A.diagonal() ** -0.5, np.zeros(A.shape, dtype)
+    scale = A.diagonal() ** -0.5
+    work: Array = np.zeros(A.shape, dtype)
     for rows in spans(len(A), 32):
         strip = A[rows, rows.start :] * scale[rows.start :]
         strip *= scale[rows, None]
@@ -44,7 +46,7 @@ def _has_cholesky(A: Array, dtype: type) -> bool:
 
 def dense_latent(A: Array) -> Latent:
     """The inverse if it can be trusted, since that leaves the design sparse. Otherwise a root of A's rank."""
-    require_room(*A.shape, copies=5)
+    require_room(A.shape, copies=5)
     sd = np.sqrt(A.diagonal())
     sd = np.where(sd > 0, sd, 1.0)
     correlation = A / sd / sd[:, None]

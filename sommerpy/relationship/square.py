@@ -71,7 +71,7 @@ def _given_labels(labels: Any, size: int, who: str) -> pd.Index:
 
 def _numbers(M: Any, who: str) -> Matrix:
     if isinstance(M, pd.DataFrame) and all(isinstance(dtype, pd.SparseDtype) for dtype in set(M.dtypes)):
-        M = M.sparse.to_coo() if _omits_zeros(M) else M.sparse.to_dense()
+        M = _from_sparse_frame(M)
     if sparse.issparse(M):
         return sparse.csr_array(M, dtype=float, copy=True)
     try:
@@ -81,9 +81,14 @@ def _numbers(M: Any, who: str) -> Matrix:
         raise ValueError(f"{who}: the matrix must hold numbers only ({error}). Put names in the index.") from None
 
 
-def _omits_zeros(frame: pd.DataFrame) -> bool:
-    """pandas fills a frame made from a SciPy array with NaN, where SciPy meant zero."""
-    return all(pd.isna(dtype.fill_value) or dtype.fill_value == 0 for dtype in set(frame.dtypes))
+def _from_sparse_frame(frame: Any) -> Matrix:
+    """pandas may fill a frame made from a SciPy array with NaN for its zeros. Beside stored zeros, NaN is missing."""
+    fills = pd.Series([dtype.fill_value for dtype in set(frame.dtypes)], dtype=float)
+    if (fills == 0).all():
+        return frame.sparse.to_coo()
+    if fills.isna().all() and all(column.array.sp_values.all() for _, column in frame.items()):
+        return frame.fillna(0.0).sparse.to_coo()
+    return frame.sparse.to_dense()
 
 
 def _from_frame(frame: pd.DataFrame, labels: Any, who: str) -> tuple[Matrix, pd.Index]:
@@ -120,17 +125,18 @@ def _from_triplets(table: Array, labels: Any, who: str) -> tuple[Sparse, pd.Inde
 
 def _symmetric_dense(M: Array, scale: Array, labels: pd.Index, who: str) -> Array:
     """Tile by tile, so that reading the transpose stays in the cache."""
-    require_room(*M.shape, copies=2)
+    require_room(M.shape, copies=2)
     source, result = M.T if M.flags.f_contiguous else M, np.empty(M.shape)
     for i, j in combinations_with_replacement(spans(len(M), TILE), 2):
         tile, mirror = source[i, j].astype(float), source[j, i].T.astype(float, order="C")
         with np.errstate(invalid="ignore"):
             gap = mirror - tile
         if gap.any():
-            if (bad := ~(np.abs(gap) * np.outer(scale[i], scale[j]) <= ASYMMETRY)).any():
+            if not (np.abs(gap) * np.outer(scale[i], scale[j]) <= ASYMMETRY).all():
                 with np.errstate(invalid="ignore"):
                     bad = ~(np.abs(M - M.T) * scale * scale[:, None] <= ASYMMETRY)
-                _refuse_entries(who, labels, *np.nonzero(np.tril(bad)), finite=bool(np.isfinite(M).all()))
+                rows, columns = np.nonzero(np.tril(bad))
+                _refuse_entries(who, labels, rows, columns, finite=bool(np.isfinite(M).all()))
             tile = (tile + mirror) / 2
         result[i, j], result[j, i] = tile, tile.T
     return result

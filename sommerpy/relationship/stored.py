@@ -33,11 +33,12 @@ class Stored(Relationship):
 
     def to_frame(self) -> pd.DataFrame:
         """The covariance as a dense, labelled frame. It is refused if it cannot fit in memory."""
-        require_room(self.size, self.size, copies=2)
+        require_room((self.size, self.size), copies=2)
         return pd.DataFrame(self.submatrix(np.arange(self.size)), self.labels, self.labels, copy=True)
 
 
-def require_room(rows: int, columns: int, copies: int = 1) -> None:
+def require_room(shape: tuple[int, ...], copies: int = 1) -> None:
+    rows, columns = shape
     advice = "Take fewer levels, or fit with a formulation that keeps the matrix sparse or needs products only."
     require_memory(8.0 * copies * rows * columns, f"A dense {rows:,} × {columns:,} relationship matrix", advice)
 
@@ -58,7 +59,7 @@ def unit_columns(size: int, index: Array) -> Iterator[tuple[slice, Array]]:
 def block_by_products(multiply: Callable[[Array], Array], size: int, index: Array) -> Array:
     """A[index, index], from products with A."""
     distinct, positions = np.unique(index, return_inverse=True)
-    require_room(len(index), len(index), copies=2)
+    require_room((len(index), len(index)), copies=2)
     block = np.empty((len(distinct), len(distinct)))
     for part, E in unit_columns(size, distinct):
         block[part] = multiply(E)[distinct].T
@@ -69,5 +70,5 @@ def take(matrix: Array, index: Array) -> Array:
     """matrix[index, index], with no copy if that is the whole matrix."""
     if np.array_equal(index, np.arange(len(matrix))):
         return matrix
-    require_room(len(index), len(index))
+    require_room((len(index), len(index)))
     return matrix[np.ix_(index, index)]

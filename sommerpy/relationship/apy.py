@@ -1,0 +1,111 @@
+"""The algorithm for proven and young: given a core c, the other individuals n are taken to be independent.
+
+    u_n = B u_c + e,        B = G_nc G_cc⁻¹,        Var(e) = M = diag(G_nn − B G_cn)
+
+    G⁻¹ ≈ (G_cc⁻¹ on block cc) + [−B  I]' M⁻¹ [−B  I],        log|G| ≈ log|G_cc| + Σ log m_i
+
+Only the core's columns of G and its diagonal are needed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.messages import few
+from sommerpy.relationship.base import Latent, LatentSize, Relationship
+from sommerpy.relationship.known import covariance
+from sommerpy.relationship.labels import distinct_labels, require_levels
+from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
+from sommerpy.relationship.stored import Stored, require_room, unit_columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ProvenAndYoung(Stored):
+    """The result of `APY`."""
+
+    labels: pd.Index
+    description: str
+    core: Array  # positions among the labels
+    G_cc: Array
+    B: Array  # size × core, with the identity in the core's own rows
+    m: Array  # zero in the core
+
+    def multiply(self, V: Array) -> Array:
+        return self.B @ (self.G_cc @ (self.B.T @ V)) + (self.m * V.T).T
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        return np.einsum("ij,ij->i", self.B @ self.G_cc, self.B) + self.m
+
+    def diagonal(self) -> Array:
+        return self._diagonal.copy()
+
+    @cached_property
+    def _core_factor(self) -> DenseCholesky:
+        return DenseCholesky(self.G_cc)
+
+    @cached_property
+    def inverse(self) -> Sparse:
+        """The precision, in the order of `labels`."""
+        rest = np.flatnonzero(self.m)
+        weighted = self.B[rest] / self.m[rest, None]
+        cc, nc = self._core_factor.inverse() + self.B[rest].T @ weighted, sparse.csr_array(-weighted)
+        blocks = [[sparse.csr_array((cc + cc.T) / 2), nc.T], [nc, sparse.diags_array(1 / self.m[rest])]]
+        back = np.argsort(np.r_[self.core, rest])
+        return sparse.block_array(blocks, format="csr")[back][:, back].sorted_indices()
+
+    def latent(self) -> Latent:
+        return Latent(None, self.inverse, -self._core_factor.log_det - float(np.log(self.m[self.m > 0]).sum()))
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, 2 * len(self.core) > self.size)
+
+
+def APY(G: Relationship | pd.DataFrame, core: Any, tol: float = 1e-10) -> ProvenAndYoung:
+    """An approximation to a genomic relationship whose inverse is sparse, for use as `Gu` or in `H_mat`.
+
+    Parameters
+    ----------
+    G : Relationship or DataFrame
+        ``A_mat(markers)``, or a labelled covariance.
+    core : sequence
+        The ids of the core. Its rows of G, and the whole diagonal, are kept exactly.
+    tol : float
+        The core must leave more than this share of the largest variance, or of 1, in each of the others.
+
+    Examples
+    --------
+    >>> G = covariance([[1.0, 0.5, 0.5], [0.5, 1.0, 0.0], [0.5, 0.0, 1.0]], labels=list("abc"))
+    >>> APY(G, core=["a"]).to_frame().loc["b"].tolist()
+    [0.5, 1.0, 0.25]
+    """
+    G = G if isinstance(G, Relationship) else covariance(G)
+    if not pd.api.types.is_list_like(core) or not len(core := list(core)) or not tol >= 0:
+        raise ValueError("APY: core must list the ids of one or more individuals, and tol must not be negative.")
+    core = require_levels(distinct_labels(core, len(core), "APY", "core ids"), G, "APY, in the core", "G")
+    require_room((G.size, len(core)), copies=8)
+    columns = np.hstack([G.multiply(E) for _, E in unit_columns(G.size, core)])
+    G_cc = (columns[core] + columns[core].T) / 2
+    if (factor := trusted_cholesky(G_cc, NONSINGULAR)) is None:
+        raise ValueError(
+            f"APY: the relationship among the {len(core):,} core individuals is singular. Take a smaller core, with "
+            "fewer individuals than markers and no clones."
+        )
+    B, diagonal = factor.solve(columns.T).T, G.diagonal()
+    m = diagonal - np.einsum("ij,ij->i", B, columns)
+    explained = m <= tol * max(1, diagonal.max())
+    B[core], m[core], explained[core] = np.eye(len(core)), 0, False
+    if explained.any():
+        raise ValueError(
+            f"APY: the core explains all the variance of {explained.sum():,} others ({few(G.labels[explained])}), so "
+            "there is no inverse. Take a smaller core, without their clones, or use G itself as Gu."
+        )
+    return ProvenAndYoung(G.labels, f"APY with a core of {len(core):,}: {G.description}", core, G_cc, B, m)

@@ -1,0 +1,134 @@
+"""Pedigree and markers together. With 2 for the genotyped individuals, and G_w = (1 − w) G + w A₂₂:
+
+    H⁻¹ = A⁻¹ + (τ G_w⁻¹ − ω A₂₂⁻¹ on block 22),        H₂₂⁻¹ = τ G_w⁻¹ + (1 − ω) A₂₂⁻¹
+
+    H = A + A.₂ W A₂.,        W = A₂₂⁻¹ (H₂₂ − A₂₂) A₂₂⁻¹,        log|H| = log|A| − log|A₂₂| + log|H₂₂|
+
+So H needs the pedigree's triangular solves and matrices of the order of the genotyped, and H⁻¹ is never factorised.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.relationship import pedigree as pedigrees
+from sommerpy.relationship.base import Latent, LatentSize, Relationship
+from sommerpy.relationship.labels import require_levels
+from sommerpy.relationship.pedigree import Pedigree
+from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
+from sommerpy.relationship.stored import Stored, require_room, slabs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SingleStep(Stored):
+    """The result of `H_mat`."""
+
+    labels: pd.Index
+    description: str
+    pedigree: Pedigree
+    genotyped: Array  # positions among the labels
+    correction: Array  # H₂₂⁻¹ − A₂₂⁻¹
+    W: Array
+    log_det_ratio: float  # log|H| − log|A|
+    notes: tuple[str, ...] = ()
+
+    @property
+    def group_fractions(self) -> pd.DataFrame | None:
+        return self.pedigree.group_fractions
+
+    def _spread(self, V: Array) -> Array:
+        """A.₂ V."""
+        padded = np.zeros((self.size, *V.shape[1:]))
+        padded[self.genotyped] = V
+        return self.pedigree.multiply(padded)
+
+    def multiply(self, V: Array) -> Array:
+        AV = self.pedigree.multiply(V)
+        return AV + self._spread(self.W @ AV[self.genotyped])
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        """With W = UΛU', the excess over A is Σ λ_k (A.₂ u_k)²."""
+        values, U = np.linalg.eigh(self.W)
+        return self.pedigree.diagonal() + sum(self._spread(U[:, k]) ** 2 @ values[k] for k in slabs(self.size, len(U)))
+
+    def diagonal(self) -> Array:
+        return self._diagonal.copy()
+
+    def typical_variance(self) -> float:
+        return self.pedigree.typical_variance()
+
+    @cached_property
+    def inverse(self) -> Sparse:
+        """H⁻¹, in the order of `labels`."""
+        count = len(self.genotyped)
+        rows = sparse.eye_array(self.size, format="csr")[self.genotyped]
+        block = (self.correction.ravel(), np.tile(rows.indices, count), count * rows.indptr.astype(np.int64))
+        return self.pedigree.inverse + sparse.csr_array(rows.T @ sparse.csr_array(block, rows.shape)).sorted_indices()
+
+    def latent(self) -> Latent:
+        return Latent(None, self.inverse, self.pedigree.latent().log_det - self.log_det_ratio)
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, 2 * len(self.genotyped) > self.size)
+
+
+def H_mat(
+    pedigree: Pedigree | pd.DataFrame, genomic: Relationship, blend: float = 0.05, tau: float = 1, omega: float = 1
+) -> SingleStep:
+    """The single-step relationship of genotyped and other individuals, as a sparse precision, for use as `Gu`.
+
+    Parameters
+    ----------
+    pedigree : Pedigree or DataFrame
+        It must hold every genotyped individual.
+    genomic : Relationship
+        ``A_mat(markers)``, or ``covariance(G)``. It is not rescaled to the pedigree's base.
+    blend : float
+        The pedigree's share w in (1 − w) G + w A₂₂. It makes a singular G invertible.
+    tau, omega : float
+        The weights of the genomic and the pedigree inverse among the genotyped.
+
+    Examples
+    --------
+    >>> from sommerpy.relationship.known import covariance
+    >>> sibs = pd.DataFrame({"id": ["a", "b"], "sire": "s", "dam": "d"})
+    >>> G = covariance([[1.0, 0.7], [0.7, 1.0]], labels=["a", "b"])
+    >>> H_mat(sibs, G, blend=0).to_frame().loc["a"].round(3).to_dict()
+    {'a': 1.0, 'b': 0.7, 's': 0.567, 'd': 0.567}
+    """
+    A = pedigree if isinstance(pedigree, Pedigree) else pedigrees.pedigree(pedigree)
+    if not isinstance(genomic, Relationship):
+        raise ValueError("H_mat: say what the genomic relationship is, as A_mat(markers) or covariance(G).")
+    if not (0 <= blend <= 1 and 0 <= tau < np.inf and np.isfinite(omega)):
+        raise ValueError(f"H_mat needs 0 ≤ blend ≤ 1, tau ≥ 0 and a finite omega, not {blend}, {tau} and {omega}.")
+    genotyped = require_levels(genomic.labels, A.labels, "H_mat, among the genotyped", "the pedigree")
+    require_room((genomic.size, genomic.size), copies=10)
+    A22 = A.submatrix(genotyped)
+    Gw = _factor(
+        (1 - blend) * genomic.submatrix(np.arange(genomic.size)) + blend * A22,
+        f"with blend={blend:g} the genomic matrix is singular, as centred markers make it. Raise blend, to 0.05 say.",
+    )
+    A22_factor = _factor(A22, "by the pedigree, some genotyped individuals are identical. Keep one of each.")
+    A22_inverse = A22_factor.inverse()
+    correction = tau * Gw.inverse() - omega * A22_inverse
+    H22_inverse = _factor(
+        correction + A22_inverse, f"with tau={tau:g} and omega={omega:g}, H is not positive definite. Lower omega."
+    )
+    W = A22_inverse @ H22_inverse.solve(A22_inverse) - A22_inverse
+    description = f"single step: {A.description}; {genomic.description}; blend {blend:g}, tau {tau:g}, omega {omega:g}"
+    ratio = -H22_inverse.log_det - A22_factor.log_det
+    return SingleStep(A.labels, description, A, genotyped, correction, (W + W.T) / 2, ratio, A.notes)
+
+
+def _factor(matrix: Array, fault: str) -> DenseCholesky:
+    if (factor := trusted_cholesky(matrix, NONSINGULAR)) is None:
+        raise ValueError(f"H_mat: {fault}")
+    return factor

@@ -1,0 +1,141 @@
+"""Every kind of relationship against its dense textbook formula."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.linalg import inv
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from sommerpy import datasets, memory
+from sommerpy.arrays import dense
+from sommerpy.relationship.apy import APY
+from sommerpy.relationship.known import covariance, precision
+from sommerpy.relationship.markers import A_mat
+from sommerpy.relationship.pedigree import pedigree
+from sommerpy.relationship.single_step import H_mat
+
+FAMILY, MARKERS = datasets.load("simulated_pedigree"), datasets.load("simulated_markers")
+
+
+def tabular():
+    at = {name: i for i, name in enumerate(FAMILY["id"])}
+    A = np.eye(len(at))
+    for i, (_, sire, dam) in FAMILY.dropna().iterrows():
+        A[i, :i] = A[:i, i] = (A[at[sire], :i] + A[at[dam], :i]) / 2
+        A[i, i] = 1 + A[at[sire], at[dam]] / 2
+    return A
+
+
+def vanraden(markers):
+    markers = markers.loc[:, markers.nunique() > 1].to_numpy()
+    p = markers.mean(axis=0) / 2
+    return (markers - 2 * p) @ (markers - 2 * p).T / (2 * p @ (1 - p))
+
+
+def tagged(tag, matrix, A):
+    return tag(matrix, labels=range(len(A))), A
+
+
+def banded(size, ends=2.5):
+    diagonal = np.r_[ends, np.full(size - 2, 2.0), ends]
+    return sparse.diags_array([-np.ones(size - 1), diagonal, -np.ones(size - 1)], offsets=[-1, 0, 1]).tocsr()
+
+
+def single_step(blend=0.05, tau=1.0, omega=1.0):
+    markers = MARKERS.sample(40, random_state=1)
+    A, two = tabular(), pd.Index(FAMILY["id"]).get_indexer(markers.index)
+    A22 = A[np.ix_(two, two)]
+    H22 = inv(tau * inv((1 - blend) * vanraden(markers) + blend * A22) + (1 - omega) * inv(A22))
+    B = A[:, two] @ inv(A22)
+    return H_mat(FAMILY, A_mat(markers), blend, tau, omega), A + B @ (H22 - A22) @ B.T
+
+
+def proven_and_young():
+    G, core = vanraden(MARKERS), np.arange(140, 0, -4)
+    expected = G[:, core] @ inv(G[np.ix_(core, core)]) @ G[core]
+    np.fill_diagonal(expected, G.diagonal())
+    return APY(A_mat(MARKERS), MARKERS.index[core]), expected
+
+
+CLONES = sparse.kron(banded(200), np.ones((3, 3)))
+CASES = {
+    "covariance": lambda: tagged(covariance, tabular(), tabular()),
+    "singular": lambda: tagged(covariance, vanraden(MARKERS), vanraden(MARKERS)),
+    "ill conditioned": lambda: tagged(covariance, *[vanraden(MARKERS) + 1e-10 * np.eye(150)] * 2),
+    "sparse covariance": lambda: tagged(covariance, banded(600), banded(600).toarray()),
+    "sparse singular": lambda: tagged(covariance, CLONES, CLONES.toarray()),
+    "dense precision": lambda: tagged(precision, inv(A := vanraden(MARKERS) + 0.1 * np.eye(150)), A),
+    "sparse precision": lambda: tagged(precision, inv(tabular()), tabular()),
+    "pedigree": lambda: (pedigree(FAMILY), tabular()),
+    "reversed pedigree": lambda: (pedigree(FAMILY[::-1]), tabular()[::-1, ::-1]),
+    "many markers": lambda: (A_mat(MARKERS), vanraden(MARKERS)),
+    "few markers": lambda: (A_mat(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
+    "single step": single_step,
+    "weighted single step": lambda: single_step(0.2, 1.3, 0.7),
+    "APY": proven_and_young,
+    "APY, all in the core": lambda: (APY(pedigree(FAMILY), FAMILY["id"]), tabular()),
+}
+
+
+@pytest.fixture(params=CASES, scope="module")
+def case(request):
+    return CASES[request.param]()
+
+
+def test_products_and_entries(case):
+    known, A = case
+    V, index = np.random.default_rng(1).normal(size=(len(A), 3)), np.array([140, 3, 77, 140, 0])
+    untouched = V.copy()
+    assert_allclose(known.multiply(V), A @ V, atol=1e-9)
+    assert_allclose(V, untouched, rtol=0)
+    assert_allclose(known.diagonal(), A.diagonal(), atol=1e-10)
+    assert_allclose(known.submatrix(index), A[np.ix_(index, index)], atol=1e-10)
+    assert_allclose(known.to_frame(), A, atol=1e-10)
+
+
+def test_the_latent_form_is_the_same_covariance(case):
+    known, A = case
+    root, Q, log_det = known.latent()
+    B = np.eye(len(A)) if root is None else dense(root)
+    Q = np.eye(B.shape[1]) if Q is None else Q.toarray()
+    assert_allclose(B @ inv(Q) @ B.T, A, atol=1e-9)
+    assert log_det == pytest.approx(np.linalg.slogdet(Q)[1], abs=1e-8)
+    assert B.shape[1] <= known.latent_size().order
+
+
+def test_pickling_keeps_the_fields_and_drops_the_caches(case):
+    known, A = case
+    known.latent(), known.diagonal()
+    copy = pickle.loads(pickle.dumps(known))
+    assert set(vars(copy)) == {field.name for field in dataclasses.fields(known)}
+    assert_allclose(copy.to_frame(), A, atol=1e-10)
+
+
+def test_a_dense_frame_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2**26)
+    with pytest.raises(ValueError, match="3,000 × 3,000.*memory"):
+        pedigree(pd.DataFrame({"id": np.arange(1, 3001), "sire": 0, "dam": 0})).to_frame()
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda G: H_mat(FAMILY[:-2], G), "2 levels are not in the pedigree.*L149"),
+        (lambda G: H_mat(FAMILY, G, blend=0), "Raise blend"),
+        (lambda G: H_mat(FAMILY, G, blend=2), "blend ≤ 1"),
+        (lambda G: H_mat(FAMILY, G, omega=5), "Lower omega"),
+        (lambda G: H_mat(FAMILY, MARKERS), "A_mat"),
+        (lambda G: APY(G, ["L001", "X"]), "not in G.*'X'"),
+        (lambda G: APY(G, ["L001", "L001"]), "repeat"),
+        (lambda G: APY(G, 30), "list the ids"),
+        (lambda G: APY(G, G.labels), "singular"),
+        (lambda G: APY(G, G.labels[:-1]), "explains all.*L150"),
+    ],
+)
+def test_single_step_and_apy_refuse(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(A_mat(MARKERS))
