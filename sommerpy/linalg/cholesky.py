@@ -1,11 +1,23 @@
-"""Cholesky factorisations, C = LL', of dense and of sparse positive definite matrices."""
+"""Cholesky factorisations, C = LL', of dense and of sparse positive definite matrices.
+
+The sparse solver is compiled by numba, so it is imported only when a pattern is analysed.
+"""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 
-from sommerpy.arrays import Array, Matrix, dense
+from sommerpy.arrays import Array, Matrix, Sparse, dense
+from sommerpy.memory import require_memory
 
-NOT_POSITIVE_DEFINITE = "The matrix is not positive definite."
+if TYPE_CHECKING:
+    from sommerpy.linalg.sparse_cholesky import Analysis as Analysis
+    from sommerpy.linalg.sparse_cholesky import Cholesky as Cholesky
+
+SMALL_ORDER = 600
+MOSTLY_FULL = 0.25  # the share of entries beyond which the factor fills in anyway
 MIRROR_PANEL = 128  # columns transposed at a time, so that both sides stay in the cache
 
 
@@ -25,7 +37,7 @@ class DenseCholesky:
         self.L, failed = lapack.dpotrf(C.T if C.flags.c_contiguous else C, lower=True, overwrite_a=overwrite)
         self.log_det = np.nan if failed else 2 * float(np.log(self.L.diagonal()).sum())
         if not np.isfinite(self.log_det):
-            raise np.linalg.LinAlgError(NOT_POSITIVE_DEFINITE)
+            raise np.linalg.LinAlgError("The matrix is not positive definite.")
 
     def solve(self, B: Array) -> Array:
         """C⁻¹B, for a vector or a block of columns."""
@@ -46,3 +58,52 @@ class DenseCholesky:
         """diag(C⁻¹): the squared lengths of the columns of L⁻¹."""
         root = lapack.dtrtri(self.L, lower=True)[0] if self.L.size else self.L
         return np.einsum("ij,ij->j", root, root)
+
+
+def analyse(pattern: Sparse, method: str = "ldlt") -> "Analysis":
+    """Order a sparse pattern and lay out its factor, once for all the matrices that share it.
+
+    Parameters
+    ----------
+    pattern : csr_array
+        Symmetric, with both triangles, sorted indices and a full diagonal. Its values are ignored.
+    method : {"ldlt", "cholmod"}
+        The built-in solver, or CHOLMOD through scikit-sparse.
+
+    Examples
+    --------
+    >>> C = sparse.csr_array([[4.0, 2.0, 0.0], [2.0, 2.0, 0.0], [0.0, 0.0, 4.0]])
+    >>> analyse(C).factorise(C.data).selected_inverse()
+    array([ 0.5 , -0.5 , -0.5 ,  1.  ,  0.25])
+    """
+    if method == "cholmod":
+        from sommerpy.linalg.cholmod import CholmodAnalysis
+
+        return CholmodAnalysis(pattern)
+    if method != "ldlt":
+        raise ValueError(f"The sparse solvers are 'ldlt' and 'cholmod', not {method!r}.")
+    from sommerpy.linalg.sparse_cholesky import Analysis
+
+    return Analysis(pattern)
+
+
+def factorise(matrix: Matrix) -> "Cholesky | DenseCholesky":
+    """The factor of one symmetric matrix, dense or sparse as suits it; `LinAlgError` unless it is positive definite.
+
+    >>> factorise(4 * sparse.eye_array(2)).solve(np.array([4.0, 2.0]))
+    array([1. , 0.5])
+    """
+    n = matrix.shape[0]
+    job, advice = f"Factorising a matrix of order {n:,}", "Use a sparser matrix or fewer levels."
+    if n <= SMALL_ORDER or (matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)) > MOSTLY_FULL * n**2:
+        require_memory(8 * n**2, job, advice)
+        return DenseCholesky(matrix, overwrite=sparse.issparse(matrix))
+    # Mirroring one triangle makes the pattern symmetric, even if rounding has left an entry on one side only.
+    lower = sparse.tril(sparse.csr_array(matrix, dtype=float), format="csr")
+    if not (lower.diagonal() > 0).all():
+        raise np.linalg.LinAlgError("The matrix is not positive definite.")
+    C = sparse.csr_array(lower + sparse.tril(lower, -1).T)
+    C.sum_duplicates()
+    analysis = analyse(C)
+    require_memory(analysis.bytes, job, advice)
+    return analysis.factorise(C.data)
