@@ -70,7 +70,7 @@ class ProvenAndYoung(Stored):
 
 
 def APY(G: Relationship | pd.DataFrame, core: Any, tol: float = 1e-10) -> ProvenAndYoung:
-    """An approximation to a genomic relationship whose inverse is sparse, for use as `Gu` or in `H_mat`.
+    """An approximation to a genomic relationship whose inverse is sparse, for use as `Gu`.
 
     Parameters
     ----------
