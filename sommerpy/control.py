@@ -29,7 +29,9 @@ def _count(default: int, least: int = 1) -> Any:
 
 def _positive(default: float | None, most: float = np.inf) -> Any:
     wanted = "a positive number" + f" up to {most}" * bool(np.isfinite(most))
-    return _setting(default, wanted, lambda value: value is default or isinstance(value, Real) and 0 < float(value) <= most)
+    return _setting(
+        default, wanted, lambda value: value is default or isinstance(value, Real) and 0 < float(value) <= most
+    )
 
 
 def _is_blend(value: Any) -> bool:

@@ -101,11 +101,14 @@ class Structure:
             blocks = (prod(self.sizes[:axis]), factor.size, prod(self.sizes[axis + 1 :]))
             K = np.einsum("aibajb->ij", sigma.reshape(blocks * 2)) / total if total > 0 else np.eye(factor.size)
             theta[part] = factor.approximate(K)
-        released = (axis for axis, factor in enumerate(self.factors) if not factor.is_normalised)
-        carrier = next(released) if self.parameters[0].reference else 0
-        scale = total / self.at(theta).diagonal().sum()
-        theta[self.slices[carrier]] *= [scale**p.degree for p in self.factors[carrier].parameters]
-        return theta
+        return theta * (total / self.at(theta).diagonal().sum()) ** self.scale_degrees()
+
+    def scale_degrees(self) -> Array:
+        """Multiplying each parameter by c ** degree multiplies Σ by c: through σ², or the factor that took it over."""
+        carrier = next((axis for axis, factor in enumerate(self.factors) if not factor.is_normalised), 0)
+        degrees = np.zeros(len(self.parameters))
+        degrees[self.slices[carrier]] = [parameter.degree for parameter in self.factors[carrier].parameters]
+        return degrees
 
     def report(self, theta: Array) -> list[tuple[str, Reported]]:
         """Natural parameters, each with its factor's name. The first factor absorbs the whole scale."""

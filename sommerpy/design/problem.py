@@ -8,13 +8,16 @@ terms' Z are those of Uy, UX and UZ.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
 from sommerpy.arrays import Array, Sparse
+from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Structure
+from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Relationship
 
 
@@ -36,6 +39,11 @@ class Term:
     def shape(self) -> tuple[int, int]:
         return self.structure.size, self.relationship.size
 
+    @cached_property
+    def template(self) -> Kronecker:
+        """Σ at the declared start, for what does not depend on the parameters: its forms and patterns."""
+        return self.structure.at(self.structure.start)
+
     def relate(self, U: Array) -> Array:
         """(I ⊗ A) U, laid out as coordinates × (levels · columns of U): ready for Σ or ∂Σ on the left."""
         q, m = self.shape
@@ -50,9 +58,9 @@ class Term:
         """The diagonal of Σ ⊗ A."""
         return np.outer(covariance.diagonal(), self.relationship.diagonal()).ravel()
 
-    def variates(self, covariance: Kronecker, r: Array) -> Array:
-        """The working variates (∂V/∂θ_j) r, one column for each of the term's parameters."""
-        return self.Z @ covariance.apply_derivatives(self.relate(self.Z.T @ r)).reshape(-1, self.Z.shape[1]).T
+    def variates(self, covariance: Kronecker, related: Array) -> Array:
+        """The working variates (∂V/∂θ_j) r, one column for each parameter, given `related` = relate(Z'r)."""
+        return self.Z @ covariance.apply_derivatives(related).reshape(-1, self.Z.shape[1]).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,9 @@ class Problem:
     log_det_weights: float = 0.0
     row_scale: Array | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @property
     def terms(self) -> tuple[Term, ...]:
         return self.random + self.residual
@@ -88,6 +99,20 @@ class Problem:
         """Where each term's parameters lie in the stacked vector θ."""
         counts = [len(term.structure.parameters) for term in self.terms]
         return [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts))]
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for term in self.terms for parameter in term.structure.parameters)
+
+    def factors(self) -> Iterator[tuple[int, Factor, Array]]:
+        """Every factor, with the position of its term and the positions of its parameters in θ."""
+        for position, (term, whole) in enumerate(zip(self.terms, self.slices)):
+            for factor, part in zip(term.structure.factors, term.structure.slices):
+                yield position, factor, np.arange(whole.start, whole.stop)[part]
+
+    @cached_property
+    def least_squares(self) -> LeastSquares:
+        return LeastSquares(self.X)
 
     @property
     def start(self) -> Array:

@@ -79,6 +79,14 @@ class Evaluation(ABC):
     def traces(self) -> Array:
         """tr(P ∂V/∂θ_j) for the stacked parameters of all terms."""
 
+    def trace_covariance(self) -> Array:
+        """The Monte Carlo covariance of `traces`, which is zero on an exact route."""
+        return np.zeros((len(self.problem.parameters),) * 2)
+
+    def random_effects(self) -> list[Array]:
+        """The random terms' û for y, the first system solved, if the route knows them better than GZ'Py does."""
+        return []
+
     def diagnostics(self) -> dict[str, Any]:
         """What this route has to add to `engineDiagnostics`."""
         return {}

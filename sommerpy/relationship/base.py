@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.arrays import Array, Matrix, Sparse
 
 
 class Latent(NamedTuple):
     """A = B Q⁻¹ B', the form in which A enters Henderson's equations. None stands for the identity."""
 
-    root: Array | None  # B, levels × order
+    root: Matrix | None  # B, levels × order
     precision: Sparse | None  # Q, order × order, both triangles
     log_det: float  # log|Q|
 
@@ -44,6 +44,10 @@ class Relationship(ABC):
     @abstractmethod
     def diagonal(self) -> Array:
         """The diagonal of A."""
+
+    def typical_variance(self) -> float:
+        """About the mean of the diagonal, for starting values. Override it where the diagonal is dear."""
+        return float(self.diagonal().mean())
 
     @abstractmethod
     def submatrix(self, index: Array) -> Array:

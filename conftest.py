@@ -1,0 +1,7 @@
+"""Shared by the tests and the docstring examples."""
+
+import os
+
+# Plots need no screen, and parallel test workers should not each take every core.
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,0 +1,80 @@
+"""The direct engine: one dense Cholesky factor of V.
+
+With V = LL' and the thin QR decomposition L⁻¹X = QR,
+
+    log|V| + log|X'V⁻¹X| = 2 Σ log L_ii + 2 Σ log|R_ii|,      P = L⁻ᵀ (I − QQ') L⁻¹.
+
+No Σ and no A is inverted, so singular ones need no care.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+from scipy.linalg import blas, lapack
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.engines.base import Cost, Engine, Evaluation
+from sommerpy.engines.kernels import DenseKernel, SparseKernel, halved, kernel_of
+
+
+@dataclass(frozen=True, eq=False)
+class Direct(Engine):
+    name = "direct"
+
+    @cached_property
+    def kernels(self) -> list[SparseKernel | DenseKernel]:
+        return [kernel_of(term) for term in self.problem.terms]
+
+    def least_cost(self) -> Cost:
+        n, p = map(float, self.problem.X.shape)
+        return Cost(1.6 * n**3 + 4 * n**2 * p + 300 * n**2, 8 * (2 * n**2 + 3 * n * p))
+
+    def cost(self) -> Cost:
+        least, entries = self.least_cost(), [kernel.entries for kernel in self.kernels]
+        return Cost(least.flops + 300 * sum(entries), least.bytes + 8 * (sum(entries) + max(entries)))
+
+    def at(self, covariances: tuple[Kronecker, ...]) -> DirectEvaluation:
+        return DirectEvaluation(self, covariances)
+
+
+class DirectEvaluation(Evaluation):
+    def __init__(self, engine: Direct, covariances: tuple[Kronecker, ...]) -> None:
+        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
+        X = self.problem.X
+        V = np.zeros((X.shape[0], X.shape[0]))
+        for kernel, covariance in zip(engine.kernels, covariances):
+            kernel.add_to(V, covariance)
+        # V is symmetric, so its transpose is the column-major matrix that LAPACK overwrites without a copy.
+        self.L = linalg.cholesky(V.T, lower=True, overwrite_a=True, check_finite=False)
+        self.Q, self.R = linalg.qr(self._forward(X.toarray()), mode="economic", check_finite=False)
+        self.log_det = 2 * (np.log(self.L.diagonal()).sum() + engine.reml * np.log(np.abs(self.R.diagonal())).sum())
+
+    def _forward(self, B: Array) -> Array:
+        return linalg.solve_triangular(self.L, B, lower=True, check_finite=False)
+
+    def _backward(self, B: Array) -> Array:
+        return linalg.solve_triangular(self.L, B, lower=True, trans="T", check_finite=False)
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        white = self._forward(B)
+        explained = self.Q.T @ white
+        if F is not None:
+            explained -= linalg.solve_triangular(self.R, F, trans="T")
+        return self._backward(white - self.Q @ explained), linalg.solve_triangular(self.R, explained)
+
+    def fixed_covariance(self, F: Array) -> Array:
+        return linalg.cho_solve((self.R, False), F)
+
+    def traces(self) -> Array:
+        half, _ = lapack.dpotri(self.L, lower=True)
+        if self.engine.reml and self.Q.size:
+            half = blas.dsyrk(-1.0, self._backward(self.Q), beta=1.0, c=half, lower=True, overwrite_c=True)
+        half = halved(half)
+        return np.concatenate(
+            [kernel.traces(half, sigma) for kernel, sigma in zip(self.engine.kernels, self.covariances)]
+        )

@@ -1,0 +1,186 @@
+"""The Henderson engine: the mixed-model equations in latent effects, with a selected inverse for the traces.
+
+W₀ = [X  E  Z(I ⊗ B)] is constant (E holds the residual's dummies), Λ = diag(I, I, L ⊗ I) holds the roots of the
+terms, and W = W₀Λ. Then
+
+    C = W'R⁻¹W + diag(0, 0, Q ⊗ Q_A)
+    log|V| + log|X'V⁻¹X| = log|C| + log|R| − log|Q ⊗ Q_A|        (ML: C without the rows and columns of X)
+    C x = W'R⁻¹B − [F; 0],    r = R⁻¹(B − Wx),    b = x[:p]
+
+The traces are the derivatives of that determinant. Those in L come from the data block, 2 tr(∂Λ' W₀'R⁻¹W C⁻¹),
+where nothing cancels as a variance vanishes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.engines.base import Cost, Engine, Evaluation
+from sommerpy.engines.latent import LatentTerm, Unknowns
+from sommerpy.engines.residual import Residual
+from sommerpy.engines.storage import DenseStorage, FullCholmodStorage, SparseStorage, System
+
+SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
+SPARSE_ENTRY = 3000  # what handling one entry of a sparse matrix costs in an iteration, in flops of a dense product
+
+
+@dataclass(frozen=True, eq=False)
+class Henderson(Engine):
+    name = "henderson"
+
+    @property
+    def solver(self) -> str:
+        return "cholmod" if self.control.solve.method == "cholmod" else "ldlt"
+
+    @cached_property
+    def residual(self) -> Residual:
+        return Residual(self.problem.residual)
+
+    @cached_property
+    def unknowns(self) -> Unknowns:
+        terms = [LatentTerm(term, term.template) for term in self.problem.random]
+        return Unknowns(self.problem.X.shape[1] + self.residual.holes, terms)
+
+    @cached_property
+    def _expected_size(self) -> tuple[float, float, float]:
+        """The order of C, and roughly its entries and those of W₀."""
+        n, flat = self.problem.X.shape[0], self.unknowns.flat
+        sizes = [(flat, flat, self.problem.X.nnz), *(term.expected_size() for term in self.unknowns.terms)]
+        order, in_C, in_W = np.sum(sizes, axis=0, dtype=float)
+        in_block = self.residual.entries / (n + self.residual.holes)
+        return order, min(in_C + min(in_block * in_W / n, order) ** 2, order**2), in_W
+
+    @property
+    def _is_dense(self) -> bool:
+        order, in_C, _ = self._expected_size
+        return order <= SMALL_ORDER or in_C > 0.2 * order**2
+
+    def least_cost(self) -> Cost:
+        order, in_C, in_W = self._expected_size
+        n, in_R = self.problem.X.shape[0], self.residual.entries
+        products = 0.0 if self.residual.is_scaled_constant else 4 * in_W**2 / n + in_R * min(in_R / n, order)
+        if self._is_dense:
+            flops = 2 * order**3 + 600 * order**2 + products + 300 * (in_W + in_R)
+            return Cost(flops, 48 * order**2 + 40 * (in_W + in_R))
+        return Cost(SPARSE_ENTRY * (in_C + in_W + in_R) + 50 * products, 100 * (in_C + in_R) + 40 * in_W)
+
+    def cost(self) -> Cost:
+        least = self.least_cost()
+        if isinstance(self.storage, DenseStorage):
+            return least
+        analysis, factors = self.storage.analysis(), 1 if self.reml else 2
+        return Cost(least.flops + 4 * analysis.flops, least.bytes + factors * analysis.bytes)
+
+    @cached_property
+    def _design(self) -> Sparse:
+        """W₀, with a row for each record and each hole."""
+        X, *Z = (self._with_holes(part) for part in [self.problem.X, *(term.design() for term in self.unknowns.terms)])
+        return sparse.hstack([X, self.residual.dummies(), *Z], format="csr")
+
+    def _with_holes(self, part: Sparse) -> Sparse:
+        return sparse.vstack([part, sparse.csr_array((self.residual.holes, part.shape[1]))], format="csr")
+
+    @cached_property
+    def storage(self) -> DenseStorage | SparseStorage:
+        prior = self.unknowns.prior_pattern
+        if self._is_dense:
+            return (
+                FullCholmodStorage(prior) if self.solver == "cholmod" and self.unknowns.terms else DenseStorage(prior)
+            )
+        # Positive values cannot cancel, so this is the structural pattern. Λ'Λ adds what PEV needs.
+        W0, root = self._design.copy(), self.unknowns.root_pattern.ones()
+        W0.data[:] = 1.0
+        gram = W0.T.tocsr() @ (self.residual.pattern.ones() @ W0) + sparse.eye_array(W0.shape[1], format="csr")
+        pattern = root.T.tocsr() @ gram @ root + prior.ones()
+        pattern.sort_indices()
+        return SparseStorage(prior, pattern, self.solver)
+
+    @cached_property
+    def W0(self) -> Matrix:
+        return self.storage.operand(self._design)
+
+    @cached_property
+    def _W0_transposed(self) -> Matrix:
+        return self.W0.T.tocsr() if sparse.issparse(self.W0) else self.W0.T
+
+    @cached_property
+    def _unit_residual(self) -> tuple[Matrix, float, Matrix]:
+        return self._weigh((self.problem.residual[0].structure.at(np.ones(1)),))[:3]
+
+    def _weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
+        values, log_det, traces = self.residual.invert(covariances)
+        R_inverse = self.residual.pattern.matrix(values)
+        if R_inverse.nnz > 0.05 * R_inverse.shape[0] ** 2:
+            R_inverse = self.storage.operand(R_inverse)
+        return R_inverse, log_det, self._W0_transposed @ (R_inverse @ self.W0), traces
+
+    def weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
+        """R⁻¹, log|R|, W₀'R⁻¹W₀ and the residual's trace function, which a mere scale does not need."""
+        if not self.residual.is_scaled_constant:
+            return self._weigh(covariances)
+        (R_inverse, log_det, gram), scale = self._unit_residual, covariances[0].shapes[0].diagonal()[0]
+        return R_inverse / scale, log_det + R_inverse.shape[0] * np.log(scale), gram / scale, None
+
+    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
+        return HendersonEvaluation(self, covariances)
+
+
+class HendersonEvaluation(Evaluation):
+    def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...]) -> None:
+        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
+        storage, unknowns = engine.storage, engine.unknowns
+        root, self.prior, log_det_prior = unknowns.at(covariances)
+        self.root = storage.operand(unknowns.root_pattern.matrix(root))
+        self.R_inverse, log_det_R, gram, self._residual_traces = engine.weigh(covariances[len(unknowns.terms) :])
+
+        self._half_whitened = gram @ self.root  # W₀'R⁻¹W
+        transposed = self.root.T.tocsr() if sparse.issparse(self.root) else self.root.T
+        self.system = System(engine, storage, transposed @ self._half_whitened, self.prior)
+        self.log_det = self.system.objective.log_det + log_det_R - log_det_prior
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        (n, p), W0 = self.problem.X.shape, self.engine.W0
+        if self.engine.residual.holes:
+            B = np.pad(B, ((0, self.engine.residual.holes), (0, 0)))
+        x = self.system.solve(self.root.T @ (W0.T @ (self.R_inverse @ B)), F)
+        return (self.R_inverse @ (B - W0 @ (self.root @ x)))[:n], x[:p]
+
+    def traces(self) -> Array:
+        storage, unknowns = self.engine.storage, self.engine.unknowns
+        S = self.system.objective_inverse()
+        at_prior = storage.at_prior(S)
+        random = unknowns.traces(
+            self.covariances, storage.sample(self._half_whitened, S, None, *unknowns.varying), at_prior
+        )
+        if self._residual_traces is None:
+            # tr(C⁻¹W'R⁻¹W) is the order of C less the prior's share.
+            explained = S.shape[0] - self.system.left_out - self.prior @ at_prior
+            residual = (self.R_inverse.shape[0] - explained) / self.covariances[-1].shapes[0].diagonal()
+        else:
+            residual = self._residual_traces(self._fitted_covariances(S))
+        return np.concatenate([*random, residual])
+
+    def _fitted_covariances(self, S: Matrix) -> Array:
+        """W S W' on the pattern of R⁻¹."""
+        W, pattern = self.engine.W0 @ self.root, self.engine.residual.pattern
+        return self.engine.storage.sample(W, S, W, pattern.rows, pattern.columns)
+
+    def fixed_covariance(self, F: Array) -> Array:
+        return self.system.factor.solve(np.pad(F, ((0, self.root.shape[1] - len(F)), (0, 0))))[: len(F)]
+
+    def fixed_variances(self) -> Array:
+        return self.system.inverse.diagonal()[: self.problem.X.shape[1]]
+
+    def pev(self, position: int) -> Array:
+        latent = self.engine.unknowns.terms
+        if position >= len(latent) or latent[position].known.root is not None:
+            return super().pev(position)
+        first = self.engine.unknowns.flat + sum(term.root_pattern.shape[0] for term in latent[:position])
+        rows = first + np.arange(latent[position].root_pattern.shape[0])
+        return self.engine.storage.sample(self.root, self.system.inverse, self.root, rows, rows)

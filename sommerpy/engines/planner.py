@@ -1,0 +1,87 @@
+"""Choosing the cheapest exact route that fits in memory, or checking the one that the user asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from sommerpy.control import Control
+from sommerpy.design.problem import Problem
+from sommerpy.engines.base import Cost, Engine, Ineligible
+from sommerpy.engines.direct import Direct
+from sommerpy.engines.henderson import Henderson
+from sommerpy.engines.pcg import Iterative, SolveOnly
+from sommerpy.engines.reductions import Reduced, reductions
+from sommerpy.engines.schur import Schur
+from sommerpy.engines.sketch import Sketch
+from sommerpy.engines.spectral import Spectral
+from sommerpy.memory import size_text
+
+ROUTES: dict[str, type[Engine]] = {"henderson": Henderson, "direct": Direct, "spectral": Spectral, "schur": Schur}
+ROUTES |= {"pcg": Iterative, "solve-only": SolveOnly, "sketch": Sketch}  # only on request
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The chosen engine, ready for the problem as it was given, and the record of the choice."""
+
+    engine: Engine
+    determinant: str
+    flops: float
+    diagnostics: dict[str, Any]
+
+
+def plan(problem: Problem, reml: bool, control: Control, known: bool = False) -> Plan:
+    """`known` says that the covariances are given, so that pcg need only solve."""
+    steps = reductions(problem)
+    reduced = steps[-1].reduced if steps else problem
+    engines = {route: ROUTES[route](reduced, reml, control) for route in _allowed_routes(control, known)}
+    route, estimates = _cheapest(engines, control.execution.memory())
+    engine = wrapped = engines[route]
+    for step in reversed(steps):
+        wrapped = Reduced(step.problem, reml, control, wrapped, step)
+    reason = "requested" if len(engines) == 1 else "the fewest estimated flops among the routes that fit in memory"
+    record = {"route": route, "reason": reason, "estimates": estimates, "records": len(reduced.y)}
+    diagnostics = {"engine": engine.name, "solver": engine.solver, "determinant": engine.determinant, "plan": record}
+    return Plan(wrapped, engine.determinant, estimates[route]["flops"], diagnostics)
+
+
+def _allowed_routes(control: Control, known: bool) -> list[str]:
+    if control.solve.method == "pcg":
+        return ["solve-only" if known else "pcg"]
+    if control.solve.blockSchur == "force":
+        return ["schur"]
+    if control.solve.method != "auto":
+        return ["henderson"]
+    routes = {"auto": ["henderson", "direct", "spectral", "schur"], "henderson": ["henderson", "schur"]}
+    allowed = routes.get(control.formulation, [control.formulation])
+    return [route for route in allowed if route != "schur" or control.solve.blockSchur == "auto"]
+
+
+def _cheapest(engines: dict[str, Engine], memory: float) -> tuple[str, dict[str, dict[str, Any]]]:
+    costs: dict[str, Cost] = {}
+    estimates: dict[str, dict[str, Any]] = {}
+    for route, engine in engines.items():
+        try:
+            costs[route] = engine.least_cost()
+        except Ineligible as refusal:
+            if len(engines) == 1:
+                raise
+            estimates[route] = {"eligible": False, "reason": str(refusal)}
+    best = None
+    for route in sorted(costs, key=lambda route: costs[route].flops):
+        # The full estimate may need a symbolic analysis, which is wasted on a route that has already lost.
+        contends = costs[route].bytes <= memory and (best is None or costs[route].flops < costs[best].flops)
+        if contends:
+            costs[route] = engines[route].cost()
+            if costs[route].bytes <= memory and (best is None or costs[route].flops < costs[best].flops):
+                best = route
+        estimates[route] = {"eligible": True, **costs[route]._asdict(), "lower_bound": not contends}
+    if best is None:
+        route = min(costs, key=lambda route: costs[route].bytes)
+        raise ValueError(
+            f"This fit needs at least {size_text(costs[route].bytes)} of memory by the {route} route, but "
+            f"{size_text(memory)} is available. Use a cheaper model (fam or dsm for usm, a pedigree for a dense Gu), "
+            "or a route that factorises nothing: control={'solve': {'method': 'pcg'}} or {'formulation': 'sketch'}."
+        )
+    return best, estimates

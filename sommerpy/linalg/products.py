@@ -1,0 +1,24 @@
+"""Dense products through SciPy's BLAS, the pool that keeps its threads during a fit."""
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import blas
+
+from sommerpy.arrays import Array, Matrix
+
+
+def product(A: Matrix, B: Array) -> Array:
+    """A B, row-major, copying neither operand if it is contiguous."""
+    if sparse.issparse(A) or A.size * B.shape[1] < 100_000:
+        return A @ B
+    # BLAS is column-major, so ask it for B'A'.
+    (b, flip_b), (a, flip_a) = ((M, True) if M.flags.f_contiguous else (M.T, False) for M in (B, A))
+    return blas.dgemm(1.0, b, a, trans_a=flip_b, trans_b=flip_a).T
+
+
+def gram(A: Array) -> Array:
+    """A'A, for a row-major A."""
+    if A.size * A.shape[1] < 100_000:
+        return A.T @ A
+    upper = blas.dsyrk(1.0, A.T)
+    return upper + np.triu(upper, 1).T

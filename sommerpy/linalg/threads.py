@@ -1,0 +1,26 @@
+"""Keeping BLAS thread pools from fighting.
+
+The wheels of NumPy and SciPy each carry an OpenBLAS, whose idle threads spin. Large kernels go through SciPy's, so
+NumPy's is held to one thread while they run.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache
+
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller sees it)
+from threadpoolctl import ThreadpoolController
+
+WORTH_THREADS = 2e9  # flops
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def blas_threads(flops: float) -> AbstractContextManager[object]:
+    """The thread limits for work of this size."""
+    paths = [pool["filepath"] for pool in _pools().info()]
+    if flops > WORTH_THREADS:
+        paths = [path for path in paths if "numpy" in path and len(paths) > 1]
+    return _pools().select(filepath=paths).limit(limits=1)

@@ -1,0 +1,181 @@
+"""The model: formulas bound to data, ready to fit."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from sommerpy.control import Control, as_control
+from sommerpy.design.build import Design, build_design
+from sommerpy.messages import ConvergenceWarning, ModelWarning
+from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.known import carried_theta, known_theta
+from sommerpy.report.describe import convergence_warning
+from sommerpy.results import MixedModelResults
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MixedModel:
+    """y = Xβ + Σ Zu + e, with Var(u) = σ² (K₁ ⊗ … ⊗ K_s) ⊗ A for each random term. Make one with `from_formula`."""
+
+    design: Design
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: str,
+        data: pd.DataFrame,
+        random: str | None = None,
+        rcov: str | None = None,
+        *,
+        weights: Any = None,
+        W: Any = None,
+        vcc: Any = None,
+        offset: Any = None,
+        naMethodY: str = "exclude",
+        naMethodX: str = "exclude",
+        naMethodRandom: str = "exclude",
+        naMethodR: str = "exclude",
+        context: Mapping[str, Any] | None = None,
+    ) -> MixedModel:
+        """Bind formulas to data, and check both.
+
+        Parameters
+        ----------
+        formula : str
+            The response and the fixed effects, such as ``"yield ~ env"``.
+        data : DataFrame
+        random : str, optional
+            A sum of random terms, such as ``"~ block + vsm(usm(env), ism(id), Gu=Ai)"``.
+        rcov : str, default "~ units"
+            The residual term.
+        weights : str or array, optional
+            Precision weights: a column name, or one number for each row.
+        W : matrix, optional
+            Precision weights as a matrix.
+        vcc : DataFrame, optional
+            Ties between parameters, in columns `parameter`, `group` and optionally `scale`.
+        offset : str or array, optional
+            A known part of the linear predictor.
+        naMethodY, naMethodX, naMethodRandom, naMethodR : {"exclude", "fail", "include"}
+            What a missing response, fixed, random or residual variable does to its row.
+        context : mapping, optional
+            Objects that the formulas name. Columns come first, then these, then the caller's variables.
+        """
+        missing = {
+            "naMethodY": naMethodY,
+            "naMethodX": naMethodX,
+            "naMethodRandom": naMethodRandom,
+            "naMethodR": naMethodR,
+        }
+        names = ChainMap(dict(context or {}), *_callers_variables())
+        return cls(
+            build_design(
+                formula,
+                data,
+                random=random,
+                rcov=rcov,
+                weights=weights,
+                W=W,
+                vcc=vcc,
+                offset=offset,
+                context=names,
+                **missing,
+            )
+        )
+
+    @property
+    def vcParams(self) -> pd.DataFrame:
+        """The covariance parameters, as `fixed`, `vcc` and `covPar` name them."""
+        return self.design.vcParams.copy()
+
+    def fit(
+        self,
+        reml: bool | None = None,
+        control: Control | Mapping[str, Any] | None = None,
+        start: MixedModelResults | None = None,
+        covPar: Any = None,
+    ) -> MixedModelResults:
+        """Estimate the covariance parameters, and solve for the effects.
+
+        Parameters
+        ----------
+        reml : bool, default True
+            False gives maximum likelihood.
+        control : dict or the result of `mmes_control`, optional
+        start : MixedModelResults, optional
+            An earlier fit to start from.
+        covPar : list, dict, DataFrame or MixedModelResults, optional
+            Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
+        """
+        control = as_control(control)
+        reml = _objective(reml, control)
+        if self.design.rotation:
+            control = replace(control, formulation="spectral")
+        problem = self.design.problem()
+        if covPar is None:
+            theta = None if start is None else carried_theta(problem, start.estimate.problem, start.estimate.theta)
+            outcome = estimate(problem, reml, control, theta)
+        elif isinstance(covPar, MixedModelResults):
+            outcome = evaluate(
+                problem, reml, control, carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
+            )
+        else:
+            outcome = evaluate(problem, reml, control, known_theta(self.design, covPar))
+
+        notes = dict.fromkeys(outcome.notes, ModelWarning)
+        if not outcome.converged:
+            notes[convergence_warning(outcome)] = ConvergenceWarning
+        for message, category in notes.items():
+            warnings.warn(message, category, stacklevel=2)
+        results = MixedModelResults(self, outcome, tuple(notes))
+        if control.output.inverse:
+            list(results.pev.values())
+        return results
+
+
+def mmes(
+    fixed: str,
+    random: str | None = None,
+    rcov: str | None = None,
+    data: pd.DataFrame | None = None,
+    *,
+    reml: bool | None = None,
+    control: Control | Mapping[str, Any] | None = None,
+    start: MixedModelResults | None = None,
+    covPar: Any = None,
+    **model: Any,
+) -> MixedModelResults:
+    """Fit a mixed model: short for ``MixedModel.from_formula(...).fit(...)``, and with the arguments of both.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> fit = sp.mmes("yield ~ variety + nitro", random="~ block + block:variety", data=sp.datasets.load("oats"))
+    >>> fit.varcomp["estimate"].round(1).tolist()
+    [214.5, 108.9, 165.6]
+    """
+    if not isinstance(data, pd.DataFrame):
+        raise ValueError(f"mmes needs a pandas DataFrame as data=, not {type(data).__name__}.")
+    return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, covPar=covPar)
+
+
+def _objective(reml: bool | None, control: Control) -> bool:
+    objective = control.task.objective
+    if reml is not None and objective is not None and bool(reml) != (objective == "reml"):
+        raise ValueError(f"reml={reml} contradicts task.objective={objective!r}. Give only one of them.")
+    return objective != "ml" if reml is None else bool(reml)
+
+
+def _callers_variables() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The locals and globals of the nearest frame outside this package."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame = frame.f_back
+    return dict(frame.f_locals), frame.f_globals

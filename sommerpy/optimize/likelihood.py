@@ -1,0 +1,86 @@
+"""The likelihood, its score and its average information, from any engine's three answers.
+
+With r = Py and the working variates w_j = (∂V/∂θ_j) r,
+
+    ℓ = −½ [(n − p) log 2π + log|V| + log|X'V⁻¹X| + y'Py]        (ML: n for n − p, and no log|X'V⁻¹X|)
+    score_j = ½ (w_j'r − tr(P ∂V/∂θ_j))
+    AI_ij = ½ w_i' P w_j
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cached_property
+
+import numpy as np
+
+from sommerpy.arrays import Array
+from sommerpy.engines.base import Engine, panels
+
+
+class Likelihood:
+    """The objective of one fit. `work` counts what it has been asked for."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.problem = engine, engine.problem
+        # P annihilates X, so least-squares residuals serve for y, and a large mean costs no accuracy.
+        self.origin = self.problem.least_squares.coefficients(self.problem.y)
+        self.y = self.problem.y - self.problem.X @ self.origin
+        self.work: Counter[str] = Counter()
+
+    def at(self, theta: Array) -> Point:
+        """Raises LinAlgError where V is not positive definite."""
+        self.work["evaluations"] += 1
+        return Point(self, theta)
+
+
+class Point:
+    """Everything known at one θ. Derivatives are computed on first use."""
+
+    def __init__(self, likelihood: Likelihood, theta: Array) -> None:
+        problem, reml = likelihood.problem, likelihood.engine.reml
+        self.likelihood, self.problem, self.theta = likelihood, problem, theta
+        self.covariances = problem.covariances(theta)
+        self.evaluation = likelihood.engine.at(self.covariances)
+        self.r, b = (part[:, 0] for part in self.evaluation.solve(likelihood.y[:, None]))
+        self.beta = likelihood.origin + b
+        self.related = [term.relate(term.Z.T @ self.r) for term in problem.terms]
+        self.effects = [sigma.apply(related).ravel() for sigma, related in zip(self.covariances, self.related)]
+
+        # This form of y'Py is stationary at the solution, so an error in r enters only squared.
+        Vr = sum(term.Z @ u for term, u in zip(problem.terms, self.effects))
+        quadratic = self.r @ (2 * (likelihood.y - problem.X @ b) - Vr)
+        n, p = problem.X.shape
+        deviance = (n - reml * p) * np.log(2 * np.pi) + self.evaluation.log_det + quadratic
+        self.llf = float(problem.log_det_weights - deviance) / 2
+
+    def _variates(self) -> Array:
+        return np.hstack([t.variates(*rest) for t, *rest in zip(self.problem.terms, self.covariances, self.related)])
+
+    @cached_property
+    def quadratic_forms(self) -> Array:
+        """r'(∂V/∂θ_j) r."""
+        parts = zip(self.problem.terms, self.covariances, self.related)
+        return np.concatenate(
+            [np.tensordot(s.apply_derivatives(U), (t.Z.T @ self.r).reshape(U.shape)) for t, s, U in parts]
+        )
+
+    @cached_property
+    def traces(self) -> Array:
+        self.likelihood.work["scores"] += 1
+        return self.evaluation.traces()
+
+    @property
+    def score(self) -> Array:
+        return (self.quadratic_forms - self.traces) / 2
+
+    @cached_property
+    def information(self) -> Array:
+        """The average information. Rows of parameters that are fixed in the formulas are left at zero."""
+        self.likelihood.work["informations"] += 1
+        W = self._variates()
+        free = np.flatnonzero([not parameter.fixed for parameter in self.problem.parameters])
+        AI = np.zeros((len(self.theta), len(self.theta)))
+        for part in panels(len(free), len(W)):
+            AI[np.ix_(free, free[part])] = (W.T @ self.evaluation.solve(W[:, free[part]])[0])[free]
+        return (AI + AI.T) / 4

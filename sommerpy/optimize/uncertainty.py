@@ -1,0 +1,72 @@
+"""Which parameters ended on the boundary, and the covariance Ω of the rest.
+
+Ω inverts the information along the face of the feasible set on which the maximum lies, so what the boundary pins
+contributes nothing.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from sommerpy.arrays import Array
+from sommerpy.optimize.proposal import Model
+
+
+class Uncertainty(NamedTuple):
+    """All are over the whole of θ."""
+
+    status: Array  # free, fixed, tied, boundary or unestimable
+    covariance: Array
+    directions: Array  # columns span the face: for another information I, Ω = D (D'ID)⁻¹ D'
+    monte_carlo: Array | float = 0.0  # the covariance that estimated traces add: Ω Var(score) Ω
+
+
+def uncertainty(model: Model) -> Uncertainty:
+    space, target = model.space, model.phi + model.full_step
+    lower, upper = space.bounds
+    at_bound = (target - lower <= 1e-12 * np.abs(model.phi)) | (upper - target <= 1e-12 * np.abs(model.phi))
+    # A loading or a deviation reaches zero only in the limit.
+    at_bound |= np.array([p.degree == 0.5 for p in space.parameters], dtype=bool) & (
+        np.abs(target) < 1e-6 * space.units
+    )
+    # A correlation means nothing once the variance of its term is zero.
+    silent = ~at_bound & (model.information.diagonal() * model.sizes**2 < 1e-14) & ~space.in_cone
+    flagged, pinned = at_bound | silent, [np.eye(len(space))[at_bound | silent]]
+    for cone in space.cones:
+        null = cone.null_space(target)
+        rows = np.zeros((null.shape[1] ** 2, len(space)))
+        rows[:, cone.index] = (null.T @ cone.basis @ null).reshape(len(cone.index), -1).T
+        pinned.append(rows)
+        flagged[cone.index] = _touches(cone.basis, null)
+
+    directions = _face(model, np.vstack(pinned))
+    covariance = directions @ linalg.pinvh(directions.T @ model.information @ directions, rtol=1e-12) @ directions.T
+    T = space.T.toarray()
+    status = np.where(T.any(axis=1), "free", "fixed").astype(object)
+    status[T[:, (T != 0).sum(axis=0) > 1].any(axis=1)] = "tied"
+    status[T[:, flagged].any(axis=1)] = "boundary"
+    is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool)
+    status[T[:, silent & is_shape].any(axis=1)] = "unestimable"
+    status[list(space.held)] = "unestimable"
+    omega = T @ covariance @ T.T
+    return Uncertainty(status, omega, T @ directions, omega @ model.point.evaluation.trace_covariance() @ omega / 4)
+
+
+def _touches(basis: Array, null: Array) -> Array:
+    """The entries of a singular matrix that are on the boundary: zero variances, and covariances in a dependence."""
+    involvement = np.square(null).sum(axis=1)
+    involved, vanished = involvement > 1e-6, involvement > 1 - 1e-6
+    levels = basis.any(axis=2)
+    return (levels & vanished).any(axis=1) | ((levels & involved).sum(axis=1) > 1)
+
+
+def _face(model: Model, pinned: Array) -> Array:
+    """A basis of the directions that keep the pinned combinations still and are not symmetries."""
+    scales = 1 / np.sqrt(model.H.diagonal())
+    normals = np.vstack([pinned * scales, model.space.symmetries(model.point.theta).T / scales])
+    lengths = np.linalg.norm(normals, axis=1)
+    normals = normals[lengths > 0] / lengths[lengths > 0, None]
+    return scales[:, None] * (linalg.null_space(normals, rcond=1e-8) if len(normals) else np.eye(len(scales)))

@@ -1,0 +1,131 @@
+"""Every engine, on every structure, against the dense textbook formulas."""
+
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import textbook
+import trials
+from numpy.testing import assert_allclose
+
+import sommerpy as sp
+from sommerpy.engines import henderson
+from sommerpy.engines.planner import plan
+from sommerpy.optimize.likelihood import Likelihood
+
+ROUTES = {
+    "direct": {"formulation": "direct"},
+    "dense": {"solve": {"method": "ldlt"}},
+    "sparse": {"solve": {"method": "ldlt"}},
+    "dense cholmod": {"solve": {"method": "cholmod"}},
+    "sparse cholmod": {"solve": {"method": "cholmod"}},
+}
+
+
+@cache
+def witness(random, rcov, fixed="y ~ env + x", weights="w"):
+    problem = trials.model(random, rcov, fixed, weights=weights).design.problem()
+    theta = problem.start * np.random.default_rng(0).uniform(0.8, 1.2, len(problem.start))
+    return problem, theta, textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
+
+
+@pytest.fixture(params=ROUTES)
+def control(request, monkeypatch):
+    if "cholmod" in request.param and not find_spec("sksparse"):
+        pytest.skip("needs the cholmod extra")
+    if "sparse" in request.param:
+        monkeypatch.setattr(henderson.Henderson, "_is_dense", False)
+    return sp.mmes_control(**ROUTES[request.param])
+
+
+def assert_matches_textbook(point, V, derivatives, reml):
+    problem, evaluation = point.problem, point.evaluation
+    y, X = problem.y, problem.X.toarray()
+    P, phi = textbook.projection(V, X), np.linalg.inv(X.T @ np.linalg.solve(V, X))
+    weight, r = P if reml else np.linalg.inv(V), P @ y
+    assert point.llf == pytest.approx(textbook.log_likelihood(y, X, V, reml) + problem.log_det_weights / 2, abs=1e-8)
+    assert_allclose(point.beta, phi @ X.T @ np.linalg.solve(V, y), atol=1e-8)
+    assert_allclose(evaluation.fixed_covariance(np.eye(len(phi))), phi, atol=1e-9)
+    assert_allclose(evaluation.fixed_variances(), phi.diagonal(), atol=1e-9)
+    assert_allclose(evaluation.solve(np.zeros_like(X), np.eye(len(phi)))[0], np.linalg.solve(V, X) @ phi, atol=1e-9)
+
+    # The witness differences V, and so does Matérn's derivative in ν.
+    assert_allclose(point.score, [(r @ D @ r - np.vdot(weight, D)) / 2 for D in derivatives], rtol=1e-5, atol=1e-5)
+    free = [not parameter.fixed for parameter in problem.parameters]
+    W = np.array([D @ r for D in derivatives])[free]
+    assert_allclose(point.information[np.ix_(free, free)], W @ P @ W.T / 2, rtol=1e-5, atol=1e-5)
+
+    for position, (term, G) in enumerate(zip(problem.random, textbook.priors(problem, point.theta))):
+        ZG = term.Z @ G
+        assert_allclose(point.effects[position], ZG.T @ r, atol=1e-8)
+        assert_allclose(evaluation.pev(position), np.diag(G - ZG.T @ P @ ZG), atol=1e-8)
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize(("random", "rcov"), trials.MODELS)
+def test_engine_matches_the_textbook(control, reml, random, rcov):
+    problem, theta, V, derivatives = witness(random, rcov)
+    assert_matches_textbook(Likelihood(plan(problem, reml, control).engine).at(theta), V, derivatives, reml)
+
+
+ON_A_GRID = [
+    ("vsm(ism(id), Gu=G)", None),
+    ("vsm(usm(env), ism(id), Gu=thin)", "vsm(dsm(env), ism(units))"),
+    ("vsm(usm(env), ism(id), Gu=ped) + vsm(dsm(env), ism(id))", "vsm(csm(env:rep), ism(id))"),
+    ("vsm(fam(env, k=2), ism(id), Gu=G) + vsm(ism(id), Gu=G) + id", None),
+    ("vsm(ar1m(col), ism(id), Gu=K) + row + vsm(ar1m(row), ism(dam), Gu=G)", "dsumm(units, by=env)"),
+]
+IN_BLOCKS = [
+    ("vsm(dsm(env), ism(id), Gu=K)", None),
+    ("vsm(fam(env, k=2), ism(id), Gu=G) + env:col + row", "vsm(dsm(env), ism(units))"),
+    ("vsm(rrm(env, k=2), ism(id), Gu=ped) + vsm(dsm(env), ism(id), Gu=ped)", None),
+    ("vsm(csm(env), ism(id), Gu=thin) + vsm(ar1m(row))", "dsumm(vsm(ar1m(col), ar1m(row)), by=env)"),
+    ("vsm(csm(env, rho=-0.1), ism(id), Gu=K)", None),
+    ("vsm(usm(col), fam(env), ism(id), Gu=K) + vsm(fam(env), ism(dam))", "vsm(dsm(env), ar1m(col), ar1m(row))"),
+    ("vsm(atm(env, levs=['b', 'd']), ism(id), Gu=K) + vsm(ism(id), Gu=K)", None),
+]
+SPECIAL = [
+    *(({"formulation": "spectral"}, *model) for model in ON_A_GRID),
+    *(({"solve": {"blockSchur": "force"}}, *model) for model in IN_BLOCKS),
+]
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("fixed", ["y ~ env + x", "y ~ env", "y ~ 0"])
+@pytest.mark.parametrize(("settings", "random", "rcov"), SPECIAL)
+def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml):
+    problem, theta, V, derivatives = witness(random, rcov, fixed, None)
+    engine = plan(problem, reml, sp.mmes_control(**settings)).engine
+    assert_matches_textbook(Likelihood(engine).at(theta), V, derivatives, reml)
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("rcov", [None, "vsm(dsm(env), ism(units))", "dsumm(units, by=env)"])
+def test_replicates_collapse_exactly(control, reml, rcov, weights):
+    problem, theta, V, derivatives = witness("vsm(usm(env), ism(id), Gu=G)", rcov, "y ~ env", weights)
+    chosen = plan(problem, reml, control)
+    assert chosen.diagnostics["plan"]["records"] == len(trials.trial().groupby(["env", "id"]))
+    assert_matches_textbook(Likelihood(chosen.engine).at(theta), V, derivatives, reml)
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("fixed", ["y ~ 0", "y ~ I(x + 30) + I(w + 30)"])
+def test_no_fixed_effects_and_shifted_covariates(control, reml, fixed):
+    problem, theta, V, derivatives = witness("id", None, fixed)
+    assert_matches_textbook(Likelihood(plan(problem, reml, control).engine).at(theta), V, derivatives, reml)
+
+
+@pytest.mark.parametrize(
+    "sigma",
+    [np.zeros((2, 2)), np.diag([0.0, 1.0]), np.diag([1.0, 0.0]), np.ones((2, 2)), np.ones((2, 2)) + 1e-11 * np.eye(2)],
+    ids=["zero", "first level zero", "last level zero", "correlation one", "nearly one"],
+)
+def test_the_score_keeps_its_digits_on_the_boundary(control, sigma):
+    problem, _, _, derivatives = witness("vsm(usm(cbind(1, x)), ism(id), Gu=ped)", None)
+    theta = np.array([1.0, sigma[0, 0], sigma[1, 0], sigma[1, 1], 0.9])
+    V = textbook.marginal_covariance(problem, theta)
+    P = textbook.projection(V, problem.X.toarray())
+    point = Likelihood(plan(problem, True, control).engine).at(theta)
+    assert_allclose(point.traces[1:], [np.vdot(P, D) for D in derivatives[1:]], rtol=1e-6)
