@@ -1,0 +1,115 @@
+"""What the two engines that factorise nothing share: counted solves, and traces with a Monte Carlo error."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import SuperLU, splu
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.engines.base import Engine, Evaluation, Ineligible
+from sommerpy.linalg.conjugate import Solution
+from sommerpy.messages import ConvergenceWarning
+
+MOST_PEV = 5000  # effects, at one solve each
+QUIET_SECONDS = 2.0
+
+
+def require_reml(engine: Engine, route: str) -> None:
+    if not engine.reml:
+        raise Ineligible(
+            f"{route} solves with the fixed effects in the equations, which gives the traces of REML but not those "
+            "of ML. Use reml=True, or an exact route."
+        )
+
+
+def probe_generator(seed: int) -> np.random.Generator:
+    """A stream of its own, so that data simulated from the same seed are independent of the probes."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2**31,)))
+
+
+def factorise(matrix: Sparse) -> SuperLU:
+    """The factor of a sparse positive-definite matrix, such as the block of the fixed effects."""
+    try:
+        return splu(matrix.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0)
+    except RuntimeError as error:
+        raise np.linalg.LinAlgError("The block of the fixed effects is singular.") from error
+
+
+@dataclass
+class Ledger:
+    """The solves of one fit. It shows their progress, in a terminal or a notebook, until it is closed."""
+
+    route: str
+    seed: int
+    solves: int = 0
+    iterations: int = 0
+    unconverged: int = 0
+    closed: bool = False
+    bar: Any = None
+
+    def tick(self) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if self.bar is None and watched and not self.closed:
+            from tqdm import tqdm
+
+            self.bar = tqdm(desc=self.route, unit=" steps", delay=QUIET_SECONDS, leave=False)
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"{self.solves} systems solved", refresh=False)
+            self.bar.update()
+
+    def record(self, solution: Solution) -> None:
+        failures = np.count_nonzero(~solution.converged)
+        self.solves += len(solution.iterations)
+        self.iterations += int(solution.iterations.sum())
+        self.unconverged += int(failures)
+        if failures and self.closed:  # the fit has given its own warning, and cannot speak for later solves
+            message = f"{failures} solves reached solve.maxIters, so these values are inaccurate. Refit with more."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+    def close(self) -> dict[str, Any]:
+        if self.bar is not None:
+            self.bar.close()
+        self.closed, self.bar = True, None
+        return {
+            "seed": self.seed,
+            "solves": self.solves,
+            "iterations": self.iterations,
+            "unconverged": self.unconverged,
+        }
+
+
+class IterativeEvaluation(Evaluation):
+    ledger: Ledger
+
+    @abstractmethod
+    def sample_traces(self) -> Array:
+        """Estimates of the traces: one row for each parameter, one column for each probe."""
+
+    @cached_property
+    def _samples(self) -> Array:
+        return self.sample_traces()
+
+    def traces(self) -> Array:
+        return self._samples.mean(axis=1)
+
+    def trace_covariance(self) -> Array:
+        return np.atleast_2d(np.cov(self._samples)) / self._samples.shape[1]
+
+    def diagnostics(self) -> dict[str, Any]:
+        return {"iterative": self.ledger.close()}
+
+    def pev(self, position: int) -> Array:
+        term = self.problem.terms[position]
+        if term.Z.shape[1] > MOST_PEV:
+            raise ValueError(
+                f"The {self.ledger.route} route needs a solve for each PEV, and {term.label} has {term.Z.shape[1]:,} "
+                f"effects (the limit is {MOST_PEV:,}). Use an exact route with covPar=fit."
+            )
+        return super().pev(position)

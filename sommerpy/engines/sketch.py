@@ -1,0 +1,243 @@
+"""The sketch engine: REML for V = Σ_j θ_j K_j + σ²I from products with the kernels K_j = Z_j A_j Z_j'.
+
+With S the least-squares projection off X, P is the pseudo-inverse of SVS, so X costs no solves:
+
+    r = PB solves SVS r = SB,      b = (X'X)⁻¹X'(B − Vr),      log|V| + log|X'V⁻¹X| = log|SVS|₊ + log|X'X|
+
+Each τ_j = tr(PK_j) is estimated on probes that are drawn once, so the fit converges to the exact root of slightly
+perturbed equations. PV is idempotent of rank n − p, so the last trace is free: tr P = (n − p − Σ θ_j τ_j) / σ².
+
+All solves share one subspace. It starts from a low-rank approximation of the kernels, y and the probes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+from scipy.sparse.linalg import SuperLU
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Term
+from sommerpy.engines.base import Cost, Engine, Ineligible
+from sommerpy.engines.iterative import IterativeEvaluation, Ledger, factorise, probe_generator, require_reml
+from sommerpy.linalg.low_rank import LowRank, NystromPreconditioner, nystrom, rpchol
+from sommerpy.linalg.operators import Operator, Readable, column_dots
+from sommerpy.linalg.subspace import Subspace, System
+from sommerpy.linalg.traces import draw_probes, trace_samples
+from sommerpy.relationship.base import Independent, Relationship
+
+KRYLOV_ROOM, RESERVE = 600, 250  # columns of the subspace, beside those that it starts from
+PRODUCTS, MOST_STEPS = 40, 1000
+INDEFINITE = 1e-5  # a negative eigenvalue below this share of the largest is not put down to rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Operator):
+    """K = Z A Z', a term's covariance over the records at unit variance."""
+
+    term: Term
+
+    @property
+    def size(self) -> int:
+        return self.term.Z.shape[0]
+
+    def multiply(self, V: Array) -> Array:
+        return self.term.Z @ self.term.prior_times(self.term.structure.at(np.ones(1)), self.term.Z.T @ V)
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(Readable):
+    """Any relationship, as `rpchol` reads it."""
+
+    relationship: Relationship
+
+    @property
+    def size(self) -> int:
+        return self.relationship.size
+
+    def multiply(self, V: Array) -> Array:
+        return self.relationship.multiply(V)
+
+    def diagonal(self) -> Array:
+        return self.relationship.diagonal()
+
+    def submatrix(self, index: Array) -> Array:
+        return self.relationship.submatrix(index)
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch(Engine):
+    """The fields are those of `reml_sketch`. Without `m`, it spends two products on each of score.traceProbes."""
+
+    rank: int = 100
+    m: int | None = None
+    approx: str = "rpchol"
+    estimator: str = "xtrace"
+
+    name = "sketch"
+    determinant = "approximate"
+
+    @property
+    def solver(self) -> str:
+        return "pcg"
+
+    @property
+    def freedom(self) -> int:
+        return self.problem.X.shape[0] - self.problem.X.shape[1]
+
+    @property
+    def _products(self) -> int:
+        return self.m or max(PRODUCTS, 2 * self.control.score.traceProbes)
+
+    def least_cost(self) -> Cost:
+        require_reml(self, "formulation='sketch'")
+        random, residual = self.problem.random, self.problem.residual
+        structured = [term for term in random if len(term.structure.parameters) > 1]
+        structured += [term for term in residual if len(residual) > 1 or term.shape[0] > 1]
+        if structured or not random:
+            fault = f"{structured[0].label} has more" if structured else "there is no random term"
+            raise Ineligible(
+                f"formulation='sketch' fits one variance for each random term and one for independent errors, but "
+                f"{fault}. Use control={{'solve': {{'method': 'pcg'}}}}, or an exact route."
+            )
+        n, columns = self.problem.X.shape[0], float(sum(self._room))
+        return Cost(8 * n * columns**2, 8 * n * (columns * (len(random) + 1) + 10 * self._products))
+
+    @cached_property
+    def _room(self) -> tuple[int, int]:
+        """The columns of the subspace and of its reserve, fewer where they would take half the memory."""
+        count, n = len(self.problem.random), self.problem.X.shape[0]
+        affordable = self.control.execution.memory() / (16 * n * (count + 1))
+        share, first = min(affordable / (KRYLOV_ROOM + RESERVE), 1.0), self.rank * count + self._products + 1
+        return min(first + int(share * KRYLOV_ROOM), n), min(int(share * RESERVE) + self._products, n)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger("sketch", self.control.execution.seed)
+
+    @cached_property
+    def normal(self) -> SuperLU:
+        """The factor of X'X."""
+        return factorise(self.problem.X.T @ self.problem.X)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return [Kernel(term) for term in self.problem.random]
+
+    @cached_property
+    def probes(self) -> Array:
+        """Ω, in the range of S."""
+        n, rng = len(self.problem.y), probe_generator(self.control.execution.seed)
+        return self.problem.least_squares.residuals(draw_probes(self.estimator, n, self._products, rng))
+
+    @cached_property
+    def factors(self) -> list[Array]:
+        """For each kernel, an F with SKS ≈ FF'."""
+        return [self.problem.least_squares.residuals(self._low_rank(kernel)) for kernel in self.kernels]
+
+    def _low_rank(self, kernel: Kernel) -> Array:
+        term, seed = kernel.term, self.control.execution.seed
+        A = term.relationship
+        try:
+            if self.approx == "nystrom" or isinstance(A, Independent) or term.shape[0] > 1:
+                return nystrom(kernel, min(self.rank, *term.Z.shape), seed=seed).F
+            return term.Z @ rpchol(A if isinstance(A, Readable) else Levels(A), self.rank, seed=seed).F
+        except ValueError as error:
+            raise ValueError(f"{term.label}: {error}") from None
+
+    @cached_property
+    def subspace(self) -> Subspace:
+        kernels, project = [kernel.multiply for kernel in self.kernels], self.problem.least_squares.residuals
+        space = Subspace(kernels, project, len(self.problem.y), *self._room)
+        space.extend(np.column_stack([project(self.problem.y), self.probes, *self.factors]))
+        return space
+
+    @cached_property
+    def probe_images(self) -> list[Array]:
+        """K_j Ω."""
+        return [kernel.multiply(self.probes) for kernel in self.kernels]
+
+    def at(self, covariances: tuple[Kronecker, ...]) -> SketchEvaluation:
+        return SketchEvaluation(self, covariances)
+
+
+class SketchEvaluation(IterativeEvaluation):
+    def __init__(self, engine: Sketch, covariances: tuple[Kronecker, ...]) -> None:
+        self.engine, self.problem, self.covariances, self.ledger = engine, engine.problem, covariances, engine.ledger
+        *weights, shift = (covariance.shapes[0].diagonal()[0] for covariance in covariances)
+        if not shift > 0:
+            raise linalg.LinAlgError("The residual variance is zero.")
+        settings = engine.control.solve
+        self.system = System(
+            np.array(weights), shift, self._precondition, settings.tol, settings.maxIters or MOST_STEPS
+        )
+        # y rides along with the probes, so that one block Krylov space grows for all of them.
+        images = np.hstack(engine.probe_images)
+        try:
+            solved = self._solve(np.column_stack([self.problem.y, images]))[0]
+        finally:
+            self._refuse_indefinite()
+        self._sketches = np.hsplit(solved[:, 1:], len(weights))  # P K_j Ω
+        self.log_det = self._quadrature() + np.log(np.abs(engine.normal.U.diagonal())).sum()
+
+    @cached_property
+    def _preconditioner(self) -> NystromPreconditioner:
+        F = np.hstack([np.sqrt(weight) * F for weight, F in zip(self.system.weights, self.engine.factors)])
+        return NystromPreconditioner(LowRank(F), self.system.shift)
+
+    def _precondition(self, V: Array) -> Array:
+        return self._preconditioner(V)
+
+    def _refuse_indefinite(self) -> None:
+        for term, gram in zip(self.problem.random, self.engine.subspace.grams):
+            values = np.linalg.eigvalsh(gram)
+            if values[0] < -INDEFINITE * max(values[-1], 1e-6 * term.relationship.typical_variance()):
+                raise ValueError(
+                    f"{term.label} is not positive semidefinite: it has an eigenvalue of {values[0]:.3g} or less. "
+                    "Give the covariance itself, with all its digits."
+                ) from None
+
+    def _quadrature(self) -> float:
+        """log|SVS|₊ by block Lanczos quadrature, since the subspace holds the Krylov space of the probes."""
+        space, omega = self.engine.subspace, self.engine.probes
+        nodes, vectors = np.linalg.eigh(space.reduced(self.system))
+        weights = np.square(vectors.T @ (space.basis @ omega))
+        return float(self.engine.freedom * np.mean(np.log(nodes) @ weights / column_dots(omega, omega)))
+
+    def _solve(self, B: Array) -> tuple[Array, Array]:
+        """PB and VPB."""
+        solution, image = self.engine.subspace.solve(self.system, B, self.ledger.tick)
+        self.ledger.record(solution)
+        return solution.x, image
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        particular: Any = 0.0
+        if F is not None:
+            particular = self.problem.X @ self.engine.normal.solve(F)  # X'r = F
+            B = B - self.engine.subspace.multiply(self.system, particular)
+        r, Vr = self._solve(B)
+        return particular + r, self.problem.least_squares.coefficients(B - Vr)
+
+    def sample_traces(self) -> Array:
+        engine = self.engine
+        tau = np.array(
+            [
+                trace_samples(engine.estimator, engine.probes, Y, partial(self._after_kernel, kernel), engine.freedom)
+                for kernel, Y in zip(engine.kernels, self._sketches)
+            ]
+        )
+        return np.vstack([tau, (engine.freedom - self.system.weights @ tau) / self.system.shift])
+
+    def _after_kernel(self, kernel: Kernel, V: Array) -> Array:
+        return self._solve(kernel.multiply(V))[0]
+
+    def diagnostics(self) -> dict[str, Any]:
+        engine = self.engine
+        ranks = [F.shape[1] for F in engine.factors]
+        sketch = {"probes": engine.probes.shape[1], "rank": ranks, "subspace": engine.subspace.dimension}
+        return {"iterative": self.ledger.close() | sketch}
