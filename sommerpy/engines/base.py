@@ -14,6 +14,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ import numpy as np
 from sommerpy.arrays import Array
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Problem
+from sommerpy.design.problem import Problem, Term
 
 PANEL_BYTES = 2**26
 
@@ -35,6 +36,25 @@ class Cost(NamedTuple):
 
     flops: float
     bytes: float
+
+
+class Diagonals(NamedTuple):
+    """One value for each record of the problem, whose rows are weighted. The residuals are ê = RPy."""
+
+    P: Array  # diag(P) = Var(Py)
+    leverage: Array  # diag(I − RP) = ∂ŷ_i/∂y_i
+    residual: Array  # diag(RPR) = Var(ê)
+
+    @classmethod
+    def of_blocks(cls, P: Array, R: Array) -> Diagonals:
+        """From diagonal blocks of P, alone or in a stack, outside which R is zero."""
+        RP = R @ P
+        return cls(np.einsum("...ii->...i", P), 1 - np.einsum("...ii->...i", RP), (RP * R).sum(axis=-1))
+
+    @classmethod
+    def independent(cls, P: Array, R: Array) -> Diagonals:
+        """From the diagonal of P, where R is diagonal."""
+        return cls(P, 1 - R * P, R**2 * P)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +133,33 @@ class Evaluation(ABC):
             ZG = term.Z @ term.prior_times(covariance, unit_columns(len(variances), part))
             variances[part] -= (ZG * self.solve(ZG)[0]).sum(axis=0)
         return np.maximum(variances, 0.0)
+
+    def diagonals(self) -> Diagonals:
+        """What residual diagnostics and leave-one-out predictions need. P is the REML projection under ML too."""
+        n, independent = len(self.problem.y), self.has_independent_residuals
+        P, RP, RPR = np.empty((3, n))
+        for part in panels(n, n):
+            E = unit_columns(n, part)
+            PE, RE = self.solve(E)[0], self.residual_times(E)
+            PRE = PE * RE[part].diagonal() if independent else self.solve(RE)[0]
+            P[part], RP[part], RPR[part] = PE[part].diagonal(), PRE[part].diagonal(), (RE * PRE).sum(axis=0)
+        return Diagonals(P, 1 - RP, RPR)
+
+    @property
+    def _residuals(self) -> list[tuple[Term, Kronecker]]:
+        return list(zip(self.problem.residual, self.covariances[len(self.problem.random) :]))
+
+    @property
+    def has_independent_residuals(self) -> bool:
+        return all(sigma.is_diagonal for _, sigma in self._residuals)
+
+    def residual_times(self, B: Array) -> Array:
+        """R B."""
+        return reduce(np.add, (term.Z @ term.prior_times(sigma, term.Z.T @ B) for term, sigma in self._residuals))
+
+    def residual_variances(self) -> Array:
+        """The diagonal of R."""
+        return reduce(np.add, (term.Z @ term.prior_variances(sigma) for term, sigma in self._residuals))
 
 
 def panels(count: int, height: int) -> Iterator[Array]:

@@ -18,7 +18,7 @@ from scipy.linalg import blas, lapack
 
 from sommerpy.arrays import Array
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import Cost, Engine, Evaluation
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.kernels import DenseKernel, SparseKernel, halved, kernel_of
 
 
@@ -69,6 +69,12 @@ class DirectEvaluation(Evaluation):
 
     def fixed_covariance(self, F: Array) -> Array:
         return linalg.cho_solve((self.R, False), F)
+
+    def diagonals(self) -> Diagonals:
+        if not self.has_independent_residuals:
+            return super().diagonals()
+        P = lapack.dpotri(self.L, lower=True)[0].diagonal() - np.square(self._backward(self.Q)).sum(axis=1)
+        return Diagonals.independent(P, self.residual_variances())
 
     def traces(self) -> Array:
         half, _ = lapack.dpotri(self.L, lower=True)

@@ -21,9 +21,9 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import Cost, Engine, Evaluation
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.latent import LatentTerm, Unknowns
-from sommerpy.engines.residual import Residual
+from sommerpy.engines.residual import Grid, Residual
 from sommerpy.engines.storage import DenseStorage, FullCholmodStorage, SparseStorage, System
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
@@ -170,6 +170,26 @@ class HendersonEvaluation(Evaluation):
         """W S W' on the pattern of R⁻¹."""
         W, pattern = self.engine.W0 @ self.root, self.engine.residual.pattern
         return self.engine.storage.sample(W, S, W, pattern.rows, pattern.columns)
+
+    def diagonals(self) -> Diagonals:
+        """With S = W C⁻¹ W': P = R⁻¹ − R⁻¹SR⁻¹, the leverages are diag(SR⁻¹), and RPR = R − S."""
+        residual, n, R_inverse = self.engine.residual, len(self.problem.y), self.R_inverse
+        S = self.engine.storage.operand(residual.pattern.matrix(self._fitted_covariances(self.system.inverse)))
+        if any(isinstance(section, Grid) for section in residual.sections):
+            explained = self._row_variances(R_inverse @ (self.engine.W0 @ self.root))
+        else:
+            explained = ((R_inverse @ S) * R_inverse).sum(axis=1)
+        P, leverage = R_inverse.diagonal() - explained, (S * R_inverse).sum(axis=1)
+        return Diagonals(P[:n], leverage[:n], self.residual_variances() - S.diagonal()[:n])
+
+    def _row_variances(self, M: Matrix) -> Array:
+        """diag(M C⁻¹ M'). M'M may reach beyond the pattern of C, which is then factorised on a wider one."""
+        storage, S, rows = self.engine.storage, self.system.inverse, np.arange(M.shape[0])
+        if isinstance(storage, SparseStorage):
+            reach = (M != 0).astype(float)
+            storage = SparseStorage(storage.prior, (storage.pattern + reach.T @ reach).sorted_indices(), storage.method)
+            S = storage.inverse(storage.factorise(storage.assemble(self.root.T @ self._half_whitened, self.prior)))
+        return storage.sample(M, S, M, rows, rows)
 
     def fixed_covariance(self, F: Array) -> Array:
         return self.system.factor.solve(np.pad(F, ((0, self.root.shape[1] - len(F)), (0, 0))))[: len(F)]

@@ -18,7 +18,7 @@ from scipy import sparse
 from sommerpy.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
-from sommerpy.engines.base import Cost, Engine, Evaluation, unit_columns
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, unit_columns
 from sommerpy.engines.patterns import count_within, number_rows
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
@@ -78,6 +78,9 @@ class Wrapped(Evaluation):
 
     def fixed_variances(self) -> Array:
         return self.inner.fixed_variances()
+
+    def diagonals(self) -> Diagonals:
+        return self.inner.diagonals()
 
     def pev(self, position: int) -> Array:
         return self.inner.pev(position) if position < len(self.problem.random) else super().pev(position)
@@ -182,7 +185,7 @@ class CollapsedEvaluation(Wrapped):
         self.U, self.contrasts = reduction.U, reduction.contrasts
         self.residual = self.covariances[len(self.problem.random) :]
         variances = [sigma.diagonal() for sigma in self.residual]
-        self.R = sum(term.Z @ np.repeat(v, term.shape[1]) for term, v in zip(self.problem.residual, variances))
+        self.R = self.residual_variances()
         if not np.all(self.R > 0):
             raise np.linalg.LinAlgError("Replicates need a positive residual variance.")
         self.log_det += sum(count[count > 0] @ np.log(v[count > 0]) for count, v in zip(self.contrasts, variances))
@@ -190,7 +193,11 @@ class CollapsedEvaluation(Wrapped):
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         means = self.U @ B
         r, b = self.inner.solve(means, F)
-        return self.U.T @ r + (B - self.U.T @ means) / np.reshape(self.R, (-1, 1)), b
+        return self.U.T @ r + (B - self.U.T @ means) / self.R[:, None], b
+
+    def diagonals(self) -> Diagonals:
+        shares = self.U.power(2)
+        return Diagonals.independent(shares.T @ self.inner.diagonals().P + (1 - shares.sum(axis=0)) / self.R, self.R)
 
     def traces(self) -> Array:
         traces = self.inner.traces()

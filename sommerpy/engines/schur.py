@@ -23,7 +23,7 @@ from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.shape import LatentShape
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Engine, Evaluation, Ineligible
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.kernels import DenseKernel, SparseKernel, kernel_of
 from sommerpy.engines.latent import LatentTerm, Unknowns
@@ -209,6 +209,17 @@ class SchurEvaluation(Evaluation):
         for block, inverse, W in self.blocks:
             r[block.records] = product(inverse, B[block.records] - W @ x[block.columns])
         return r, x[:p]
+
+    def diagonals(self) -> Diagonals:
+        S = self.engine.to_levels(self.engine.to_levels(self.system.inverse).T)
+        values = np.empty((3, len(self.problem.y)))
+        for block, inverse, W in self.blocks:
+            Y, R = product(inverse, W @ S[np.ix_(block.columns, block.columns)]), np.zeros_like(inverse)
+            for position, kernel in block.kernels.items():
+                if position >= len(self.problem.random):
+                    kernel.add_to(R, self.local[position])
+            values[:, block.records] = Diagonals.of_blocks(inverse - product(inverse, W @ Y.T), R)
+        return Diagonals(*values)
 
     def traces(self) -> Array:
         engine, slices = self.engine, self.problem.slices

@@ -22,7 +22,7 @@ from scipy.linalg import blas
 from sommerpy.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Engine, Evaluation, Ineligible
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.latent import LatentTerm, Unknowns
 from sommerpy.engines.patterns import count_within, determines, independent_groups, number_rows, single_entries
 from sommerpy.engines.storage import DenseStorage, System
@@ -190,9 +190,20 @@ class SpectralEvaluation(Evaluation):
         white -= product(self.W0, self.root @ x).reshape(white.shape)
         return self.engine.unrotate(self.whitener.swapaxes(1, 2) @ white), x[:p]
 
+    def diagonals(self) -> Diagonals:
+        """From each level's t × t block of P, which is zero at empty cells."""
+        U, layout, (m, t, _) = self.engine.spectrum[1], self.engine.layout, self.whitener.shape
+        W, back = self.W0 @ self.root, self.whitener.swapaxes(1, 2)
+        H = blas.dtrsm(1.0, self.system.factor.L, W.T, lower=True).T if W.size else W
+        H = product(U, (back @ H.reshape(m, t, -1)).reshape(m, -1)).reshape(m, t, -1)
+        P = product(U**2, (back @ self.whitener).reshape(m, -1)).reshape(m, t, t) - H @ H.swapaxes(1, 2)
+        residual = [member for member in layout.members if member.position >= len(self.problem.random)]
+        R = np.sum([member.covariance(self.covariances[member.position]) for member in residual], axis=0)
+        return Diagonals(*(part.ravel()[layout.cells] for part in Diagonals.of_blocks(P, R)))
+
     def traces(self) -> Array:
         engine, (m, t, _) = self.engine, self.whitener.shape
-        traces = {}
+        traces: dict[int, Array] = {}
         if engine.border:
             S, storage = self.system.objective_inverse(), self.system.storage
             at_root = storage.sample(self._half_whitened, S, None, *engine.unknowns.varying)
