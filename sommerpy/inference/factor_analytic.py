@@ -1,0 +1,124 @@
+"""Loadings and scores of a term whose covariance is Σ = ΛΛ' + Ψ.
+
+With U the term's BLUPs, levels in rows, the scores are
+
+    regression   U Σ⁻¹Λ
+    Bartlett     U Ψ⁻¹Λ (Λ'Ψ⁻¹Λ)⁻¹  =  U Σ⁻¹Λ (Λ'Σ⁻¹Λ)⁻¹
+
+The forms in Σ stay finite where a specific variance is zero, and the first gives UΛ(Λ'Λ)⁻¹ when all are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import choice
+from sommerpy.inference.terms import TermKey, find_term
+from sommerpy.messages import few
+from sommerpy.optimize.estimate import Estimate
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loadings:
+    """A factor-analytic covariance, ``loadings @ loadings.T + diag(specific)``.
+
+    Attributes
+    ----------
+    loadings : DataFrame
+        Levels in rows, and factors F1, F2, … in columns. No column has a negative sum.
+    specific : Series
+        The specific variances, which are zero for `rrm`.
+    sigma2 : float
+        The term's scale, which is the variance of its first level.
+    """
+
+    loadings: pd.DataFrame
+    specific: pd.Series
+    sigma2: float
+
+    @property
+    def _variances(self) -> pd.Series:
+        return (self.loadings**2).sum(axis=1) + self.specific
+
+    @property
+    def explained(self) -> pd.Series:
+        """The share of each level's variance that the factors explain."""
+        return ((self.loadings**2).sum(axis=1) / self._variances).rename("explained")
+
+    @property
+    def explained_by_factor(self) -> pd.Series:
+        """The share of the variance summed over levels that each factor explains."""
+        return ((self.loadings**2).sum() / self._variances.sum()).rename("explained")
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The loadings, the specific variance and the share explained, by level."""
+        return self.loadings.assign(specific=self.specific, explained=self.explained)
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+    def _repr_html_(self) -> str:
+        return str(self.table._repr_html_())
+
+
+def find_factor_analytic(estimate: Estimate, term: TermKey | None) -> int:
+    """The position of the term, or of the only factor-analytic one."""
+    terms = estimate.problem.terms
+    candidates = range(len(terms)) if term is None else find_term(estimate.problem, term)
+    found = [position for position in candidates if _parts(estimate, position) is not None]
+    if not found:
+        subject = "The model has no term" if term is None else f"{terms[candidates[0]].label} is not a term"
+        raise ValueError(f"{subject} whose only shaping factor is fam or rrm.")
+    if len({terms[i].label for i in found}) > 1:
+        raise ValueError(f"{len(found)} terms have loadings ({few(terms[i].label for i in found)}). Name one.")
+    if len(found) > 1:
+        raise ValueError(f"{terms[found[0]].label} has loadings in {len(found)} sections. They are in varcomp.")
+    return found[0]
+
+
+def _parts(estimate: Estimate, position: int) -> tuple[Array, Array] | None:
+    """Λ and ψ on the scale of the data."""
+    structure, theta = estimate.problem.terms[position].structure, estimate.theta[estimate.problem.slices[position]]
+    for factor, values in structure.split(theta):
+        if factor.size == structure.size and (parts := factor.loadings(values)) is not None:
+            loadings, specific = parts
+            total = np.square(loadings).sum() + specific.sum()
+            scale = structure.at(theta).diagonal().sum() / total if total > 0 else 0.0
+            return loadings * np.sqrt(scale), np.where(specific > 1e-50, specific * scale, 0.0)
+    return None
+
+
+def loadings(estimate: Estimate, position: int, variance_scale: bool, rotation: bool) -> Loadings:
+    term, parts = estimate.problem.terms[position], _parts(estimate, position)
+    assert parts is not None
+    common, specific = parts
+    sigma2 = float(common[0] @ common[0] + specific[0])
+    if not variance_scale:
+        if sigma2 <= 1e-12 * np.square(common).sum():
+            raise ValueError(f"{term.label}: the first level has no variance to divide by. Use varianceScale=True.")
+        common, specific = common / np.sqrt(sigma2), specific / sigma2
+    if rotation:
+        common = common @ linalg.svd(common, full_matrices=False)[2].T
+    common = common * np.where(common.sum(axis=0) < 0, -1, 1) + 0.0
+    levels, factors = term.structure.coordinates(), [f"F{j + 1}" for j in range(common.shape[1])]
+    return Loadings(pd.DataFrame(common, levels, factors), pd.Series(specific, levels, name="specific"), sigma2)
+
+
+def scores(blups: pd.DataFrame, parts: Loadings, method: str) -> pd.DataFrame:
+    choice("method", method, ("regression", "bartlett"))
+    if method == "bartlett" and not parts.specific.any():
+        raise ValueError('Bartlett scores need specific variances, and this term has none. Use method="regression".')
+    # On the scale of correlations, so that the rank of Σ does not depend on the units of the levels.
+    deviations = np.sqrt(parts._variances.to_numpy())
+    inverse = np.divide(1, deviations, np.zeros_like(deviations), where=deviations > 1e-12 * deviations.max())
+    common = inverse[:, None] * parts.loadings.to_numpy()
+    weights = linalg.pinvh(common @ common.T + np.diag(inverse**2 * parts.specific.to_numpy()), rtol=1e-12) @ common
+    if method == "bartlett":
+        weights = weights @ linalg.pinvh(common.T @ weights, rtol=1e-12)
+    return pd.DataFrame(blups.to_numpy() @ (inverse[:, None] * weights), blups.index, parts.loadings.columns)
