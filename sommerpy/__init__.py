@@ -1,6 +1,8 @@
 """Structured linear mixed models, with the model language of sommer and the habits of statsmodels."""
 
 from sommerpy import datasets
+from sommerpy.breeding.gwas import gwas
+from sommerpy.breeding.markers import marker_effects
 from sommerpy.control import mmes_control
 from sommerpy.design.stack import stackTraits
 from sommerpy.linalg.conjugate import pcg

@@ -12,19 +12,20 @@ Everything else follows from the second. An engine overrides the rest only where
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.arrays import Array, Sparse
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
 
 PANEL_BYTES = 2**26
+ITERATIONS = 7  # of a typical fit, over which a cost that is paid once is spread
 
 
 class Ineligible(ValueError):
@@ -133,6 +134,14 @@ class Evaluation(ABC):
             ZG = term.Z @ term.prior_times(covariance, unit_columns(len(variances), part))
             variances[part] -= (ZG * self.solve(ZG)[0]).sum(axis=0)
         return np.maximum(variances, 0.0)
+
+    def quadratic_forms(self, B: Array) -> Array:
+        """diag(B'PB), the variances of B'Py."""
+        return np.einsum("ij,ij->j", B, self.solve(B)[0])
+
+    def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
+        """B'PB for each sparse B in turn. Unit columns give a block of P."""
+        return (B.T @ self.solve(B.toarray())[0] for B in designs)
 
     def diagonals(self) -> Diagonals:
         """What residual diagnostics and leave-one-out predictions need. P is the REML projection under ML too."""

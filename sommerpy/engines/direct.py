@@ -9,6 +9,7 @@ No Σ and no A is inverted, so singular ones need no care.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +17,7 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import blas, lapack
 
-from sommerpy.arrays import Array
+from sommerpy.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.kernels import DenseKernel, SparseKernel, halved, kernel_of
@@ -30,9 +31,15 @@ class Direct(Engine):
     def kernels(self) -> list[SparseKernel | DenseKernel]:
         return [kernel_of(term) for term in self.problem.terms]
 
+    @property
+    def has_one_kernel(self) -> bool:
+        return [(term.shape[0], len(term.structure.parameters)) for term in self.problem.random] == [(1, 1)]
+
     def least_cost(self) -> Cost:
         n, p = map(float, self.problem.X.shape)
-        return Cost(1.6 * n**3 + 4 * n**2 * p + 300 * n**2, 8 * (2 * n**2 + 3 * n * p))
+        return Cost(
+            (0.8 if self.has_one_kernel else 1.2) * n**3 + 4 * n**2 * p + 300 * n**2, 8 * (2 * n**2 + 3 * n * p)
+        )
 
     def cost(self) -> Cost:
         least, entries = self.least_cost(), [kernel.entries for kernel in self.kernels]
@@ -70,6 +77,16 @@ class DirectEvaluation(Evaluation):
     def fixed_covariance(self, F: Array) -> Array:
         return linalg.cho_solve((self.R, False), F)
 
+    def quadratic_forms(self, B: Array) -> Array:
+        white = self._forward(B)
+        return np.einsum("ij,ij->j", white, white) - np.square(self.Q.T @ white).sum(axis=0)
+
+    def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
+        root, explained = lapack.dtrtri(self.L, lower=True)[0].T, self._backward(self.Q)  # L⁻ᵀ and L⁻ᵀQ
+        for B in designs:
+            white, fixed = B.T @ root, B.T @ explained
+            yield white @ white.T - fixed @ fixed.T
+
     def diagonals(self) -> Diagonals:
         if not self.has_independent_residuals:
             return super().diagonals()
@@ -77,10 +94,26 @@ class DirectEvaluation(Evaluation):
         return Diagonals.independent(P, self.residual_variances())
 
     def traces(self) -> Array:
+        if (traces := self._traces_from_diagonal()) is not None:
+            return traces
         half, _ = lapack.dpotri(self.L, lower=True)
         if self.engine.reml and self.Q.size:
             half = blas.dsyrk(-1.0, self._backward(self.Q), beta=1.0, c=half, lower=True, overwrite_c=True)
         half = halved(half)
-        return np.concatenate(
-            [kernel.traces(half, sigma) for kernel, sigma in zip(self.engine.kernels, self.covariances)]
-        )
+        return np.concatenate([kernel.traces(half, s) for kernel, s in zip(self.engine.kernels, self.covariances)])
+
+    def _traces_from_diagonal(self) -> Array | None:
+        """For one kernel and independent errors, diag P is enough, at half the cost of P: tr(PV) = n − p."""
+        if not self.engine.has_one_kernel or not self.has_independent_residuals:
+            return None
+        (n, p), reml, variance = self.problem.X.shape, self.engine.reml, self.covariances[0].diagonal()
+        root = lapack.dtrtri(self.L, lower=True)[0]
+        P = np.einsum("ij,ij->j", root, root) - reml * np.square(self._backward(self.Q)).sum(axis=1)
+        share = n - reml * p - P @ self.residual_variances()
+        if share < 1e-4 * n:
+            return None  # the difference has lost its digits
+        traces = [share / variance]
+        for term, sigma in zip(self.problem.residual, self.covariances[1:]):
+            a = np.arange(term.shape[0])
+            traces.append(sigma.contract((term.Z.T @ P).reshape(term.shape).sum(axis=1), a, a))
+        return np.concatenate(traces)

@@ -8,8 +8,10 @@ Collapsed     Replicates that share every effect and an independent residual bec
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -78,6 +80,12 @@ class Wrapped(Evaluation):
 
     def fixed_variances(self) -> Array:
         return self.inner.fixed_variances()
+
+    def quadratic_forms(self, B: Array) -> Array:
+        return self.inner.quadratic_forms(B)
+
+    def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
+        return self.inner.sandwiches(designs)
 
     def diagonals(self) -> Diagonals:
         return self.inner.diagonals()
@@ -194,6 +202,16 @@ class CollapsedEvaluation(Wrapped):
         means = self.U @ B
         r, b = self.inner.solve(means, F)
         return self.U.T @ r + (B - self.U.T @ means) / self.R[:, None], b
+
+    def quadratic_forms(self, B: Array) -> Array:
+        means = self.U @ B
+        return self.inner.quadratic_forms(means) + (1 / self.R) @ np.square(B - self.U.T @ means)
+
+    def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
+        designs, again = tee(designs)
+        for B, between in zip(designs, self.inner.sandwiches(self.U @ B for B in again)):
+            within = B - self.U.T @ (self.U @ B)
+            yield between + (within.T @ sparse.diags_array(1 / self.R) @ within).toarray()
 
     def diagonals(self) -> Diagonals:
         shares = self.U.power(2)

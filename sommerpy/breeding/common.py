@@ -1,0 +1,63 @@
+"""What the workflows ask of a fit before they start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from scipy import sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.design.problem import Term
+from sommerpy.engines.iterative import MOST_PEV
+from sommerpy.inference.terms import TermKey, find_random_term
+from sommerpy.linalg.threads import blas_threads
+from sommerpy.messages import few
+from sommerpy.relationship.base import Independent
+from sommerpy.results import MixedModelResults
+
+
+def require_fit(fit: object, who: str, gaussian: bool = False) -> None:
+    if not isinstance(fit, MixedModelResults):
+        raise ValueError(f"{who} takes a fit, as mmes returns it, not {type(fit).__name__}.")
+    if gaussian and fit.family is not None:
+        raise ValueError(
+            f"{who} needs a Gaussian model: the working response and weights of this fit depend on every record. "
+            "Fit a transformed response without family=."
+        )
+
+
+def require_solves(fit: MixedModelResults, count: int, who: str) -> None:
+    if fit.estimate.control.stochastic and count > MOST_PEV:
+        raise ValueError(
+            f"{who} would take {count:,} iterative solves on the route of this fit, and the limit is {MOST_PEV:,}. "
+            "Ask for less, or evaluate the model by an exact route first: fit.model.fit(covPar=fit)."
+        )
+
+
+def choose_term(fit: MixedModelResults, key: TermKey | None, suits: Callable[[Term], bool], who: str) -> int:
+    """The position of the random term that was named, or else of the only one that suits."""
+    terms = fit.estimate.problem.random
+    if key is not None:
+        return find_random_term(fit.estimate.problem, key)
+    found = [position for position, term in enumerate(terms) if suits(term)] or list(range(len(terms)))
+    if len(found) != 1:
+        labels = few((terms[position].label for position in found), 9) or "none"
+        raise ValueError(f"{who} needs one random term, and this fit has {labels}. Name it in term=.")
+    return found[0]
+
+
+def has_relationship(term: Term) -> bool:
+    return not isinstance(term.relationship, Independent)
+
+
+def threads(fit: MixedModelResults) -> AbstractContextManager[object]:
+    """The BLAS thread limits under which the fit itself ran."""
+    plan = fit.engineDiagnostics["plan"]
+    return blas_threads(plan["estimates"][plan["route"]]["flops"])
+
+
+def along(term: Term, direction: Array) -> Sparse:
+    """Z(d ⊗ I): the design, over the main levels, of an effect that has the pattern d over the coordinates."""
+    pattern = sparse.csr_array(direction[:, None])
+    return term.Z @ sparse.kron(pattern, sparse.eye_array(term.shape[1]), format="csr")

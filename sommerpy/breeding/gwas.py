@@ -1,0 +1,224 @@
+"""Association of single markers. With x a marker's column over the records, P from the model without it, and
+ν = n − p − 1,
+
+    b = x'Py / x'Px,      s² = (y'Py − b² x'Px) / ν,      se² = s² / x'Px,      b²/se² ~ F(1, ν).
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.breeding import plots
+from sommerpy.breeding.common import along, require_fit, require_solves, threads
+from sommerpy.breeding.markers import by_marker, genomic_term, marker_panels
+from sommerpy.breeding.parallel import Failure, run_all
+from sommerpy.control import Control
+from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.problem import Problem, Term
+from sommerpy.inference.terms import TermKey
+from sommerpy.linalg.operators import whole_number
+from sommerpy.messages import ConvergenceWarning, few
+from sommerpy.optimize.estimate import Estimate, estimate, evaluate
+from sommerpy.relationship.base import Independent
+from sommerpy.relationship.labels import require_levels
+from sommerpy.relationship.markers import Genomic
+from sommerpy.results import MixedModelResults
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Association:
+    """The result of `gwas`.
+
+    Attributes
+    ----------
+    table : DataFrame
+        By marker: the counted allele's `frequency`, the `effect` of one copy, its `std_error`, `F`, `p`, and the
+        `score` −log₁₀ p. A marker that was not tested is NaN.
+    df : int
+        The denominator degrees of freedom.
+    """
+
+    table: pd.DataFrame
+    df: int
+
+    def __repr__(self) -> str:
+        return f"<tests of {self.table['p'].count():,} markers, inflation {self.inflation:.2f}>"
+
+    @property
+    def inflation(self) -> float:
+        """The genomic inflation factor λ: the median statistic over its value when no marker has an effect."""
+        return float(self.table["F"].median() / special.fdtri(1, self.df, 0.5))
+
+    def manhattan(self, positions: pd.DataFrame | None = None, alpha: float = 0.05) -> Figure:
+        """Scores along the genome, with Bonferroni's threshold at level `alpha`.
+
+        `positions` has the columns `chromosome` and `position`, and marker names in its index. Without it, markers
+        are drawn in the order of the table.
+        """
+        return plots.manhattan(self.table["score"].dropna(), positions, alpha)
+
+    def qq(self) -> Figure:
+        """Scores against those of uniform p-values, with a pointwise 95% band for independent markers."""
+        return plots.qq(self.table["score"].dropna(), self.inflation)
+
+
+def gwas(
+    fit: MixedModelResults,
+    markers: Any = None,
+    term: TermKey | None = None,
+    *,
+    coordinate: Any = None,
+    min_MAF: float = 0.05,
+    n_PC: int = 0,
+    P3D: bool = True,
+    n_jobs: int | None = None,
+) -> Association:
+    """Test each marker as one more fixed effect of the fitted model.
+
+    Parameters
+    ----------
+    fit : MixedModelResults
+    markers : DataFrame, PLINK file or the result of `A_mat`, optional
+        By default those of the term's `Gu`. Every level that has a record needs a row.
+    term : str or int, optional
+        The random term whose levels are the genotyped individuals. By default the only one with a `Gu`.
+    coordinate : label or list of labels, optional
+        For a term over traits or environments, those in which the marker has its one effect.
+    min_MAF : float
+        Markers are tested if their minor allele frequency exceeds this.
+    n_PC : int
+        How many leading eigenvectors of the term's `Gu` to add to the fixed effects. Variances are estimated again.
+    P3D : bool
+        False estimates the variances again with each marker.
+    n_jobs : int, optional
+        The number of processes for that, as in joblib.
+
+    Returns
+    -------
+    Association
+        It has `table`, `inflation`, `manhattan()` and `qq()`.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> G, trial = sp.A_mat(sp.datasets.load("simulated_markers")), sp.datasets.load("simulated_met")
+    >>> fit = sp.mmes("yield ~ env", random="~ vsm(ism(id), Gu=G)", data=trial, context={"G": G})
+    >>> sp.gwas(fit).table.columns.tolist()
+    ['frequency', 'effect', 'std_error', 'F', 'p', 'score']
+    """
+    require_fit(fit, "gwas", gaussian=True)
+    if not 0 <= min_MAF < 0.5:
+        raise ValueError(f"gwas: min_MAF must be at least 0 and below 0.5, not {min_MAF!r}.")
+    position, genomic = genomic_term(fit, markers, term, "gwas")
+    chosen, frequency = fit.estimate.problem.random[position], genomic.frequencies.to_numpy()
+    common = np.minimum(frequency, 1 - frequency) > min_MAF + 1e-12
+    require_solves(fit, common.sum(), "gwas")
+    by_level = along(chosen, _direction(chosen, coordinate))
+    null = fit.estimate if n_PC == 0 else _with_components(fit.estimate, chosen, by_level, n_PC)
+    if (df := len(null.problem.y) - len(null.beta) - 1) < 1:
+        raise ValueError("gwas: the fixed effects leave no degree of freedom for a test. Use fewer.")
+
+    design = _by_individual(chosen, by_level, genomic)
+    tests = np.full((len(common), 2), np.nan)
+    with threads(fit):
+        for at, M in marker_panels(genomic, design.shape[0]):
+            tests[at[common[at]]] = _tests(null, design @ M.compress(common[at], axis=1), df)
+    if np.isnan(tests).all():
+        raise ValueError(f"gwas: no marker is more frequent than {min_MAF:g} and varies within the fixed effects.")
+    if not P3D:
+        tests = _refitted_tests(null, design, genomic, ~np.isnan(tests[:, 0]), n_jobs)
+    return Association(_table(genomic, tests, df), df)
+
+
+def _direction(term: Term, coordinate: Any) -> Array:
+    coordinates = term.structure.coordinates()
+    if coordinate is None and len(coordinates) > 1:
+        raise ValueError(
+            f"gwas: {term.label} has {len(coordinates)} coordinates ({few(coordinates)}). Name one in coordinate=, or "
+            "list those that share the marker's effect."
+        )
+    wanted = coordinates if coordinate is None else [coordinate] if np.ndim(coordinate) == 0 else list(coordinate)
+    at = require_levels(wanted, coordinates, "gwas", f"the coordinates of {term.label}")
+    return np.isin(np.arange(len(coordinates)), at).astype(float)
+
+
+def _by_individual(term: Term, by_level: Sparse, genomic: Genomic) -> Sparse:
+    """The design over the rows of the marker table, which need not hold the levels that have no record."""
+    recorded, columns = np.unique(by_level.indices, return_inverse=True)
+    rows = require_levels(term.relationship.labels[recorded], genomic, term.label, "the marker table")
+    return sparse.csr_array((by_level.data, rows[columns], by_level.indptr), (by_level.shape[0], genomic.size))
+
+
+def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) -> Estimate:
+    A = term.relationship
+    if isinstance(A, Independent):
+        raise ValueError(f"gwas: n_PC takes the eigenvectors of a Gu, and {term.label} has none.")
+    operator = LinearOperator((A.size, A.size), lambda v: A.multiply(v.reshape(-1, 1)), dtype=float)
+    start = np.random.default_rng(0).standard_normal(A.size)
+    vectors = eigsh(operator, whole_number(n_PC, "n_PC", 0, A.size - 2), which="LA", v0=start)[1]
+    X = sparse.hstack([null.problem.X, sparse.csr_array(by_level @ vectors)], format="csr")
+    problem = replace(null.problem, X=X[:, find_aliasing(X).kept].sorted_indices())
+    adjusted = (estimate if null.dimension else evaluate)(problem, null.reml, null.control, null.theta)
+    if not adjusted.converged:
+        warnings.warn("gwas: the model with the principal components did not converge.", ConvergenceWarning, 3)
+    return adjusted
+
+
+def _tests(null: Estimate, columns: Array, df: int) -> Array:
+    """b and se for each column, or NaN for one that the fixed effects span."""
+    point, y = null.point, null.point.likelihood.y
+    xPx = point.evaluation.quadratic_forms(columns)
+    # A spanned column leaves x'Px as rounding error. Only columns with a small one are worth a regression.
+    lengths = np.einsum("ij,ij->j", columns, columns)
+    doubtful = np.flatnonzero(xPx * y.var() <= 1e-4 * lengths)
+    if len(doubtful):
+        left = np.square(null.problem.least_squares.residuals(columns[:, doubtful])).sum(axis=0)
+        xPx[doubtful[left <= 1e-10 * lengths[doubtful]]] = np.nan
+    b = point.r @ columns / xPx
+    return np.column_stack([b, np.sqrt(np.maximum(point.r @ y - b**2 * xPx, 0.0) / df / xPx)])
+
+
+def _refitted_tests(null: Estimate, design: Sparse, genomic: Genomic, tested: Array, n_jobs: int | None) -> Array:
+    if not null.dimension:
+        raise ValueError("gwas: P3D=False estimates the variances again, but those of this fit were given.")
+    tests = np.full((len(tested), 2), np.nan)
+    for slab, M in genomic.centred_slabs():
+        at = np.flatnonzero(tested[slab])
+        tasks = [(null.problem, null.reml, null.control, null.theta, design, M[:, j]) for j in at]
+        for j, outcome in zip(slab.start + at, run_all(_refitted_test, tasks, n_jobs, " markers")):
+            tests[j] = np.nan if isinstance(outcome, Failure) else outcome
+    if len(lost := genomic.marker_names[tested & np.isnan(tests[:, 0])]):
+        message = f"gwas: the fits with {len(lost):,} markers failed or did not converge, so they are NaN: {few(lost)}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return tests
+
+
+def _refitted_test(
+    problem: Problem, reml: bool, control: Control, theta: Array, design: Sparse, marker: Array
+) -> tuple[float, float]:
+    X = sparse.hstack([problem.X, sparse.csr_array(design @ marker[:, None])], format="csr")
+    outcome = estimate(replace(problem, X=X), reml, control, theta)
+    variance = outcome.point.evaluation.fixed_covariance(np.eye(X.shape[1], 1, 1 - X.shape[1]))[-1, 0]
+    return (outcome.beta[-1], np.sqrt(variance)) if outcome.converged else (np.nan, np.nan)
+
+
+def _table(genomic: Genomic, tests: Array, df: int) -> pd.DataFrame:
+    table = by_marker(genomic, np.column_stack([genomic.frequencies, tests]), ["frequency", "effect", "std_error"])
+    table["F"] = F = (table["effect"] / table["std_error"]) ** 2
+    table["p"] = p = special.fdtrc(1, df, F)
+    # Where p underflows, its logarithm comes from the leading term of the incomplete beta function I_z(ν/2, ½).
+    z, half = df / (df + F[p < 1e-300]), df / 2
+    tail = half * np.log(z) - np.log1p(-z) / 2 - np.log(half) - special.betaln(half, 0.5)
+    table["score"] = -np.log10(p.mask(p < 1e-300)).fillna(tail / np.log(10))
+    return table

@@ -1,0 +1,176 @@
+"""Marker effects from a genomic term. If its relationship is A = s MM' + dI, with M the centred markers, then
+
+    â = s (Σ ⊗ M') Z'Py,        Var(â) = s² (Σ ⊗ M') Z'PZ (Σ ⊗ M),
+
+and Mâ is the BLUP, less the share of d. A is never inverted, so it may be singular.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from sommerpy.arrays import Array
+from sommerpy.breeding.common import along, choose_term, has_relationship, require_fit, require_solves, threads
+from sommerpy.design.problem import Term
+from sommerpy.engines.base import panels
+from sommerpy.inference.terms import TermKey
+from sommerpy.relationship.labels import require_levels
+from sommerpy.relationship.markers import A_mat, Genomic
+from sommerpy.results import MixedModelResults
+
+MISMATCH = 1e-4  # of A v, which allows for a matrix that was stored in single precision or to six decimals
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MarkerEffects:
+    """The result of `marker_effects`. Its frames have a row for each marker, and a column for each coordinate.
+
+    Markers that were empty, constant or too rare come last, and are NaN.
+    """
+
+    fit: MixedModelResults
+    position: int
+    genomic: Genomic
+    rows: Array  # of the term's levels among the genotyped
+    scale: float  # s
+    values: Array
+
+    def __repr__(self) -> str:
+        return f"<effects of {len(self.values):,} markers in {self._term.label}>"
+
+    @property
+    def _term(self) -> Term:
+        return self.fit.estimate.problem.random[self.position]
+
+    def _by_marker(self, values: Array) -> pd.DataFrame:
+        return by_marker(self.genomic, values, self._term.structure.coordinates())
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """The predicted effect of one copy of the counted allele."""
+        return self._by_marker(self.values)
+
+    @cached_property
+    def _deviations(self) -> Array:
+        require_solves(self.fit, self.values.size, "The errors of the marker effects")
+        point, variances = self.fit.estimate.point, np.empty_like(self.values)
+        designs = [along(self._term, column) for column in point.covariances[self.position].matrix()]
+        with threads(self.fit):
+            for at, M in marker_panels(self.genomic, len(point.r)):
+                for coordinate, design in enumerate(designs):
+                    variances[at, coordinate] = point.evaluation.quadratic_forms(design @ M[self.rows])
+        return self.scale * np.sqrt(np.maximum(variances, 0.0))
+
+    @property
+    def bse(self) -> pd.DataFrame:
+        """The standard deviations of `effects` over repeated samples. They are not errors of prediction."""
+        return self._by_marker(self._deviations)
+
+    @property
+    def tvalues(self) -> pd.DataFrame:
+        """`effects` over `bse`: for a term of one coordinate, the single-marker statistic x'Py / √(x'Px)."""
+        return self.effects / self.bse.where(self.bse > 1e-6 * self.bse.max())
+
+    @property
+    def pvalues(self) -> pd.DataFrame:
+        """Two-sided, from the normal distribution."""
+        return 2 * special.ndtr(-self.tvalues.abs())
+
+    def score(self, markers: Any, coding: str | None = None) -> pd.DataFrame:
+        """The genomic values of any individuals, on the scale of the fit's `blups`.
+
+        Parameters
+        ----------
+        markers, coding
+            As in `A_mat`. Markers are matched by name and centred by the training frequencies. An absent marker is an
+            error, and so is one that evidently counts the other allele.
+        """
+        centred = self.genomic.centre(markers, coding)
+        return pd.DataFrame(centred.to_numpy() @ self.values, centred.index, self._term.structure.coordinates())
+
+
+def marker_effects(fit: MixedModelResults, markers: Any = None, term: TermKey | None = None) -> MarkerEffects:
+    """Back-solve a genomic term for the effects of its markers.
+
+    Parameters
+    ----------
+    fit : MixedModelResults
+    markers : DataFrame, PLINK file or the result of `A_mat`, optional
+        Needed unless the term's `Gu` came from `A_mat`. The `Gu` must be a multiple of their additive relationship,
+        plus any multiple of the identity. Both multiples are found, and checked.
+    term : str or int, optional
+        By default the only term with a `Gu`.
+
+    Returns
+    -------
+    MarkerEffects
+        It has `effects`, `bse`, `tvalues`, `pvalues`, and `score(new_markers)`.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> markers, trial = sp.datasets.load("simulated_markers"), sp.datasets.load("simulated_met")
+    >>> G = sp.A_mat(markers[:130])
+    >>> fit = sp.mmes("yield ~ env", random="~ vsm(ism(id), Gu=G)", data=trial, context={"G": G})
+    >>> sp.marker_effects(fit).score(markers[130:]).shape
+    (20, 1)
+    """
+    require_fit(fit, "marker_effects")
+    position, genomic = genomic_term(fit, markers, term, "marker_effects")
+    chosen, point = fit.estimate.problem.random[position], fit.estimate.point
+    rows = require_levels(chosen.relationship.labels, genomic, chosen.label, "the marker table")
+    scale = 1 / genomic.scale if genomic is chosen.relationship else _marker_scale(chosen, genomic, rows)
+    duals = point.covariances[position].apply((chosen.Z.T @ point.r).reshape(chosen.shape)).T
+    values = scale * np.vstack([M[rows].T @ duals for _, M in genomic.centred_slabs()])
+    return MarkerEffects(fit, position, genomic, rows, scale, values)
+
+
+def genomic_term(fit: MixedModelResults, markers: Any, key: TermKey | None, who: str) -> tuple[int, Genomic]:
+    """The position of the term, and the markers: those given, or else those of its `Gu`."""
+    if markers is not None:
+        position = choose_term(fit, key, has_relationship, who)
+        return position, markers if isinstance(markers, Genomic) else A_mat(markers)
+    position = choose_term(fit, key, lambda term: isinstance(term.relationship, Genomic), who)
+    term = fit.estimate.problem.random[position]
+    if not isinstance(term.relationship, Genomic):
+        raise ValueError(f"{who}: {term.label} has no Gu from A_mat, so it holds no markers. Give them in markers=.")
+    return position, term.relationship
+
+
+def marker_panels(genomic: Genomic, records: int) -> Iterator[tuple[Array, Array]]:
+    """Positions of markers and their centred columns, few enough at a time to be spread over the records."""
+    for slab, M in genomic.centred_slabs():
+        for part in panels(M.shape[1], records):
+            yield slab.start + part, M[:, part[0] : part[-1] + 1]
+
+
+def by_marker(genomic: Genomic, values: Array, columns: Any) -> pd.DataFrame:
+    """A row for each marker in use, and then an empty one for each that was dropped."""
+    table = pd.DataFrame(values, genomic.marker_names, columns, copy=True)
+    return table.reindex(genomic.marker_names.append(genomic.dropped)).rename_axis("marker")
+
+
+def _marker_scale(term: Term, genomic: Genomic, rows: Array) -> float:
+    """s in A = s MM' + dI, from products with a few random vectors, which also show whether A has that form."""
+    probes = np.random.default_rng(0).standard_normal((len(rows), 3))
+    products = term.relationship.multiply(probes).ravel()
+    gram = sum((M[rows] @ (M[rows].T @ probes) for _, M in genomic.centred_slabs()), np.zeros(probes.shape))
+    basis = np.column_stack([gram.ravel() / genomic.scale, probes.ravel()])
+    shares, size = np.linalg.lstsq(basis, products)[0], np.linalg.norm(products)
+    if (
+        np.linalg.norm(products - basis @ shares) > MISMATCH * size
+        or shares[0] * np.linalg.norm(basis[:, 0]) < MISMATCH * size
+    ):
+        raise ValueError(
+            f"marker_effects: the Gu of {term.label} is not the additive relationship of these markers, even if scaled "
+            "and blended with the identity. Give the individuals and markers that it was made from, as "
+            "A_mat(markers, min_MAF=...) if they were filtered."
+        )
+    return float(shares[0]) / genomic.scale

@@ -1,0 +1,59 @@
+"""Running independent fits through joblib, on this machine or on whatever backend is active."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from sommerpy.engines.iterative import QUIET_SECONDS
+from sommerpy.linalg.threads import allowed_threads
+from sommerpy.messages import ModelWarning
+
+
+class Failure(NamedTuple):
+    """Why a task's model could not be fitted."""
+
+    reason: str
+
+
+def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's value, or a `Failure`. Its warnings are for the caller to give, from the fit, with a name."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ModelWarning)
+        try:
+            return function(*arguments)
+        except (ValueError, ArithmeticError) as error:  # LinAlgError is a ValueError
+            return Failure(str(error))
+
+
+def run_all(function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], n_jobs: int | None, unit: str) -> list[Any]:
+    """`attempt` for each tuple of arguments, in order. A long run shows its progress in a terminal or a notebook."""
+    from joblib import Parallel, cpu_count, delayed, effective_n_jobs
+    from tqdm import tqdm
+
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise ValueError(f"n_jobs must be a number of processes, or -1 for one on each core, not {n_jobs!r}.")
+    share = max(cpu_count() // max(effective_n_jobs(n_jobs), 1), 1)
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    # Workers may be threads, and limits and filters belong to the process: only these outer ones restore them safely.
+    with _threads_at_most(share), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ModelWarning)
+        # Memory-mapped inputs would be read-only, and would tie the results to temporary files.
+        pool = Parallel(n_jobs, return_as="generator", max_nbytes=None)
+        outcomes = pool(delayed(_limited)(share, function, task) for task in tasks)
+        return list(tqdm(outcomes, total=len(tasks), unit=unit, delay=QUIET_SECONDS, leave=False, disable=not watched))
+
+
+def _limited(share: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    with _threads_at_most(share):
+        return attempt(function, *arguments)
+
+
+def _threads_at_most(count: int) -> AbstractContextManager[object]:
+    return threadpool_limits(count, "blas") if allowed_threads() > count else nullcontext()

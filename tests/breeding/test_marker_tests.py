@@ -1,0 +1,180 @@
+"""Marker effects and association tests against ridge regression and generalised least squares."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import textbook
+import trials
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import sommerpy as sp
+
+ENGINES = ["direct", "henderson"]
+
+
+def population(lines=40, count=60, plots=2, seed=3):
+    rng = np.random.default_rng(seed)
+    ids, names = [f"g{i:03d}" for i in range(lines)], [f"m{j}" for j in range(count)]
+    markers = pd.DataFrame(rng.binomial(2, rng.uniform(0.15, 0.85, count), (lines, count)), ids, names)
+    values = (markers - markers.mean()) @ rng.normal(0, np.sqrt(2 / count), count)
+    data = pd.DataFrame({"id": ids * plots, "w": rng.uniform(0.5, 2, lines * plots)})
+    data["env"] = data["id"].map(dict(zip(ids, rng.choice(["a", "b"], lines))))
+    return markers, data.assign(y=5 + values[data["id"]].to_numpy() + rng.normal(size=len(data)))
+
+
+def gblup(G, data, fixed="y ~ env", **options):
+    return sp.mmes(fixed, "~ vsm(ism(id), Gu=G)", data=data, context={"G": G}, **options)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_effects_are_those_of_ridge_regression(engine):
+    markers, data = population()
+    G = sp.A_mat(markers)
+    fit = gblup(G, data, weights="w", covPar=[1.5, 0.8], control={"formulation": engine})
+    M, variance = (markers - markers.mean()).loc[data["id"]].to_numpy(), 1.5 / G.scale
+    P = textbook.projection(variance * M @ M.T + np.diag(0.8 / data["w"]), textbook.indicators(data["env"]))
+
+    found = sp.marker_effects(fit)
+    assert_allclose(found.effects["effect"], variance * M.T @ P @ data["y"], atol=1e-10)
+    assert_allclose(found.bse["effect"], variance * np.sqrt(np.diag(M.T @ P @ M)), atol=1e-10)
+    z = M.T @ P @ data["y"] / np.sqrt(np.diag(M.T @ P @ M))
+    assert_allclose(found.pvalues["effect"], 2 * stats.norm.sf(abs(z)), atol=1e-9)
+    pd.testing.assert_frame_equal(found.score(markers), fit.blups[0], atol=1e-10, check_names=False)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(found)).effects, found.effects)
+
+
+def test_effects_in_several_environments_reproduce_the_blups():
+    fit = trials.model("vsm(usm(env), ism(id), Gu=G) + col").fit(covPar=[np.eye(5) + 0.5, 0.3, 1.0])
+    G, problem = trials.context()["G"], fit.estimate.problem
+    M = np.hstack([part for _, part in G.centred_slabs()])
+    found = sp.marker_effects(fit)
+    assert_allclose(M @ found.effects.dropna(), fit.blups[0], atol=1e-10)
+
+    P = textbook.projection(textbook.marginal_covariance(problem, fit.estimate.theta), problem.X.toarray())
+    x = problem.random[0].Z @ np.kron(np.eye(5) + 0.5, M) / G.scale
+    assert_allclose(found.bse.dropna().T.to_numpy().ravel(), np.sqrt(np.diag(x.T @ P @ x)), atol=1e-10)
+
+
+def test_candidates_score_as_unrecorded_members_of_the_relationship():
+    markers, data = population()
+    training, records = sp.A_mat(markers[:30]), data[data["id"].isin(markers.index[:30])]
+    M = training.centre(markers)
+    joint = gblup(sp.covariance(M @ M.T / training.scale), records, covPar=[1.5, 0.8])
+    found = sp.marker_effects(gblup(training, records, covPar=[1.5, 0.8]))
+    assert_allclose(found.score(markers[30:].iloc[:, ::-1]), joint.blups[0].loc[markers.index[30:]], atol=1e-9)
+    with pytest.raises(ValueError, match="training markers are missing.*'m7'"):
+        found.score(markers[30:].drop(columns="m7"))
+
+
+def test_a_scaled_and_blended_matrix_is_recognised_and_another_is_refused():
+    markers, data = population()
+    markers["flat"] = 2
+    G = sp.A_mat(markers)
+    fit = gblup(sp.covariance(3 * G.to_frame().iloc[::-1, ::-1] + 0.1 * np.eye(40)), data, covPar=[0.5, 0.8])
+    same = sp.mmes("y ~ env", "~ vsm(ism(id), Gu=G) + id", data=data, covPar=[1.5, 0.05, 0.8])
+    found = sp.marker_effects(fit, markers).effects
+    assert_allclose(found, sp.marker_effects(same).effects, atol=1e-10)
+    assert found.loc["flat"].isna().all()
+    with pytest.raises(ValueError, match="markers="):
+        sp.marker_effects(fit)
+    with pytest.raises(ValueError, match="not the additive relationship"):
+        sp.marker_effects(fit, markers.iloc[:, 1:])
+    with pytest.raises(ValueError, match="not the additive relationship"):
+        sp.marker_effects(same, markers, term="id")
+
+
+def gls_test(y, X, V, x):
+    root = np.linalg.cholesky(V)
+    W, z = np.linalg.solve(root, np.column_stack([X, x])), np.linalg.solve(root, y)
+    b, (squares,) = np.linalg.lstsq(W, z)[:2]
+    df = len(y) - W.shape[1]
+    se = np.sqrt(squares / df * np.linalg.inv(W.T @ W)[-1, -1])
+    return b[-1], se, 2 * stats.t.sf(abs(b[-1] / se), df)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("components", [0, 2])
+def test_gwas_is_generalised_least_squares(engine, components):
+    markers, data = population()
+    G = sp.A_mat(markers).to_frame()
+    fit = gblup(sp.covariance(G), data, weights="w", covPar=[1.5, 0.8], control={"formulation": engine})
+    Z = textbook.indicators(data["id"])
+    X = np.column_stack([textbook.indicators(data["env"]), Z @ np.linalg.eigh(G)[1][:, 40 - components :]])
+    V = 1.5 * Z @ G.to_numpy() @ Z.T + np.diag(0.8 / data["w"])
+    table = sp.gwas(fit, markers[::-1], min_MAF=0, n_PC=components).table
+    expected = [gls_test(data["y"], X, V, Z @ markers[name]) for name in markers]
+    assert_allclose(table[["effect", "std_error", "p"]], expected, atol=1e-9)
+    assert_allclose(table["score"], -np.log10(table["p"]))
+
+
+def test_gwas_in_chosen_environments():
+    fit = trials.model("vsm(usm(env), ism(id), Gu=G)").fit(covPar=[np.eye(5) + 0.5, 1.0])
+    data, problem, G = trials.trial(), fit.estimate.problem, trials.context()["G"]
+    x = pd.Series(G.dosages.calls[:, 0], G.labels)[data["id"]].to_numpy() * data["env"].isin(["b", "d"])
+    V = textbook.marginal_covariance(problem, fit.estimate.theta)
+    found = sp.gwas(fit, coordinate=["b", "d"]).table.iloc[0]
+    assert_allclose(found[["effect", "std_error", "p"]], gls_test(data["y"], problem.X.toarray(), V, x), atol=1e-9)
+    with pytest.raises(ValueError, match="5 coordinates"):
+        sp.gwas(fit)
+
+
+def test_without_p3d_each_marker_is_fitted():
+    markers, data = population()
+    G = sp.A_mat(markers)
+    table = sp.gwas(gblup(G, data), markers.iloc[:, :3], P3D=False).table
+    for name in table.index:
+        refit = gblup(G, data.assign(x=markers.loc[data["id"], name].to_numpy()), "y ~ env + x")
+        # Two runs of the optimizer, from different starts.
+        assert_allclose(table.loc[name, ["effect", "std_error"]], [refit.params["x"], refit.bse["x"]], atol=1e-3)
+
+
+def test_rare_and_confounded_markers_are_not_tested():
+    markers, data = population()
+    fit = gblup(sp.A_mat(markers), data)
+    extra = markers.assign(rare=[1] * 4 + [0] * 36, flat=1, env=2 * (data["env"][:40] == "a").to_numpy())
+    table = sp.gwas(fit, extra).table
+    assert set(table.index[table["p"].isna()]) == {"rare", "flat", "env"}
+    with pytest.raises(ValueError, match="not in the marker table.*'g000'"):
+        sp.gwas(fit, markers[1:])
+
+
+def test_an_overwhelming_marker_keeps_a_finite_score():
+    markers, data = population(plots=10)
+    data["y"] += 40 * markers.loc[data["id"], "m5"].to_numpy()
+    found = sp.gwas(gblup(sp.A_mat(markers), data, covPar=[1e-6, 1.0]))
+    F, df = found.table.loc["m5", "F"], found.df
+    t = np.sqrt(F) * np.linspace(1, 1.1, 200_001)
+    peak = stats.t.logpdf(t[0], df)
+    log_p = peak + np.log(2 * np.trapezoid(np.exp(stats.t.logpdf(t, df) - peak), t))
+    assert found.table.loc["m5", "p"] < 1e-300
+    assert found.table.loc["m5", "score"] == pytest.approx(-log_p / np.log(10), abs=1e-3)
+
+
+def test_null_p_values_are_uniform_in_a_structured_population():
+    rng = np.random.default_rng(11)
+    family, ids = np.arange(300) % 10, [f"g{i:03d}" for i in range(300)]
+    markers = pd.DataFrame(rng.binomial(2, rng.beta(3, 3, (10, 3000))[family]), ids)
+    background, null = markers.iloc[:, :1000], markers.iloc[:, 1000:]
+    data = pd.DataFrame({"id": ids, "y": background.to_numpy() @ rng.normal(0, 0.06, 1000) + rng.normal(size=300)})
+    found = sp.gwas(gblup(sp.A_mat(background), data, "y ~ 1"), null)
+    assert stats.kstest(found.table["p"].dropna(), "uniform").pvalue > 0.05
+    assert found.inflation == pytest.approx(1, abs=0.15)  # three standard errors of a median of 2,000
+    assert sp.gwas(gblup(sp.A_mat(background), data, "y ~ 1", covPar=[1e-9, 1.0]), null).inflation > 1.5
+
+
+def test_plots_show_every_tested_marker():
+    markers, data = population()
+    found = sp.gwas(gblup(sp.A_mat(markers), data))
+    positions = pd.DataFrame({"chromosome": np.repeat(["c10", "c2", "c1"], 20), "position": range(60)}, markers.columns)
+    (axes,) = found.manhattan(positions[::-1]).axes
+    x, score = axes.collections[0].get_offsets().T
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["c1", "c2", "c10"]
+    assert list(np.argsort(x)) == [*range(40, 60), *range(20, 40), *range(20)]
+    assert_allclose(score, found.table["score"])
+    assert_allclose(found.qq().axes[0].collections[1].get_offsets()[::-1, 1], found.table["score"].sort_values())
+    assert len(found.manhattan().axes[0].collections[0].get_offsets()) == 60
+    with pytest.raises(ValueError, match="'m0'"):
+        found.manhattan(positions[1:])
