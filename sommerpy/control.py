@@ -24,7 +24,7 @@ def _choice(default: Any, *others: Any) -> Any:
 
 def _count(default: int, least: int = 1) -> Any:
     wanted = f"a whole number of at least {least}"
-    return _setting(default, wanted, lambda value: isinstance(value, Integral) and value >= least)
+    return _setting(default, wanted, lambda value: isinstance(value, Integral) and int(value) >= least)
 
 
 def _positive(default: float | None, most: float = np.inf) -> Any:
@@ -80,7 +80,7 @@ class Proposal:
 @dataclass(frozen=True)
 class Working:
     maxit: int = _count(20)
-    tol: float = _positive(1e-8)
+    tol: float = _positive(1e-7)
     estimateTheta: bool = _choice(False, True)
 
 

@@ -21,13 +21,18 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
-from sommerpy.engines.latent import LatentTerm, Unknowns
+from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation
+from sommerpy.engines.latent import LatentTerm, Size, Unknowns
 from sommerpy.engines.residual import Grid, Residual
 from sommerpy.engines.storage import DenseStorage, FullCholmodStorage, SparseStorage, System
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
-SPARSE_ENTRY = 3000  # what handling one entry of a sparse matrix costs in an iteration, in flops of a dense product
+# What work outside BLAS costs in one iteration, in flops of a dense product.
+SPARSE_START, SPARSE_ENTRY, DENSE_ENTRY = 1e8, 3000, 300
+
+
+def _suits_dense(size: Size) -> bool:
+    return size.order <= SMALL_ORDER or size.in_C > 0.2 * size.order**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,35 +52,40 @@ class Henderson(Engine):
         terms = [LatentTerm(term, term.template) for term in self.problem.random]
         return Unknowns(self.problem.X.shape[1] + self.residual.holes, terms)
 
-    @cached_property
-    def _expected_size(self) -> tuple[float, float, float]:
-        """The order of C, and roughly its entries and those of W₀."""
+    def _expected_size(self, settled: bool) -> Size:
         n, flat = self.problem.X.shape[0], self.unknowns.flat
-        sizes = [(flat, flat, self.problem.X.nnz), *(term.expected_size() for term in self.unknowns.terms)]
-        order, in_C, in_W = np.sum(sizes, axis=0, dtype=float)
-        in_block = self.residual.entries / (n + self.residual.holes)
-        return order, min(in_C + min(in_block * in_W / n, order) ** 2, order**2), in_W
+        sizes = [Size(flat, flat, self.problem.X.nnz, 0), *(t.expected_size(settled) for t in self.unknowns.terms)]
+        size = Size(*np.sum(sizes, axis=0, dtype=float).tolist())
+        # Records that share a residual block couple all their effects.
+        per_block = self.residual.entries / (n + self.residual.holes) * size.in_design / n
+        return size._replace(in_C=min(size.in_C + min(per_block, size.order) ** 2, size.order**2))
 
     @property
     def _is_dense(self) -> bool:
-        order, in_C, _ = self._expected_size
-        return order <= SMALL_ORDER or in_C > 0.2 * order**2
+        return _suits_dense(self._expected_size(settled=True))
+
+    def _assembly_cost(self, size: Size) -> Cost:
+        """All but a sparse factor, which only the symbolic analysis can tell."""
+        (order, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.residual.entries
+        gram = 2 * in_W**2 / n + in_R * min(in_R / n, order)
+        products = gram / ITERATIONS if self.residual.is_scaled_constant else 3 * gram
+        if _suits_dense(size):
+            flops = 1.5 * order**3 + 1000 * order**2 + products + DENSE_ENTRY * (in_W + 5 * in_R)
+            return Cost(flops, 48 * order**2 + 40 * (in_W + in_R))
+        flops = SPARSE_START + SPARSE_ENTRY * (in_C + in_R) + DENSE_ENTRY * in_W + 100 * products
+        return Cost(flops, 100 * (in_C + in_R) + 40 * in_W)
 
     def least_cost(self) -> Cost:
-        order, in_C, in_W = self._expected_size
-        n, in_R = self.problem.X.shape[0], self.residual.entries
-        products = 0.0 if self.residual.is_scaled_constant else 4 * in_W**2 / n + in_R * min(in_R / n, order)
-        if self._is_dense:
-            flops = 2 * order**3 + 600 * order**2 + products + 300 * (in_W + in_R)
-            return Cost(flops, 48 * order**2 + 40 * (in_W + in_R))
-        return Cost(SPARSE_ENTRY * (in_C + in_W + in_R) + 50 * products, 100 * (in_C + in_R) + 40 * in_W)
+        size = self._expected_size(settled=False)
+        flops, memory = self._assembly_cost(size)
+        return Cost(flops + (not _suits_dense(size)) * size.in_dense_blocks**1.5 / 4, memory)
 
     def cost(self) -> Cost:
-        least = self.least_cost()
-        if isinstance(self.storage, DenseStorage):
-            return least
+        assembly = self._assembly_cost(self._expected_size(settled=True))
+        if assembly.bytes > self.control.execution.memory() or isinstance(self.storage, DenseStorage):
+            return assembly
         analysis, factors = self.storage.analysis(), 1 if self.reml else 2
-        return Cost(least.flops + 4 * analysis.flops, least.bytes + factors * analysis.bytes)
+        return Cost(assembly.flops + 4 * analysis.flops, assembly.bytes + factors * analysis.bytes)
 
     @cached_property
     def _design(self) -> Sparse:

@@ -30,6 +30,13 @@ class Values(NamedTuple):
     log_det: float  # of Q ⊗ Q_A
 
 
+class Size(NamedTuple):
+    order: float
+    in_C: float
+    in_design: float
+    in_dense_blocks: float  # the part of `in_C` that a dense A causes
+
+
 def _roots(covariance: Kronecker) -> list[Entries]:
     return [shape.latent.root for shape in covariance.shapes]
 
@@ -57,13 +64,17 @@ class LatentTerm:
         """The number of latent coordinates: the columns of L."""
         return prod(root.shape[1] for root in _roots(self.template))
 
-    def expected_size(self) -> tuple[int, float, float]:
-        """The term's equations, its entries in C and its entries in the design, without factorising A."""
+    def expected_size(self, settled: bool = False) -> Size:
+        """Roughly what the term adds to the equations. Unless `settled`, A is not factorised to learn its form."""
         order, is_dense = self.term.relationship.latent_size()
-        L, Q = (prod(len(part.values) for part in parts(self.template)) for parts in (_roots, _cores))
-        in_C = Q * float(order) ** 2 * is_dense + max(L, Q) * order
-        in_design = self.term.Z.nnz * (order if is_dense and order < self.term.shape[1] else 1)
-        return self.rank * order, in_C, in_design
+        has_root = is_dense and order < self.term.shape[1]
+        if settled and is_dense:
+            order, has_root = self._known_precision.shape[0], self.known.root is not None
+        roots = [Pattern.kronecker([root]).ones() for root in _roots(self.template)]
+        coupled = prod((L.T @ L).nnz if L.nnz < L.shape[0] * L.shape[1] else L.shape[1] ** 2 for L in roots)
+        blocks = max(coupled, prod(len(core.values) for core in _cores(self.template)))
+        in_C = blocks * float(order) ** (2 if is_dense else 1)
+        return Size(self.rank * order, in_C, self.term.Z.nnz * (order if has_root else 1), in_C * is_dense)
 
     @cached_property
     def known(self) -> Latent:
@@ -151,4 +162,4 @@ class Unknowns:
         """∂(log|C| − log|prior|) by term, from W₀'R⁻¹WC⁻¹ at the `varying` entries and C⁻¹ on the prior's pattern."""
         roots = np.split(at_root, np.cumsum([len(term.root_pattern) for term in self.terms], dtype=int))
         priors = np.split(at_prior, np.cumsum([len(term.prior_pattern) for term in self.terms], dtype=int))
-        return [term.traces(*parts) for term, *parts in zip(self.terms, covariances, roots, priors)]
+        return list(map(LatentTerm.traces, self.terms, covariances, roots, priors))

@@ -69,7 +69,7 @@ class Blocks:
 
     @cached_property
     def _cells(self) -> tuple[Array, Array, Array, list[int]]:
-        """The coordinate pairs of all patterns end to end, which of them each entry of R⁻¹ is, and where batches end."""
+        """The coordinate pairs of all patterns end to end, which each entry of R⁻¹ is, and where batches end."""
         a, b, source, ends = [], [], [], [0]
         for _, coordinates, pattern_of in self._batches:
             rows, columns = np.broadcast_arrays(coordinates[:, :, None], coordinates[:, None])

@@ -22,14 +22,13 @@ from scipy.linalg import blas
 from sommerpy.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
+from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.latent import LatentTerm, Unknowns
 from sommerpy.engines.patterns import count_within, determines, independent_groups, number_rows, single_entries
 from sommerpy.engines.storage import DenseStorage, System
 from sommerpy.linalg.products import gram, product
 from sommerpy.relationship.base import Independent
 
-ITERATIONS = 7  # a typical fit, over which the rotation's cost is spread
 EIGH = 14  # an eigendecomposition takes as long as this many times m³ flops of a product
 
 
@@ -117,7 +116,7 @@ class Spectral(Engine):
     def least_cost(self) -> Cost:
         m, t = float(len(self.layout.levels)), self.layout.t
         w = self.unknowns.flat + float(
-            sum(max(term.expected_size()[0], term.term.Z.shape[1]) for term in self.unknowns.terms)
+            sum(max(term.expected_size().order, term.term.Z.shape[1]) for term in self.unknowns.terms)
         )
         once = EIGH * m**3 + 2 * m**2 * t * (w - self.unknowns.flat + self.problem.X.shape[1])
         solves = len(self.problem.parameters) * (4 * m * t * (m + w))

@@ -50,6 +50,10 @@ def assert_matches_textbook(point, V, derivatives, reml):
     assert_allclose(evaluation.fixed_variances(), phi.diagonal(), atol=1e-9)
     assert_allclose(evaluation.solve(np.zeros_like(X), np.eye(len(phi)))[0], np.linalg.solve(V, X) @ phi, atol=1e-9)
 
+    residual = zip(problem.residual, textbook.priors(problem, point.theta)[len(problem.random) :])
+    R = sum(term.Z @ (term.Z @ G).T for term, G in residual)
+    assert_allclose(evaluation.diagonals(), [np.diag(P), 1 - np.diag(R @ P), np.diag(R @ P @ R)], atol=1e-8)
+
     # The witness differences V, and so does Matérn's derivative in ν.
     assert_allclose(point.score, [(r @ D @ r - np.vdot(weight, D)) / 2 for D in derivatives], rtol=1e-5, atol=1e-5)
     free = [not parameter.fixed for parameter in problem.parameters]
@@ -81,7 +85,6 @@ IN_BLOCKS = [
     ("vsm(fam(env, k=2), ism(id), Gu=G) + env:col + row", "vsm(dsm(env), ism(units))"),
     ("vsm(rrm(env, k=2), ism(id), Gu=ped) + vsm(dsm(env), ism(id), Gu=ped)", None),
     ("vsm(csm(env), ism(id), Gu=thin) + vsm(ar1m(row))", "dsumm(vsm(ar1m(col), ar1m(row)), by=env)"),
-    ("vsm(csm(env, rho=-0.1), ism(id), Gu=K)", None),
     ("vsm(usm(col), fam(env), ism(id), Gu=K) + vsm(fam(env), ism(dam))", "vsm(dsm(env), ar1m(col), ar1m(row))"),
     ("vsm(atm(env, levs=['b', 'd']), ism(id), Gu=K) + vsm(ism(id), Gu=K)", None),
 ]
@@ -98,6 +101,14 @@ def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml):
     problem, theta, V, derivatives = witness(random, rcov, fixed, None)
     engine = plan(problem, reml, sp.mmes_control(**settings)).engine
     assert_matches_textbook(Likelihood(engine).at(theta), V, derivatives, reml)
+
+
+def test_block_schur_follows_a_correlation_below_zero():
+    problem = trials.model("vsm(csm(env), ism(id), Gu=K)").design.problem()
+    theta = np.array([1.2, -0.15, 0.9])
+    point = Likelihood(plan(problem, True, sp.mmes_control(solve={"blockSchur": "force"})).engine).at(theta)
+    V, derivatives = textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
+    assert_matches_textbook(point, V, derivatives, reml=True)
 
 
 @pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
@@ -123,9 +134,9 @@ def test_no_fixed_effects_and_shifted_covariates(control, reml, fixed):
     ids=["zero", "first level zero", "last level zero", "correlation one", "nearly one"],
 )
 def test_the_score_keeps_its_digits_on_the_boundary(control, sigma):
-    problem, _, _, derivatives = witness("vsm(usm(cbind(1, x)), ism(id), Gu=ped)", None)
+    problem, *_ = witness("vsm(usm(cbind(1, x)), ism(id), Gu=ped)", None)
     theta = np.array([1.0, sigma[0, 0], sigma[1, 0], sigma[1, 1], 0.9])
-    V = textbook.marginal_covariance(problem, theta)
+    V, derivatives = textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
     P = textbook.projection(V, problem.X.toarray())
     point = Likelihood(plan(problem, True, control).engine).at(theta)
     assert_allclose(point.traces[1:], [np.vdot(P, D) for D in derivatives[1:]], rtol=1e-6)
