@@ -3,6 +3,7 @@
 from sommerpy import datasets
 from sommerpy.breeding.gwas import gwas
 from sommerpy.breeding.markers import marker_effects
+from sommerpy.breeding.validation import cross_validate
 from sommerpy.control import mmes_control
 from sommerpy.design.stack import stackTraits
 from sommerpy.linalg.conjugate import pcg

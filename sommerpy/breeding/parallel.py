@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -13,13 +13,19 @@ from threadpoolctl import threadpool_limits
 
 from sommerpy.engines.iterative import QUIET_SECONDS
 from sommerpy.linalg.threads import allowed_threads
-from sommerpy.messages import ModelWarning
+from sommerpy.messages import ModelWarning, few
 
 
 class Failure(NamedTuple):
     """Why a task's model could not be fitted."""
 
     reason: str
+
+
+def failure_report(failed: Mapping[Any, str], total: int, what: str) -> str:
+    """The names of what failed, and the first few reasons."""
+    reasons = "".join(f"\n  {few([name])}: {reason}" for name, reason in list(failed.items())[:5])
+    return f"{len(failed):,} of the {total:,} {what} failed ({few(failed, 50)}).{reasons}"
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,0 +1,147 @@
+"""Predicting the records k of a fold from all the others.
+
+Leaving them out is the same as giving each a fixed effect of its own. At the fitted variances those effects are
+
+    e_k = (P_kk)⁻¹ (Py)_k,
+
+and the model without the fold is the whole model fitted to y − e. With independent residuals, Xβ̂ + Zû is then
+y_k − e_k. With correlated ones that would also predict the residual from its neighbours, so the model is solved for e.
+
+If the other records leave Xv = 0 for some v, as when the fold holds a whole fixed level, P_kk is singular along X_k v.
+Only contrasts at right angles to X_k v are predicted, and the rest is taken from the fold's own records.
+
+Here P belongs to the unweighted records. With weights W = U'U it is U'PU of the engine's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.control import Control
+from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.build import Design
+from sommerpy.design.problem import Problem
+from sommerpy.design.table import Table
+from sommerpy.design.weights import weight_root
+from sommerpy.engines.base import panels
+from sommerpy.linalg.least_squares import LeastSquares
+from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.results import MixedModelResults
+
+
+class Shortcut:
+    """The errors y − Xβ̂ − Zû of held-out records, from the factorisation of the whole fit."""
+
+    def __init__(self, fit: MixedModelResults) -> None:
+        self.fit, self.design, self.point = fit, fit.design, fit.estimate.point
+        root = self.design.weight_root
+        self.U = sparse.csc_array(sparse.eye_array(fit.nobs) if root is None else root)
+        self.Py = self.U.T @ self.point.r
+        self.diagonal_weights = self.U.nnz == fit.nobs
+
+    def singly(self, records: Array) -> Array:
+        """e for folds of one record. It is NaN where P_kk is so small that it may be zero."""
+        evaluation, squares = self.point.evaluation, self.U.power(2)
+        if self.diagonal_weights:
+            P = (squares.T @ evaluation.diagonals().P)[records]
+        else:
+            parts = panels(len(records), len(self.Py))
+            P = np.concatenate([evaluation.quadratic_forms(self.U[:, records[part]].toarray()) for part in parts])
+        precision = (squares.T @ (1 / evaluation.residual_variances()))[records]
+        return self.Py[records] / np.where(1e-10 * precision < P, P, np.nan)
+
+    def in_blocks(self, folds: Sequence[Array], unknowns: Sequence[Sparse]) -> list[Array]:
+        """e for each fold, given its `unknown_directions`."""
+        blocks, effects = self.point.evaluation.sandwiches(sparse.csr_array(self.U[:, k]) for k in folds), []
+        for k, P, unknown in zip(folds, blocks, unknowns):
+            if unknown.shape[1]:
+                C = linalg.qr(unknown.toarray())[0][:, unknown.shape[1] :]
+                effects.append(C @ linalg.cho_solve(linalg.cho_factor(C.T @ P @ C), C.T @ self.Py[k]))
+            else:
+                effects.append(linalg.cho_solve(linalg.cho_factor(P), self.Py[k]))
+        return effects
+
+    def errors(self, records: Array, fold: Array, e: Array) -> Array:
+        """From e at these records, whose folds are numbered in `fold`."""
+        evaluation, terms = self.point.evaluation, self.fit.estimate.problem.random
+        if self.diagonal_weights and evaluation.has_independent_residuals:
+            return e
+        column = np.unique(fold, return_inverse=True)[1]
+        moves = self.U @ sparse.csc_array((e, (records, column)), (len(self.Py), column.max() + 1))
+        errors = self.fit.resid.to_numpy()[records]
+        for part in panels(moves.shape[1], max([len(self.Py), *(term.Z.shape[1] for term in terms)])):
+            r, b = evaluation.solve(moves[:, part].toarray())
+            inside = np.flatnonzero((part[0] <= column) & (column <= part[-1]))
+            effects = [term.prior_times(sigma, term.Z.T @ r) for term, sigma in zip(terms, self.point.covariances)]
+            changes = _predictor(self.design, records[inside], b, effects)
+            errors[inside] += changes[np.arange(len(inside)), column[inside] - part[0]]
+        return errors
+
+
+def _predictor(design: Design, records: Array, beta: Array, effects: Sequence[Array]) -> Array:
+    return design.fixed.X[records] @ beta + sum(term.Z[records] @ u for term, u in zip(design.random, effects))
+
+
+def unknown_directions(X: Sparse, fold: Array) -> Sparse:
+    """X_k v, for a basis of the v about which the other records say nothing."""
+    return sparse.csr_array(X[fold] @ find_aliasing(X[_others(X.shape[0], fold)]).null)
+
+
+def contrasts_only(errors: Array, unknown: Sparse) -> tuple[Array, Array]:
+    """The errors at right angles to the unknown directions, NaN where nothing is left, and which records that moves."""
+    probe = np.random.default_rng(0).standard_normal(len(errors))
+    errors, left = LeastSquares(unknown).residuals(np.column_stack([errors, probe])).T
+    return np.where(np.abs(left) > 1e-11, errors, np.nan), np.abs(probe - left) > 1e-11
+
+
+def refitted_errors(
+    design: Design, fold: Array, reml: bool, control: Control, theta: Array, refit: bool
+) -> tuple[Array, bool]:
+    """The errors from a fit of the other records, at θ or starting from it, and whether that converged."""
+    others = _others(len(design.index), fold)
+    kept = find_aliasing(design.fixed.X[others]).kept
+    problem, parameters = _without_empty_sections(_cut(design, others, kept).problem())
+    outcome = (estimate if refit else evaluate)(problem, reml, control, theta[parameters])
+    beta = np.zeros(len(kept))
+    beta[kept] = outcome.beta
+    y = design.response.values[fold] - (0.0 if design.offset is None else design.offset[fold])
+    return y - _predictor(design, fold, beta, outcome.effects), outcome.converged
+
+
+def _others(count: int, fold: Array) -> Array:
+    others = np.ones(count, dtype=bool)
+    others[fold] = False
+    return others
+
+
+def _cut(design: Design, rows: Array, columns: Array) -> Design:
+    """Enough of the design on these rows to give its problem. Unlike `rebuild`, it keeps every level and basis."""
+    root, W = design.weight_root, design.arguments["W"]
+    if root is not None:
+        root = root[rows][:, rows] if W is None else weight_root(W, Table(design.data[design.used][rows]))
+    return replace(
+        design,
+        response=replace(design.response, values=design.response.values[rows]),
+        offset=None if design.offset is None else design.offset[rows],
+        fixed=replace(design.fixed, X=design.fixed.X[rows][:, columns].sorted_indices()),
+        weights=None if design.weights is None else design.weights[rows],
+        weight_root=root,
+        random=tuple(replace(term, Z=term.Z[rows]) for term in design.random),
+        residual=tuple(replace(term, Z=term.Z[rows]) for term in design.residual),
+    )
+
+
+def _without_empty_sections(problem: Problem) -> tuple[Problem, Array]:
+    """The problem without the residual sections that have no record, and a mask of the parameters that remain."""
+    kept = np.ones(len(problem.parameters), dtype=bool)
+    for term, part in zip(problem.residual, problem.slices[len(problem.random) :]):
+        kept[part] = term.Z.nnz > 0
+    place = np.cumsum(kept) - 1
+    ties = (tuple((int(place[i]), scale) for i, scale in group if kept[i]) for group in problem.ties)
+    residual = tuple(term for term in problem.residual if term.Z.nnz)
+    return replace(problem, residual=residual, ties=tuple(group for group in ties if len(group) > 1)), kept
