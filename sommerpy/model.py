@@ -9,13 +9,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from sommerpy.arrays import Array
 from sommerpy.control import Control, as_control
 from sommerpy.design.build import Design, build_design
+from sommerpy.design.problem import Problem
+from sommerpy.generalised import GeneralisedResults
+from sommerpy.inference.inverse import require_inverse
 from sommerpy.messages import ConvergenceWarning, ModelWarning
-from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.estimate import Estimate, estimate, evaluate
+from sommerpy.optimize.family import check_response, held_dispersion, read_family
 from sommerpy.optimize.known import carried_theta, known_theta
+from sommerpy.optimize.pql import check_working, pql, unsettled_warning
 from sommerpy.report.describe import convergence_warning
 from sommerpy.results import MixedModelResults
 
@@ -25,6 +32,10 @@ class MixedModel:
     """y = Xβ + Σ Zu + e, with Var(u) = σ² (K₁ ⊗ … ⊗ K_s) ⊗ A for each random term. Make one with `from_formula`."""
 
     design: Design
+    family: Any = None
+
+    def __post_init__(self) -> None:
+        check_response(self.design, self.family)
 
     @classmethod
     def from_formula(
@@ -37,6 +48,8 @@ class MixedModel:
         weights: Any = None,
         W: Any = None,
         vcc: Any = None,
+        family: Any = None,
+        dispersion: float | str | None = None,
         offset: Any = None,
         naMethodY: str = "exclude",
         naMethodX: str = "exclude",
@@ -61,6 +74,10 @@ class MixedModel:
             Precision weights as a matrix.
         vcc : DataFrame, optional
             Ties between parameters, in columns `parameter`, `group` and optionally `scale`.
+        family : statsmodels family, optional
+            Any but the Gaussian with its identity link is fitted by penalised quasi-likelihood.
+        dispersion : float or "estimated", optional
+            The residual's σ². The default is 1 for binomial, Poisson and negative binomial data, and else estimated.
         offset : str or array, optional
             A known part of the linear predictor.
         naMethodY, naMethodX, naMethodRandom, naMethodR : {"exclude", "fail", "include"}
@@ -75,6 +92,7 @@ class MixedModel:
             "naMethodR": naMethodR,
         }
         names = ChainMap(dict(context or {}), *_callers_variables())
+        family = read_family(family)
         return cls(
             build_design(
                 formula,
@@ -85,9 +103,11 @@ class MixedModel:
                 W=W,
                 vcc=vcc,
                 offset=offset,
+                dispersion=held_dispersion(family, dispersion),
                 context=names,
                 **missing,
-            )
+            ),
+            family,
         )
 
     @property
@@ -118,26 +138,44 @@ class MixedModel:
         reml = _objective(reml, control)
         if self.design.rotation:
             control = replace(control, formulation="spectral")
-        problem = self.design.problem()
-        if covPar is None:
-            theta = None if start is None else carried_theta(problem, start.estimate.problem, start.estimate.theta)
-            outcome = estimate(problem, reml, control, theta)
-        elif isinstance(covPar, MixedModelResults):
-            outcome = evaluate(
-                problem, reml, control, carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
-            )
+        check_working(control, self.family)
+        if control.output.inverse == 2:
+            require_inverse(self.design, control)
+
+        def solve(problem: Problem, control: Control) -> Estimate:
+            if covPar is None:
+                theta = None if start is None else carried_theta(problem, start.estimate.problem, start.estimate.theta)
+                return estimate(problem, reml, control, theta)
+            if isinstance(covPar, MixedModelResults):
+                theta = carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
+                return evaluate(problem, reml, control, theta)
+            return evaluate(problem, reml, control, known_theta(self.design, covPar))
+
+        if self.family is None:
+            outcome, passes = solve(self.design.problem(), control), None
         else:
-            outcome = evaluate(problem, reml, control, known_theta(self.design, covPar))
+            outcome, passes = pql(self.design, self.family, control, solve, self._linear_predictor(start))
 
         notes = dict.fromkeys(outcome.notes, ModelWarning)
         if not outcome.converged:
-            notes[convergence_warning(outcome)] = ConvergenceWarning
+            cause = unsettled_warning(passes) if passes and not passes.settled else convergence_warning(outcome)
+            notes[cause] = ConvergenceWarning
         for message, category in notes.items():
             warnings.warn(message, category, stacklevel=2)
-        results = MixedModelResults(self, outcome, tuple(notes))
-        if control.output.inverse:
-            list(results.pev.values())
+        parts = self, outcome, tuple(notes)
+        results = MixedModelResults(*parts) if passes is None else GeneralisedResults(*parts, passes)
+        if control.output.inverse and not control.stochastic:
+            _ = results.bse, list(results.pev.values())
+        if control.output.inverse == 2:
+            _ = results.Ci
         return results
+
+    def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
+        """Where PQL resumes, if `start` has the same response and link."""
+        if not isinstance(start, GeneralisedResults) or type(start.family.link) is not type(self.family.link):
+            return None
+        same = np.array_equal(start.design.response.values, self.design.response.values)
+        return start.predict(which="linear").to_numpy() if same else None
 
 
 def mmes(

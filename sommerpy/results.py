@@ -10,11 +10,14 @@ import pandas as pd
 from scipy import special
 
 from sommerpy.arrays import Array
-from sommerpy.inference import components, predict
+from sommerpy.inference import components, inverse, predict
+from sommerpy.inference.combination import total_effects, total_pev
 from sommerpy.inference.terms import TermKey, TermTables, find_term
 from sommerpy.memory import require_memory
 from sommerpy.optimize.estimate import Estimate
 from sommerpy.report import describe
+from sommerpy.results_checks import CheckingMethods
+from sommerpy.results_inference import InferenceMethods
 
 if TYPE_CHECKING:
     from sommerpy.model import MixedModel
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 SUMMARY_SOLVES = 10**6  # fixed effects × records
 
 
-class MixedModelResults:
+class MixedModelResults(InferenceMethods, CheckingMethods):
     """A fitted mixed model, as `mmes` and `MixedModel.fit` return it.
 
     A term is named by its text in the formula or by its position. The residual is ``-1``.
@@ -31,6 +34,8 @@ class MixedModelResults:
     Attributes
     ----------
     model : MixedModel
+    family : None
+        A generalised model has its statsmodels family here.
     llf : float
         The log-likelihood, restricted under REML, with all its constants. ``engineDiagnostics["determinant"]`` says
         whether it is "exact", "approximate" (pcg and sketch) or "absent" (pcg with `covPar`), when it is NaN.
@@ -42,6 +47,8 @@ class MixedModelResults:
     warnings : tuple of str
         Every warning that building and fitting the model gave.
     """
+
+    family: Any = None
 
     def __init__(self, model: MixedModel, estimate: Estimate, warnings: tuple[str, ...] = ()) -> None:
         self.model, self.estimate, self.design = model, estimate, model.design
@@ -143,12 +150,15 @@ class MixedModelResults:
 
     @property
     def blups(self) -> TermTables:
-        """For each random term, its predicted effects: main levels in rows, coordinates in columns."""
-        return TermTables(self.estimate.problem, self.estimate.effects.__getitem__)
+        """For each random term, its predicted effects: main levels in rows, coordinates in columns.
+
+        With unknown-parent groups they are û + Qĝ, and `pev` and `reliability` are those of that sum.
+        """
+        return TermTables(self.estimate.problem, lambda i: total_effects(self.estimate, i, self.design.groups))
 
     def _error_variances(self, position: int) -> Array:
         if position not in self._pev:
-            self._pev[position] = self.estimate.point.evaluation.pev(position)
+            self._pev[position] = total_pev(self.estimate, position, self.design.groups)
         return self._pev[position]
 
     @property
@@ -164,6 +174,11 @@ class MixedModelResults:
     def reliability(self) -> TermTables:
         """One less `pev` over the prior variance, inbreeding included, shaped like `blups`."""
         return TermTables(self.estimate.problem, self._reliabilities)
+
+    @cached_property
+    def Ci(self) -> pd.DataFrame:
+        """All of C⁻¹, the covariance of (β̂ − β, û − u), by term, coordinate and level. The first term is "fixed"."""
+        return inverse.full_inverse(self.design, self.estimate)
 
     # Records
 
@@ -193,18 +208,22 @@ class MixedModelResults:
 
     # Reports
 
+    def _headline(self) -> tuple[str, dict[str, object], list[str]]:
+        """The summary's title, and the facts and notes that depend on the kind of model."""
+        title = f"Linear mixed model, by {'REML' if self.reml else 'ML'}"
+        return title, describe.likelihood_facts(self.estimate, self.aic, self.bic), []
+
     def summary(self) -> Summary:
         """The fit on one page, as text or, in a notebook, as HTML."""
         from sommerpy.report.summary import Summary
 
-        facts = describe.fit_facts(self.design, self.estimate)
-        facts |= describe.likelihood_facts(self.estimate, self.aic, self.bic)
+        title, facts, notes = self._headline()
+        facts = describe.fit_facts(self.design, self.estimate) | facts
         varcomp = self.varcomp
         varcomp.insert(varcomp.shape[1] - 1, "z", varcomp["estimate"] / varcomp["std_error"].replace(0.0, np.nan))
         fixed = pd.DataFrame({"estimate": self.params})
         # On an iterative route each error costs a solve, so beyond a few they wait for a call of `bse`.
         if not self.estimate.control.stochastic or len(fixed) * self.nobs <= SUMMARY_SOLVES:
             fixed = fixed.assign(std_error=self.bse, z=self.tvalues, p=self.pvalues)
-        notes = describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
-        title = f"Linear mixed model, by {'REML' if self.reml else 'ML'}"
+        notes += describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
         return Summary(title, facts, {"Covariance parameters": varcomp, "Fixed effects": fixed}, notes)

@@ -6,21 +6,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
-from sommerpy.covariance.structure import Structure
+from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.encoder import Encoder, variables_of
 from sommerpy.design.fixed import FixedDesign, Response, parse_fixed
 from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Term
 from sommerpy.design.random import RandomTerm, random_terms
-from sommerpy.design.recipes import Joint, Product, RandomRecipe, Recipe, read_random, read_residual
+from sommerpy.design.recipes import Joint, Product, RandomRecipe, Recipe, Sections, read_random, read_residual
 from sommerpy.design.records import Records, Rule, select_records
 from sommerpy.design.residual import residual_terms
 from sommerpy.design.scope import Scope, naming
@@ -113,6 +113,14 @@ class Design:
         X, root = (U @ self.fixed.X).sorted_indices(), U.diagonal()
         return Problem(U @ y, X, random, self.residual, ties, 2 * np.log(root).sum(), root if is_diagonal else None)
 
+    def offset_of(self, newdata: pd.DataFrame) -> Array | float:
+        """The offset of new records, which is NaN where they lack it."""
+        if (name := self.arguments["offset"]) is None:
+            return 0.0
+        if name not in newdata.columns:
+            raise ValueError(f"The model has an offset, so the new data need the column {name!r}. It may be zero.")
+        return Table(newdata).numbers(name)
+
     def rebuild(self, data: pd.DataFrame, **changes: Any) -> Design:
         """The same model on `data`, which is `self.data` with rows left out or values changed."""
         return build_design(data=data, **{"context": self.context, **self.arguments, **changes})
@@ -128,6 +136,7 @@ def build_design(
     W: Any = None,
     vcc: Any = None,
     offset: Any = None,
+    dispersion: float | None = None,
     naMethodY: str = "exclude",
     naMethodX: str = "exclude",
     naMethodRandom: str = "exclude",
@@ -148,6 +157,9 @@ def build_design(
     formula = parse_fixed(fixed, data, context)
     scope = Scope(Table(data, added=dict(formula.extra_columns)), context)
     recipes, residual = read_random(random, scope), read_residual(rcov, scope)
+    residual = residual if dispersion is None else _with_dispersion(residual, dispersion)
+    if any(recipe.label == residual.label for recipe in recipes):  # as when `units` takes up overdispersion
+        residual = replace(residual, label=f"{residual.label} (residual)")
     weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
     rules = [
         Rule("naMethodY", naMethodY, formula.response_columns),
@@ -186,6 +198,7 @@ def build_design(
         "W": W,
         "vcc": vcc,
         "offset": offset,
+        "dispersion": dispersion,
     }
     return Design(
         data=kept,
@@ -208,6 +221,18 @@ def build_design(
         groups=groups,
         rotation=any(isinstance(recipe, Product) and recipe.rotation for recipe in recipes),
     )
+
+
+def _with_dispersion(residual: Product | Sections, dispersion: float) -> Product | Sections:
+    """The residual with its σ² held at the dispersion."""
+    if isinstance(residual, Sections):
+        return replace(residual, term=cast(Product, _with_dispersion(residual.term, dispersion)))
+    if (sigma2 := residual.scale.parameters[0]).fixed and sigma2.start != dispersion:
+        raise ValueError(
+            f"rcov holds sigma2 at {sigma2.start:g}, but the dispersion is {dispersion:g}. They are one parameter, "
+            f"so pass dispersion={sigma2.start:g}."
+        )
+    return replace(residual, scale=Scale.create(dispersion, fixed=True))
 
 
 def _diagonal(values: Array) -> Sparse:

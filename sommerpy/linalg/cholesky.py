@@ -3,6 +3,10 @@
 The sparse solver is compiled by numba, so it is imported only when a pattern is analysed.
 """
 
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 SMALL_ORDER = 600
 MOSTLY_FULL = 0.25  # the share of entries beyond which the factor fills in anyway
 MIRROR_PANEL = 128  # columns transposed at a time, so that both sides stay in the cache
+
+_recent: ContextVar[deque[tuple[str, Sparse, "Analysis"]]] = ContextVar("recent analyses")
 
 
 class DenseCholesky:
@@ -76,6 +82,27 @@ def analyse(pattern: Sparse, method: str = "ldlt") -> "Analysis":
     >>> analyse(C).factorise(C.data).selected_inverse()
     array([ 0.5 , -0.5 , -0.5 ,  1.  ,  0.25])
     """
+    recent = _recent.get(deque())
+    for solver, seen, analysis in recent:
+        if solver == method and all(
+            map(np.array_equal, (seen.indptr, seen.indices), (pattern.indptr, pattern.indices))
+        ):
+            return analysis
+    recent.append((method, pattern, _analysis(pattern, method)))
+    return recent[-1][2]
+
+
+@contextmanager
+def shared_analyses() -> Iterator[None]:
+    """Within the block, a pattern that comes again is not analysed again, as when only a model's weights change."""
+    token = _recent.set(deque(maxlen=4))
+    try:
+        yield
+    finally:
+        _recent.reset(token)
+
+
+def _analysis(pattern: Sparse, method: str) -> "Analysis":
     if method == "cholmod":
         from sommerpy.linalg.cholmod import CholmodAnalysis
 
