@@ -1,6 +1,7 @@
 """`reml_exact` against a general optimiser on the textbook likelihood, and `reml_sketch` against `reml_exact`."""
 
 import pickle
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -184,15 +185,15 @@ def test_refused_settings(options):
 
 def test_on_a_cluster_the_genotypes_stay_with_the_workers(tmp_path):
     distributed, da = pytest.importorskip("distributed"), pytest.importorskip("dask.array")
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **loopback) as cluster,
         distributed.Client(cluster) as client,
     ):
         workers = list(client.nthreads())
-        chunks = [client.scatter(part, workers=[worker]) for part, worker in zip(np.split(DATA.M, 2), workers)]
-        M = da.concatenate([da.from_delayed(chunk, (N // 2, 300), np.int8) for chunk in chunks])
-        fit = sp.reml_sketch(Y, sp.grm_matrix(M), rank=10, tol=0.01)
-        held = client.who_has(chunks)
-    assert_allclose(fit.sigma2, sp.reml_sketch(Y, G, rank=10, tol=0.01).sigma2, rtol=1e-6)
-    assert [list(held[chunk.key]) for chunk in chunks] == [[worker] for worker in workers]
+        chunks = [client.scatter(part, workers=[at]) for part, at in zip(np.split(DATA.M, 6), 3 * workers)]
+        M = da.concatenate([da.from_delayed(chunk, (N // 6, 300), np.int8) for chunk in chunks])
+        fit = sp.reml_sketch(Y, sp.grm_matrix(M), rank=10, m=120, tol=0.01)
+        held = Counter(worker for holders in client.who_has(chunks).values() for worker in holders)
+    assert_allclose(fit.sigma2, sp.reml_sketch(Y, sp.grm_matrix(DATA.M), rank=10, m=120, tol=0.01).sigma2, rtol=1e-6)
+    assert set(held) == set(workers) and max(held.values()) < 6

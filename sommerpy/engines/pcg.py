@@ -48,12 +48,12 @@ class Iterative(Henderson):
 
     def least_cost(self) -> Cost:
         require_reml(self, "solve.method='pcg'")
-        order, _, in_W = self._expected_size
-        entries, vectors = (
-            in_W + self.residual.entries + order,
-            self.control.score.traceProbes * len(self.problem.terms),
-        )
-        return Cost(2e4 * entries * vectors, 100 * entries + 30 * vectors * (order + len(self.problem.y)))
+        return self._cost_of(self.control.score.traceProbes * len(self.problem.terms))
+
+    def _cost_of(self, systems: int) -> Cost:
+        size = self._expected_size(settled=True)
+        entries = size.in_design + self.residual.entries + size.order
+        return Cost(2e4 * entries * systems, 100 * entries + 30 * systems * (size.order + len(self.problem.y)))
 
     def cost(self) -> Cost:
         return self.least_cost()
@@ -85,9 +85,7 @@ class SolveOnly(Iterative):
     determinant = "absent"
 
     def least_cost(self) -> Cost:
-        order, _, in_W = self._expected_size
-        entries = in_W + self.residual.entries + order
-        return Cost(2e4 * entries, 100 * entries)
+        return self._cost_of(1)
 
 
 class TensorPrior:

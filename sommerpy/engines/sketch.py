@@ -172,10 +172,9 @@ class SketchEvaluation(IterativeEvaluation):
         *weights, shift = (covariance.shapes[0].diagonal()[0] for covariance in covariances)
         if not shift > 0:
             raise linalg.LinAlgError("The residual variance is zero.")
-        settings = engine.control.solve
-        self.system = System(
-            np.array(weights), shift, self._precondition, settings.tol, settings.maxIters or MOST_STEPS
-        )
+        low_rank = LowRank(np.hstack([np.sqrt(weight) * F for weight, F in zip(weights, engine.factors)]))
+        tol, limit = engine.control.solve.tol, engine.control.solve.maxIters or MOST_STEPS
+        self.system = System(np.array(weights), shift, NystromPreconditioner(low_rank, shift), tol, limit)
         # y rides along with the probes, so that one block Krylov space grows for all of them.
         images = np.hstack(engine.probe_images)
         try:
@@ -184,14 +183,6 @@ class SketchEvaluation(IterativeEvaluation):
             self._refuse_indefinite()
         self._sketches = np.hsplit(solved[:, 1:], len(weights))  # P K_j Ω
         self.log_det = self._quadrature() + np.log(np.abs(engine.normal.U.diagonal())).sum()
-
-    @cached_property
-    def _preconditioner(self) -> NystromPreconditioner:
-        F = np.hstack([np.sqrt(weight) * F for weight, F in zip(self.system.weights, self.engine.factors)])
-        return NystromPreconditioner(LowRank(F), self.system.shift)
-
-    def _precondition(self, V: Array) -> Array:
-        return self._preconditioner(V)
 
     def _refuse_indefinite(self) -> None:
         for term, gram in zip(self.problem.random, self.engine.subspace.grams):

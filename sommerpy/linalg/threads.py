@@ -24,3 +24,8 @@ def blas_threads(flops: float) -> AbstractContextManager[object]:
     if flops > WORTH_THREADS:
         paths = [path for path in paths if "numpy" in path and len(paths) > 1]
     return _pools().select(filepath=paths).limit(limits=1)
+
+
+def allowed_threads() -> int:
+    """The threads that the user allows BLAS, for work that is better split by hand."""
+    return max((pool["num_threads"] for pool in _pools().info()), default=1)

@@ -6,6 +6,7 @@ Only a cache-sized tile is ever widened to floating point, just before BLAS mult
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.arrays import Array
+from sommerpy.linalg.threads import allowed_threads, blas_threads
 
 MISSING = -127  # in whole-number arrays, as bed-reader writes it
 TILE = (256, 512)
@@ -47,13 +49,19 @@ class Genotypes:
     def sweep(self, task: Task, by_individual: Array, by_marker: Array, axis: int) -> Array:
         """Run a task on every block, and add up its results, whose rows are individuals (axis 0) or markers (1)."""
         total = None
-        for block, part in zip(self.blocks(), self._run(task, by_individual, by_marker)):
+        for part, block in zip(self._run(task, by_individual, by_marker), self.blocks()):
             total = np.zeros((self.shape[axis], *part.shape[1:])) if total is None else total
             total[block[axis]] += part
         return np.asarray(total)
 
     def _run(self, task: Task, by_individual: Array, by_marker: Array) -> Iterator[Array]:
-        return (task(self.read(i, j), by_individual[i], by_marker[j]) for i, j in self.blocks())
+        def run(block: tuple[slice, slice]) -> Array:
+            return task(self.read(*block), by_individual[block[0]], by_marker[block[1]])
+
+        workers = min(allowed_threads(), len(self.blocks()))
+        # A tile is too small for BLAS to share out, so threads take whole blocks.
+        with blas_threads(0), ThreadPoolExecutor(workers) as pool:
+            yield from (pool.map if workers > 1 else map)(run, self.blocks())
 
 
 class BedGenotypes(Genotypes):

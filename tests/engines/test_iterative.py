@@ -94,6 +94,8 @@ def test_a_fit_is_honest_about_its_randomness(route):
     fit, exact = pickle.loads(pickle.dumps(single(control=route))), single().varcomp
     table, text = fit.varcomp, fit.summary().as_text()
     assert fit.converged and ((table["estimate"] - exact["estimate"]).abs() < 4 * table["mc_error"]).all()
+    with pytest.raises(ValueError, match="approximate"):
+        sp.anova(fit, single("y ~ 1", covPar=[0.0, 1.0]))
     assert "mc_error" in text and "(approximate)" in text and "seed 1" in text
     assert single(control=route).llf == fit.llf != single(control=route | {"execution": {"seed": 2}}).llf
 

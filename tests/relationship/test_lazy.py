@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist, pdist
 
+from sommerpy.relationship import genotypes
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
 from sommerpy.relationship.simulate import sim_genomic
 
@@ -49,6 +50,12 @@ def check(lazy, expected):
 )
 def test_grm_is_vanradens_matrix(given, meant):
     check(pickle.loads(pickle.dumps(grm_matrix(given))), vanraden(meant))
+
+
+def test_threads_share_the_blocks(monkeypatch):
+    monkeypatch.setattr(genotypes, "TILE", (8, 32))
+    monkeypatch.setattr(genotypes, "allowed_threads", lambda: 3)
+    check(grm_matrix(HOLED), vanraden(HOLED))
 
 
 def test_grm_with_given_frequencies():
