@@ -12,13 +12,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.build import Design
 from sommerpy.design.implied import GroupEffects
 from sommerpy.engines.base import panels
+from sommerpy.inference.terms import effect_labels
 from sommerpy.memory import require_memory
 from sommerpy.optimize.estimate import Estimate
 
@@ -70,13 +75,21 @@ class Combination:
         """DC⁻¹D'."""
         result = self._square()
         for part in panels(len(self), self._height):
-            result[:, part] = self._times(*self[part]._error_columns())
+            result[:, part] = self.covariance_with(part)
         return (result + result.T) / 2
+
+    def covariance_with(self, rows: Array) -> Array:
+        """Some columns of DC⁻¹D'."""
+        return self._times(*self[rows]._error_columns())
 
     def variances(self) -> Array:
         """The diagonal of DC⁻¹D'."""
         entries = sum(np.diff(L.indptr) for L in self.random.values()) + np.zeros(len(self))
-        if self.basis.shape[0] < len(self) and entries.max() <= 1 and (len(self) > MANY_ROWS or not self.random):
+        if (
+            self.basis.shape[0] < len(self)
+            and entries.max(initial=0) <= 1
+            and (len(self) > MANY_ROWS or not self.random)
+        ):
             return np.maximum(self._variances_by_basis(), 0.0)
         result = np.empty(len(self))
         for part in panels(len(self), max(self._height, 2**13)):
@@ -148,7 +161,7 @@ class Combination:
         for i, L in self.unseen.items():
             term = self.estimate.problem.terms[i]
             rows, a, b, products = coordinate_pairs(L, term.shape[0])
-            entries = np.prod(np.broadcast_arrays(*self.estimate.point.covariances[i].sample(a, b)), axis=0)
+            entries = entries_of(self.estimate.point.covariances[i], a, b)
             result += term.relationship.typical_variance() * np.bincount(rows, products * entries, len(self))
         return np.asarray(result)
 
@@ -163,6 +176,11 @@ def coordinate_pairs(L: Sparse, size: int) -> tuple[Array, Array, Array, Array]:
     return entries.row[i], coordinate[i], coordinate[j], entries.data[i] * entries.data[j]
 
 
+def entries_of(sigma: Kronecker, a: Array, b: Array) -> Array:
+    """Σ[a, b]."""
+    return np.asarray(reduce(np.multiply, sigma.sample(a, b), np.ones(len(a))))
+
+
 def total_effects(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
     """A term's û, and Qĝ with it if its pedigree has unknown-parent groups."""
     return estimate.effects[position] + (groups[position].loadings @ estimate.beta if position in groups else 0.0)
@@ -174,3 +192,21 @@ def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffec
         return estimate.point.evaluation.pev(position)
     Q = sparse.csr_array(groups[position].loadings)
     return Combination.of(estimate, Q, {position: sparse.eye_array(Q.shape[0], format="csr")}).variances()
+
+
+def blup_variances(estimate: Estimate, position: int) -> Array:
+    """The diagonal of Var(û) = G − PEV."""
+    prior = estimate.problem.terms[position].prior_variances(estimate.point.covariances[position])
+    return np.maximum(prior - estimate.point.evaluation.pev(position), 0.0)
+
+
+def joint_blup_covariance(design: Design, estimate: Estimate, positions: list[int]) -> pd.DataFrame:
+    """Var(û) of some terms together."""
+    if not positions:
+        raise ValueError("The model has no random term, so there are no BLUPs.")
+    owners = np.repeat(range(-1, len(design.random)), [len(estimate.beta), *(t.Z.shape[1] for t in design.random)])
+    wanted = np.isin(owners, positions)
+    identity = sparse.eye_array(len(owners), format="csr")[wanted]
+    matrix = Combination.of_random(estimate, {i: identity[:, owners == i] for i in positions}).blup_covariance()
+    labels = effect_labels(design)[wanted]
+    return pd.DataFrame(matrix, labels, labels)

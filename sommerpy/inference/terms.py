@@ -8,6 +8,7 @@ from numbers import Integral
 import pandas as pd
 
 from sommerpy.arrays import Array
+from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
 from sommerpy.messages import few, suggestion
 
@@ -41,9 +42,29 @@ def find_random_term(problem: Problem, key: TermKey) -> int:
     return position
 
 
+def find_label(key: str, labels: list[str], what: str) -> int:
+    """Spaces do not count, and ``b:a`` is ``a:b``."""
+    if key in labels:
+        return labels.index(key)
+    *known, wanted = (sorted("".join(str(label).split()).split(":")) for label in [*labels, key])
+    if wanted not in known:
+        raise ValueError(f"There is no {what} {key!r}.{suggestion(key, labels)} There are {few(labels, 12)}.")
+    return known.index(wanted)
+
+
 def effect_table(term: Term, values: Array) -> pd.DataFrame:
     """Values in the order of Z's columns, with main levels in rows and coordinates in columns."""
     return pd.DataFrame(values.reshape(term.shape).T, term.relationship.labels, term.structure.coordinates())
+
+
+def effect_labels(design: Design) -> pd.MultiIndex:
+    """Of the fixed effects and then the random ones, by term, coordinate and level."""
+    rows = [("fixed", "effect", name) for name in design.fixed.names]
+    for term in design.random:
+        rows += [(term.label, a, level) for a in term.structure.coordinates() for level in term.relationship.labels]
+    # Levels in order of appearance keep the codes sorted by term, which lookups by term need.
+    codes, levels = zip(*(pd.factorize(pd.Series(column, dtype=object)) for column in zip(*rows)))
+    return pd.MultiIndex(levels, codes, names=["term", "coordinate", "level"])
 
 
 class TermTables(Mapping[TermKey, pd.DataFrame]):

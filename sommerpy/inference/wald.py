@@ -1,0 +1,167 @@
+"""The Wald table of the fixed terms.
+
+Write Φ⁻¹ = U'U, so that Uβ̂ has independent entries of variance one. A term's contrast L is what its columns of U add
+to those of the terms that it is adjusted for, and its statistic is ‖Lβ̂‖².
+
+Many fixed effects would make U cost more than the fit. With S the columns of a term and of all that follow it, and
+z_S = Φ_SS⁻¹β̂_S, the statistic is also (z_S − z_T)'Φ(z_S − z_T), where T is S without the term. Conjugate gradients
+find z from a few products with Φ, since least squares is close to Φ_SS⁻¹.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.covariance.arguments import choice
+from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.build import Design
+from sommerpy.engines.base import panels
+from sommerpy.inference.fixed_terms import formula_of, full_columns, records_of
+from sommerpy.inference.small_sample import Denominators, f_pvalue
+from sommerpy.inference.terms import find_label
+from sommerpy.linalg.least_squares import LeastSquares, conditioning
+from sommerpy.memory import require_memory
+from sommerpy.optimize.estimate import Estimate
+
+FEW_COLUMNS = 50  # for each term: up to here U costs no more solves than conjugate gradients do
+MAX_ITERATIONS = 500
+
+
+def wald_table(
+    design: Design, denominators: Denominators, ss_type: str, method: str, terms: str | Sequence[str] | None
+) -> pd.DataFrame:
+    conditional = choice("ssType", ss_type, ("incremental", "conditional")) == "conditional"
+    labels, constant = [term.label for term in design.fixed.terms], denominators.constant(method)
+    information = None if constant is not None else denominators.root(method).information
+    wanted, tests, rows = _positions(terms, labels), _Tests(design, denominators.estimate, conditional), []
+    for term in wanted:
+        statistic = tests.iterated(term) if constant is not None else None
+        if statistic is None:
+            L = tests.contrast(term)
+            q, effects = len(L), L @ denominators.estimate.beta
+            statistic = effects @ effects
+        else:
+            q = len(design.fixed.terms[term].columns)
+        if not q:
+            rows.append((0, np.nan, np.nan, np.nan, np.nan))
+            continue
+        F, df = denominators.f_test(L, effects, method) if constant is None else (statistic / q, constant)
+        rows.append((q, df, statistic, F, f_pvalue(F, q, df)))
+    index = pd.Index([labels[term] for term in wanted], name="term")
+    table = pd.DataFrame(rows, index, ["Df", "denDF", "Wald", "F_value", "p_value"])
+    return table.assign(information=information) if information == "average" else table
+
+
+def _positions(terms: str | Sequence[str] | None, labels: list[str]) -> list[int]:
+    if terms is None:
+        return list(range(len(labels)))
+    return [find_label(term, labels, "fixed term") for term in ([terms] if isinstance(terms, str) else terms)]
+
+
+@dataclass(frozen=True, eq=False)
+class _Tests:
+    design: Design
+    estimate: Estimate
+    conditional: bool
+
+    @property
+    def _reorders_aliases(self) -> bool:
+        """In another order other columns would be dropped, so a test must start from them all."""
+        return self.conditional and bool(formula_of(self.design).aliased)
+
+    @cached_property
+    def _blocks(self) -> list[Sparse]:
+        """Each term's columns over the records."""
+        fixed, formula = self.design.fixed, formula_of(self.design)
+        blocks = [fixed.X[:, term.columns] for term in fixed.terms]
+        if self._reorders_aliases:
+            full = formula.full_rows(records_of(self.design))[0]
+            blocks[: len(formula.terms)] = [full[:, columns] for columns in full_columns(formula)]
+        return blocks
+
+    def _adjusted_for(self, term: int) -> list[int]:
+        if not self.conditional:
+            return list(range(term))
+        others = (other for other in range(len(self.design.fixed.terms)) if other != term)
+        # Terms that contain each other, as x and I(x^2) do, stay in the formula's order.
+        return [o for o in others if not self._contains(o, term) or (o < term and self._contains(term, o))]
+
+    def _contains(self, outer: int, inner: int) -> bool:
+        terms = self.design.fixed.terms
+        if terms[outer].variables >= terms[inner].variables:
+            return True
+        if not self._reorders_aliases or not terms[outer].variables:
+            return False
+        probe = self._blocks[inner] @ np.random.default_rng(0).normal(size=self._blocks[inner].shape[1])
+        span = sparse.hstack([sparse.csr_array(np.ones((len(probe), 1))), self._blocks[outer]], format="csr")
+        return bool(linalg.norm(LeastSquares(span).residuals(probe)) <= 1e-7 * linalg.norm(probe - probe.mean()))
+
+    def _columns(self, terms: list[int]) -> Array:
+        return np.concatenate([np.zeros(0, int), *(self.design.fixed.terms[term].columns for term in terms)])
+
+    @cached_property
+    def _root(self) -> Array:
+        """U, found in a basis where covariates with large offsets cost no accuracy."""
+        p, evaluation = len(self.estimate.beta), self.estimate.point.evaluation
+        require_memory(64.0 * p**2, f"This Wald table of {p:,} fixed effects", "Use the default ssType and denDF.")
+        K = np.linalg.inv(conditioning(self.estimate.problem.X).toarray())
+        height = sum(max(term.Z.shape) for term in self.estimate.problem.terms)
+        phi = np.hstack([K @ evaluation.fixed_covariance(K[part].T) for part in panels(p, height)])
+        return np.asarray(linalg.solve_triangular(linalg.cholesky(phi, lower=True), K, lower=True))
+
+    def contrast(self, term: int) -> Array:
+        order, U = [*self._adjusted_for(term), term], self._root
+        if self._reorders_aliases:
+            X = sparse.hstack([self._blocks[i] for i in order], format="csr")
+            kept, regression = find_aliasing(X).kept, LeastSquares(self.design.fixed.X)
+            q, X = kept[len(kept) - self._blocks[term].shape[1] :].sum(), X[:, kept]
+            parts = [regression.coefficients(X[:, part].toarray()) for part in panels(X.shape[1], X.shape[0])]
+            columns = U @ np.hstack(parts)
+        else:
+            q, columns = len(self.design.fixed.terms[term].columns), U[:, self._columns(order)]
+        return np.asarray(linalg.qr(columns, mode="economic")[0][:, columns.shape[1] - q :].T @ U)
+
+    def iterated(self, term: int) -> float | None:
+        """The statistic without U, or None where U is the better way."""
+        if self._reorders_aliases or len(self.estimate.beta) <= FEW_COLUMNS * len(self.design.fixed.terms):
+            return None
+        earlier = self._adjusted_for(term)
+        with_term, without = (self._precision_times_beta(self._columns(terms)) for terms in (earlier, [*earlier, term]))
+        if with_term is None or without is None:
+            return None
+        return float((with_term - without) @ self._phi_times(with_term - without))
+
+    def _phi_times(self, v: Array) -> Array:
+        return self.estimate.point.evaluation.fixed_covariance(v[:, None])[:, 0]
+
+    @cached_property
+    def _standardised(self) -> Sparse:
+        """X, with each record divided by roughly its standard deviation."""
+        pairs = zip(self.estimate.problem.terms, self.estimate.point.covariances)
+        variances = sum(term.Z.power(2) @ np.repeat(sigma.diagonal(), term.shape[1]) for term, sigma in pairs)
+        return sparse.diags_array(1 / np.sqrt(variances), format="csr") @ self.estimate.problem.X
+
+    def _precision_times_beta(self, earlier: Array) -> Array | None:
+        """z_S, with zeros in the `earlier` columns, which are not in S. None if it does not converge."""
+        X, inside = self._standardised, ~np.isin(np.arange(len(self.estimate.beta)), earlier)
+        z, residual = np.zeros(len(inside)), self.estimate.beta * inside
+        if not residual.any():
+            return z
+        adjust = LeastSquares(X[:, earlier]).residuals if len(earlier) else np.asarray
+        direction, previous = z, np.inf
+        for _ in range(MAX_ITERATIONS):
+            adjusted = adjust(X @ residual)
+            if (size := float(adjusted @ adjusted)) <= 1e-26 * abs(z @ self.estimate.beta):
+                return z
+            direction, previous = inside * (X.T @ adjusted) + size / previous * direction, size
+            image = inside * self._phi_times(direction)
+            step = size / (direction @ image)
+            z, residual = z + step * direction, residual - step * image
+        return None
