@@ -21,6 +21,7 @@ from sommerpy.arrays import Array, Sparse
 from sommerpy.linalg.blas import at, kernel, step
 
 NONE = -1
+POOL_ROOM = 1.5  # the live lists never grow, so any ratio from 1 up will do; more means fewer compactions
 WORK_PER_CALL = 2**22  # variables updated between returns to Python, where an interrupt is noticed
 
 NODE = np.dtype(
@@ -75,7 +76,7 @@ def _quotient_graph(pattern: Sparse) -> tuple[Array, Array]:
     nodes["seen"] = nodes["listed_by"] = NONE
     nodes["leader"] = np.arange(n)
     nodes["turn"] = counts  # pivots take negative turns
-    pool = np.empty(2 * (lengths.sum() + n), np.int32)
+    pool = np.empty(int(POOL_ROOM * lengths.sum()) + n, np.int32)
     pool[: lengths.sum()] = pattern.indices[edge]
     return nodes, pool
 

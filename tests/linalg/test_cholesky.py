@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from sommerpy.linalg import sparse_cholesky, symbolic
+from sommerpy.linalg import ordering, sparse_cholesky, symbolic
 from sommerpy.linalg.cholesky import DenseCholesky, analyse, factorise
 from sommerpy.linalg.ordering import minimum_degree
 
@@ -148,6 +148,14 @@ def test_a_second_order_is_kept_only_if_cheaper(name, monkeypatch):
     best = analyse(C)
     assert best.flops <= first.flops
     assert_factors(best.factorise(C.data), C)
+
+
+@pytest.mark.parametrize("name", ["filling", "grid", "dense rows"])
+def test_a_crowded_pool_gives_the_same_order(name, monkeypatch):
+    C = MATRICES[name]()
+    roomy = minimum_degree(C)
+    monkeypatch.setattr(ordering, "POOL_ROOM", 1)
+    np.testing.assert_array_equal(minimum_degree(C), roomy)
 
 
 def test_a_tree_is_ordered_without_fill():
