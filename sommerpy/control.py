@@ -160,6 +160,15 @@ def mmes_control(formulation: str = "auto", **groups: Mapping[str, Any]) -> Cont
     return control
 
 
+def with_rotation(control: Control) -> Control:
+    """The settings for a model whose formula says ``rotation=True``."""
+    rotated = replace(control, formulation="spectral")
+    if control.formulation not in ("auto", "spectral"):
+        raise ValueError(f"rotation=True asks for the spectral engine, not {control.formulation!r}. Drop one of them.")
+    _refuse_conflicts(rotated)
+    return rotated
+
+
 def as_control(control: Control | Mapping[str, Any] | None) -> Control:
     if isinstance(control, Control):
         return control

@@ -6,14 +6,14 @@ import sys
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sommerpy.arrays import Array
-from sommerpy.control import Control, as_control
+from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
 from sommerpy.generalised import GeneralisedResults
@@ -137,7 +137,7 @@ class MixedModel:
         control = as_control(control)
         reml = _objective(reml, control)
         if self.design.rotation:
-            control = replace(control, formulation="spectral")
+            control = with_rotation(control)
         check_working(control, self.family)
         if control.output.inverse == 2:
             require_inverse(self.design, control)
@@ -195,7 +195,7 @@ def mmes(
     Examples
     --------
     >>> import sommerpy as sp
-    >>> fit = sp.mmes("yield ~ variety + nitro", random="~ block + block:variety", data=sp.datasets.load("oats"))
+    >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=sp.datasets.load("oats"))
     >>> fit.varcomp["estimate"].round(1).tolist()
     [214.5, 108.9, 165.6]
     """

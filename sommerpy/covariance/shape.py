@@ -20,6 +20,7 @@ from scipy.sparse.linalg import splu
 
 from sommerpy.arrays import Array, Matrix, dense
 from sommerpy.covariance.entries import Entries, Precision, times, zeros
+from sommerpy.linalg.cholesky import factorise
 
 # A zero variance enters a root as this. It vanishes beside any real variance, yet T L / L still gives T.
 TINY = 1e-60
@@ -264,6 +265,8 @@ class LatentShape(Shape):
         L, Q = self.root, self.core.entries
         if Q.is_diagonal:
             return L.row_sums(L.values**2 / Q.row_sums(Q.values)[L.columns])
+        if L.is_diagonal:
+            return L.row_sums(L.values**2) * factorise(Q.operator).inverse_diagonal()
         panels = (dense(L.operator[first : first + 256]).T for first in range(0, self.size, 256))
         return np.concatenate([(panel * self._solve_core(panel)).sum(axis=0) for panel in panels])
 

@@ -15,20 +15,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from sommerpy.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation
+from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly
 from sommerpy.engines.latent import LatentTerm, Size, Unknowns
 from sommerpy.engines.residual import Grid, Residual
-from sommerpy.engines.storage import DenseStorage, FullCholmodStorage, SparseStorage, System
+from sommerpy.engines.storage import MOSTLY_ZERO, DenseStorage, FullCholmodStorage, SparseStorage, System
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
 # What work outside BLAS costs in one iteration, in flops of a dense product.
-SPARSE_START, SPARSE_ENTRY, DENSE_ENTRY = 1e8, 3000, 300
+SPARSE_START, SPARSE_ENTRY, SPARSE_PRODUCT, DENSE_ENTRY = 1e8, 3000, 100, 300
 
 
 def _suits_dense(size: Size) -> bool:
@@ -54,7 +55,10 @@ class Henderson(Engine):
 
     def _expected_size(self, settled: bool) -> Size:
         n, flat = self.problem.X.shape[0], self.unknowns.flat
-        sizes = [Size(flat, flat, self.problem.X.nnz, 0), *(t.expected_size(settled) for t in self.unknowns.terms)]
+        sizes = [
+            Size(flat, flat, flat, self.problem.X.nnz, 0),
+            *(t.expected_size(settled) for t in self.unknowns.terms),
+        ]
         size = Size(*np.sum(sizes, axis=0, dtype=float).tolist())
         # Records that share a residual block couple all their effects.
         per_block = self.residual.entries / (n + self.residual.holes) * size.in_design / n
@@ -66,13 +70,15 @@ class Henderson(Engine):
 
     def _assembly_cost(self, size: Size) -> Cost:
         """All but a sparse factor, which only the symbolic analysis can tell."""
-        (order, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.residual.entries
-        gram = 2 * in_W**2 / n + in_R * min(in_R / n, order)
-        products = gram / ITERATIONS if self.residual.is_scaled_constant else 3 * gram
+        (order, width, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.residual.entries
+        # A design that is mostly zeros multiplies as a sparse matrix, at a far lower speed.
+        is_full = _suits_dense(size) and in_W > MOSTLY_ZERO * n * width
+        gram = (2 * n * width**2 if is_full else SPARSE_PRODUCT * in_W**2 / n) + in_R * min(in_R / n, order)
+        products = gram / ITERATIONS if self.residual.is_scaled_constant else 2 * gram
         if _suits_dense(size):
-            flops = 1.5 * order**3 + 1000 * order**2 + products + DENSE_ENTRY * (in_W + 5 * in_R)
-            return Cost(flops, 48 * order**2 + 40 * (in_W + in_R))
-        flops = SPARSE_START + SPARSE_ENTRY * (in_C + in_R) + DENSE_ENTRY * in_W + 100 * products
+            flops = 1.5 * order**3 + 1000 * max(order, width) ** 2 + products + DENSE_ENTRY * (in_W + 5 * in_R)
+            return Cost(flops, 48 * max(order, width) ** 2 + 40 * (in_W + in_R))
+        flops = SPARSE_START + SPARSE_ENTRY * (in_C + in_R) + DENSE_ENTRY * in_W + products
         return Cost(flops, 100 * (in_C + in_R) + 40 * in_W)
 
     def least_cost(self) -> Cost:
@@ -126,7 +132,7 @@ class Henderson(Engine):
     def _weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
         values, log_det, traces = self.residual.invert(covariances)
         R_inverse = self.residual.pattern.matrix(values)
-        if R_inverse.nnz > 0.05 * R_inverse.shape[0] ** 2:
+        if R_inverse.nnz > MOSTLY_ZERO * R_inverse.shape[0] ** 2:
             R_inverse = self.storage.operand(R_inverse)
         return R_inverse, log_det, self._W0_transposed @ (R_inverse @ self.W0), traces
 
@@ -190,7 +196,12 @@ class HendersonEvaluation(Evaluation):
         else:
             explained = ((R_inverse @ S) * R_inverse).sum(axis=1)
         P, leverage = R_inverse.diagonal() - explained, (S * R_inverse).sum(axis=1)
-        return Diagonals(P[:n], leverage[:n], self.residual_variances() - S.diagonal()[:n])
+        values = np.array([P[:n], leverage[:n], self.residual_variances() - S.diagonal()[:n]])
+        # As R vanishes, these differences lose twice the digits that a solve does.
+        if (cancelled := (1e-4 * R_inverse.diagonal() > P)[:n]).any():
+            records = np.flatnonzero(cancelled & ~fitted_exactly(self.problem.X))
+            values[:, records] = self._diagonals_by_solves(records)
+        return Diagonals(*values)
 
     def _row_variances(self, M: Matrix) -> Array:
         """diag(M C⁻¹ M'). M'M may reach beyond the pattern of C, which is then factorised on a wider one."""
@@ -200,6 +211,11 @@ class HendersonEvaluation(Evaluation):
             storage = SparseStorage(storage.prior, (storage.pattern + reach.T @ reach).sorted_indices(), storage.method)
             S = storage.inverse(storage.factorise(storage.assemble(self.root.T @ self._half_whitened, self.prior)))
         return storage.sample(M, S, M, rows, rows)
+
+    def diagnostics(self) -> dict[str, Any]:
+        if isinstance(storage := self.engine.storage, DenseStorage):
+            return {}
+        return {"factor": {"flops": float(storage.analysis().flops), "entries": int(storage.analysis().entries)}}
 
     def fixed_covariance(self, F: Array) -> Array:
         return self.system.factor.solve(np.pad(F, ((0, self.root.shape[1] - len(F)), (0, 0))))[: len(F)]

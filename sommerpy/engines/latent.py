@@ -32,6 +32,7 @@ class Values(NamedTuple):
 
 class Size(NamedTuple):
     order: float
+    width: float  # of the design
     in_C: float
     in_design: float
     in_dense_blocks: float  # the part of `in_C` that a dense A causes
@@ -74,7 +75,8 @@ class LatentTerm:
         coupled = prod((L.T @ L).nnz if L.nnz < L.shape[0] * L.shape[1] else L.shape[1] ** 2 for L in roots)
         blocks = max(coupled, prod(len(core.values) for core in _cores(self.template)))
         in_C = blocks * float(order) ** (2 if is_dense else 1)
-        return Size(self.rank * order, in_C, self.term.Z.nnz * (order if has_root else 1), in_C * is_dense)
+        in_design = self.term.Z.nnz * (order if has_root else 1)
+        return Size(self.rank * order, self.term.shape[0] * order, in_C, in_design, in_C * is_dense)
 
     @cached_property
     def known(self) -> Latent:

@@ -126,9 +126,9 @@ class Schur(Engine):
         sizes, terms = np.bincount(self.environment).astype(float), self.unknowns.terms
         w, rank = self.unknowns.flat + float(sum(t.rank * t.term.shape[1] for t in terms)), sum(t.rank for t in terms)
         touched = np.minimum(rank * sizes + self.unknowns.flat, w)
-        blocks = 4 * sizes**3 + 2 * sizes**2 * touched + 900 * sizes**2 + 600 * touched**2 + 1.5e8
+        blocks = 4 * sizes**3 + 2 * sizes**2 * touched + 600 * sizes**2 + 300 * touched**2 + 3e7
         solves = len(self.problem.parameters) * (4 * sizes @ sizes + 2 * w**2)
-        return Cost(blocks.sum() + 5 * w**3 + 600 * w**2 + solves, 8 * (5 * sizes @ sizes + 7 * w**2))
+        return Cost(blocks.sum() + 8 * w**3 + 1000 * w**2 + solves, 8 * (5 * sizes @ sizes + 7 * w**2))
 
     @cached_property
     def blocks(self) -> list[Block]:

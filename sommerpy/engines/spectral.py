@@ -29,7 +29,7 @@ from sommerpy.engines.storage import DenseStorage, System
 from sommerpy.linalg.products import gram, product
 from sommerpy.relationship.base import Independent
 
-EIGH = 14  # an eigendecomposition takes as long as this many times m³ flops of a product
+EIGH = 10  # an eigendecomposition takes as long as this many times m³ flops of a product
 
 
 class Member(NamedTuple):

@@ -18,6 +18,8 @@ from sommerpy.engines.base import Engine, panels
 from sommerpy.engines.patterns import Pattern
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
 
+MOSTLY_ZERO = 0.05  # the share of entries below which a sparse product beats a dense one
+
 
 @dataclass(frozen=True, eq=False)
 class DenseStorage:
@@ -28,7 +30,7 @@ class DenseStorage:
     def operand(self, matrix: Sparse) -> Matrix:
         """The form in which this matrix multiplies fastest."""
         size = matrix.shape[0] * matrix.shape[1]
-        return matrix.toarray() if size < 20_000 or matrix.nnz > 0.05 * size else matrix
+        return matrix.toarray() if size < 20_000 or matrix.nnz > MOSTLY_ZERO * size else matrix
 
     def assemble(self, data: Matrix, prior: Array) -> Array:
         C = dense(data)
