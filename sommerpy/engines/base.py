@@ -23,6 +23,7 @@ from sommerpy.arrays import Array, Sparse
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
+from sommerpy.linalg.least_squares import LeastSquares
 
 PANEL_BYTES = 2**26
 ITERATIONS = 7  # of a typical fit, over which a cost that is paid once is spread
@@ -145,13 +146,16 @@ class Evaluation(ABC):
 
     def diagonals(self) -> Diagonals:
         """What residual diagnostics and leave-one-out predictions need. P is the REML projection under ML too."""
+        return self._diagonals_by_solves(np.arange(len(self.problem.y)))
+
+    def _diagonals_by_solves(self, records: Array) -> Diagonals:
         n, independent = len(self.problem.y), self.has_independent_residuals
-        P, RP, RPR = np.empty((3, n))
-        for part in panels(n, n):
-            E = unit_columns(n, part)
+        P, RP, RPR = np.empty((3, len(records)))
+        for part in panels(len(records), n):
+            E = unit_columns(n, rows := records[part])
             PE, RE = self.solve(E)[0], self.residual_times(E)
-            PRE = PE * RE[part].diagonal() if independent else self.solve(RE)[0]
-            P[part], RP[part], RPR[part] = PE[part].diagonal(), PRE[part].diagonal(), (RE * PRE).sum(axis=0)
+            PRE = PE * RE[rows].diagonal() if independent else self.solve(RE)[0]
+            P[part], RP[part], RPR[part] = PE[rows].diagonal(), PRE[rows].diagonal(), (RE * PRE).sum(axis=0)
         return Diagonals(P, 1 - RP, RPR)
 
     @property
@@ -169,6 +173,12 @@ class Evaluation(ABC):
     def residual_variances(self) -> Array:
         """The diagonal of R."""
         return reduce(np.add, (term.Z @ term.prior_variances(sigma) for term, sigma in self._residuals))
+
+
+def fitted_exactly(X: Sparse) -> Array:
+    """The records that have a fixed effect to themselves, so that P_ii = 0. Least squares leaves them no residual."""
+    probes = np.random.default_rng(0).normal(size=(X.shape[0], 2))
+    return np.abs(LeastSquares(X).residuals(probes)).max(axis=1) < 1e-7
 
 
 def panels(count: int, height: int) -> Iterator[Array]:

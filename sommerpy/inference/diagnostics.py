@@ -1,0 +1,137 @@
+"""Leverage, studentised residuals and outlier tests, from one fit.
+
+With r = Py, the residuals are ê = y − Xβ̂ − Zû = Rr, and at the fitted covariances
+
+    leverage_i = ∂ŷ_i/∂y_i = 1 − (RP)_ii
+    studentized_i = ê_i / √(RPR)_ii
+    y_i less its prediction from all other records = r_i / P_ii,     with variance 1 / P_ii.
+
+The outlier test gives record i a fixed effect of its own, and estimates the overall scale of V again. With
+z_i = r_i / √P_ii and ν = n − p − 1,
+
+    t_i = z_i √(ν / (y'Py − z_i²))
+
+follows Student's t on ν degrees of freedom if V is known up to that scale. For V = σ²I it is the externally
+studentised residual of least squares.
+"""
+
+from __future__ import annotations
+
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from scipy.sparse.linalg import splu
+
+from sommerpy.arrays import Array, Sparse
+from sommerpy.design.build import Design
+from sommerpy.design.table import ROW
+from sommerpy.engines.base import Diagonals, Evaluation, fitted_exactly
+from sommerpy.engines.reductions import Wrapped
+from sommerpy.optimize.estimate import Estimate
+
+# These take a solve or two for each record.
+MOST_RECORDS_UNDER_W = 20_000
+MOST_RECORDS_ITERATIVE = 2_000
+
+
+class Unweighted(Wrapped):
+    """The answers for the records themselves, from those for the rows Uy: P = U'P*U and R = U⁻¹R*U⁻ᵀ."""
+
+    has_independent_residuals = False
+
+    def __init__(self, inner: Evaluation, U: Sparse) -> None:
+        super().__init__(inner.problem, inner)
+        self.U, self.factor = U, splu(U.tocsc())
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        r, b = self.inner.solve(self.U @ B, F)
+        return self.U.T @ r, b
+
+    def residual_times(self, B: Array) -> Array:
+        return self.factor.solve(self.inner.residual_times(self.factor.solve(B, "T")))
+
+    def diagonals(self) -> Diagonals:
+        return Evaluation.diagonals(self)
+
+
+def has_weight_matrix(design: Design) -> bool:
+    """Whether W links records, so that a row of the weighted problem is not one record."""
+    return design.weight_root is not None and design.weights is None
+
+
+def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generalised: bool) -> pd.DataFrame:
+    """The diagnostics of each record used. A generalised model has those of its working model."""
+    _refuse_dear(design, estimate, generalised)
+    point, residual = estimate.point, design.response.values - fitted.to_numpy()
+    evaluation, r, scale = point.evaluation, point.r, estimate.problem.row_scale
+    quadratic = r @ point.likelihood.y
+    if design.weight_root is not None and has_weight_matrix(design):
+        evaluation, r = Unweighted(evaluation, design.weight_root), design.weight_root.T @ r
+    P, leverage, variances = evaluation.diagonals()
+    errors, testable = evaluation.residual_times(r[:, None])[:, 0], ~fitted_exactly(design.fixed.X)
+    # A decreasing link turns the working residuals round.
+    direction = np.where(generalised & (errors * residual < 0), -1.0, 1.0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        P = np.where(testable, P, np.nan)
+        z = direction * r / np.sqrt(P)
+        # For independent residuals the two agree, and z stays defined as the residual variance vanishes.
+        studentized = z if evaluation.has_independent_residuals else direction * errors / np.sqrt(variances)
+        t = z * np.sqrt((outlier_df(estimate) or np.nan) / np.maximum(quadratic - z**2, 0.0))
+        left_out = r / P / (1.0 if scale is None else scale)
+    columns = {
+        "fitted": fitted.to_numpy(),
+        "residual": residual,
+        "leverage": leverage,
+        "studentized": np.where(testable, studentized, np.nan),
+        "loo_residual": left_out,
+        "outlier_t": t,
+    }
+    return pd.DataFrame(columns, design.index).drop(columns=["loo_residual"] * generalised)
+
+
+def _refuse_dear(design: Design, estimate: Estimate, generalised: bool) -> None:
+    n = len(design.index)
+    still = "resid, plot.field and plot.variogram need no leverage."
+    if has_weight_matrix(design) and generalised:
+        raise ValueError(f"Leverages are not available for a generalised model whose W is not diagonal. {still}")
+    if has_weight_matrix(design) and n > MOST_RECORDS_UNDER_W:
+        raise ValueError(
+            f"Where W is not diagonal, leverages take two solves for each record. The limit is "
+            f"{MOST_RECORDS_UNDER_W:,} records, and this fit has {n:,}. Fit with diagonal weights. {still}"
+        )
+    if estimate.control.stochastic and n > MOST_RECORDS_ITERATIVE:
+        raise ValueError(
+            f"On an iterative route, leverages take a solve for each record. The limit is {MOST_RECORDS_ITERATIVE:,} "
+            f"records, and this fit has {n:,}. Evaluate it exactly with fit.model.fit(covPar=fit). {still}"
+        )
+
+
+def outlier_df(estimate: Estimate) -> int:
+    n, p = estimate.problem.X.shape
+    return max(n - p - 1, 0)
+
+
+def outlier_limit(table: pd.DataFrame, estimate: Estimate, alpha: float) -> float:
+    """The |t| beyond which Bonferroni's test rejects."""
+    require_level(alpha)
+    return float(-special.stdtrit(outlier_df(estimate), alpha / 2 / max(table["outlier_t"].count(), 1)))
+
+
+def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha: float) -> pd.DataFrame:
+    """The records that Bonferroni's test rejects, worst first, beside the model's variables."""
+    require_level(alpha, one=True)
+    t = table["outlier_t"].abs().to_numpy()
+    p = 2 * special.stdtr(outlier_df(estimate), -t)
+    tests = table.assign(p_value=p, p_adjusted=np.minimum(p * table["outlier_t"].count(), 1.0))
+    rows = np.flatnonzero(tests["p_adjusted"] <= alpha)
+    rows = rows[np.argsort(-t[rows], kind="stable")]
+    variables = design.data.drop(columns=ROW, errors="ignore").iloc[np.flatnonzero(design.used)[rows]]
+    variables = variables.rename(columns={name: f"{name}_data" for name in tests.columns})
+    return variables.assign(**{name: values.to_numpy()[rows] for name, values in tests.items()})
+
+
+def require_level(alpha: float, one: bool = False) -> None:
+    if not (isinstance(alpha, Real) and (0 < alpha < 1 or (one and alpha == 1))):
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")

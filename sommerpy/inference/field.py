@@ -1,0 +1,184 @@
+"""Where the records lie in the field, and the sample variogram of their residuals.
+
+    γ(s, t) = ½ mean (e_i − e_j)²   over the pairs of plots s rows and t columns apart, in either direction.
+
+The sums over pairs are cross-correlations of the grids of counts, residuals and squares, taken by Fourier transform.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import fft
+
+from sommerpy.arrays import Array
+from sommerpy.covariance.catalogue import CONSTRUCTORS
+from sommerpy.design.build import Design
+from sommerpy.design.splines import Block
+from sommerpy.design.table import ROW
+from sommerpy.messages import few, suggestion
+
+MOST_FIELDS = 100
+SPARSEST_GRID = 5  # steps for each position in use, beyond which the records are mere points in a plane
+
+
+class Axis(NamedTuple):
+    """Positions as `origin` + `step` · `cell`. That is exact on a regular axis, and rounded on any other."""
+
+    name: str
+    values: Array
+    cell: Array
+    origin: float
+    step: float
+    regular: bool
+
+    @property
+    def size(self) -> int:
+        return int(self.cell.max()) + 1
+
+
+class Field(NamedTuple):
+    label: str
+    records: Array  # positions among the records used
+    row: Axis
+    column: Axis
+
+
+def fields(
+    design: Design, row: str | None, column: str | None, by: str | Sequence[str] | None, data: pd.DataFrame | None
+) -> list[Field]:
+    """The records by field. What is not named is read from the model."""
+    variables = _variables(design, data)
+    if row is None and column is None:
+        row, column = _axes(design, variables)
+    if row is None or column is None or row == column:
+        raise ValueError("Name both axes of the field, as row= and column=, or neither.")
+    names: Any = None if by is None else list(by) if isinstance(by, list | tuple) else [by]
+    for name in (row, column, *(names or ())):
+        _require_column(variables, name)
+    y, x = _numbers(variables[row]), _numbers(variables[column])
+    cells = pd.DataFrame({"y": y, "x": x}).groupby(["y", "x"]).ngroup().to_numpy()
+    if names is None:
+        names = _separating(variables.drop(columns=[row, column]), cells, design)
+    if repeats := _repeats(variables, names, cells):
+        raise ValueError(
+            f"{repeats:,} records share their {row} and {column} with another. Name the columns that tell the fields "
+            "or traits apart, as in by='trial' or by=['trial', 'trait']."
+        )
+    groups = variables.groupby(names, observed=True).indices if names else {(): np.arange(len(variables))}
+    if len(groups) > MOST_FIELDS:
+        raise ValueError(f"by={names} gives {len(groups):,} fields, and a figure holds {MOST_FIELDS}.")
+    return [
+        Field(
+            ", ".join(map(str, key if isinstance(key, tuple) else [key])), at, _axis(row, y[at]), _axis(column, x[at])
+        )
+        for key, at in groups.items()
+    ]
+
+
+def _variables(design: Design, data: pd.DataFrame | None) -> pd.DataFrame:
+    variables = design.data.drop(columns=ROW, errors="ignore").reset_index(drop=True)
+    if data is not None:
+        if not isinstance(data, pd.DataFrame) or not data.index.equals(design.data.index):
+            raise ValueError("data must be the frame that the model was fitted to, with its rows in the same order.")
+        others = data.loc[:, ~data.columns.isin(variables.columns) & ~data.columns.duplicated()]
+        variables = pd.concat([variables, others.reset_index(drop=True)], axis=1)
+    return variables[design.used]
+
+
+def _require_column(variables: pd.DataFrame, name: object) -> None:
+    if not isinstance(name, str) or name not in variables.columns:
+        shown = repr(name) if isinstance(name, str) else f"of type {type(name).__name__}"
+        raise ValueError(
+            f"There is no column {shown}.{suggestion(name, variables.columns)} A fit keeps only the columns that its "
+            "model uses: pass the whole frame as data=."
+        )
+    if lost := variables[name].isna().sum():
+        raise ValueError(f"{name} is missing for {lost:,} of the records used, so they have no place in the field.")
+
+
+def _axes(design: Design, variables: pd.DataFrame) -> tuple[str, str]:
+    """(row, column): those of the first spatial term, or else the columns with such names."""
+    for names in _spatial_variables(design):
+        if len(names) == 2:
+            return (names[0], names[1]) if "row" in names[0].lower() else (names[1], names[0])
+    spelling = {str(name).lower(): name for name in variables.columns}
+    for across in ("column", "col", "range"):
+        if "row" in spelling and across in spelling:
+            return spelling["row"], spelling[across]
+    raise ValueError(
+        "The model has no spatial term to give the field's axes. Name them, as in row='row', column='col', data=frame."
+    )
+
+
+def _spatial_variables(design: Design) -> Iterator[list[str]]:
+    shaping = (*design.residual_variables, *(encoder.shaping_variables for encoder in design.encoders))
+    for term, variables in zip(design.residual + design.random, shaping):
+        families = [CONSTRUCTORS.get(factor.name.partition("(")[0]) for factor in term.structure.factors[1:]]
+        yield [name for f, names in zip(families, variables) if f and f.argument != "levels" for name in names]
+    for encoder in design.encoders:
+        if isinstance(spline := encoder.members[0].main, Block):
+            yield [spline.first.name, spline.second.name]
+
+
+def _numbers(column: pd.Series) -> Array:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        if column.cat.ordered and not pd.api.types.is_numeric_dtype(column.cat.categories):
+            return column.cat.codes.to_numpy(dtype=float) + 1
+        column = column.astype(object)
+    numbers = pd.to_numeric(column, errors="coerce").to_numpy(dtype=float)
+    if not (known := np.isfinite(numbers)).all():
+        raise ValueError(
+            f"{column.name} gives no positions ({few(column[~known].unique())}). Use numbers or an ordered categorical."
+        )
+    return numbers
+
+
+def _repeats(variables: pd.DataFrame, names: Sequence[str], cells: Array) -> int:
+    field = variables.groupby(list(names), observed=True).ngroup().to_numpy() if names else 0
+    return int(pd.Index(field * (cells.max() + 1) + cells).duplicated().sum())
+
+
+def _separating(variables: pd.DataFrame, cells: Array, design: Design) -> list[str]:
+    """The one or two factors that give each record a plot of its own in the fewest fields, the model's own first."""
+    counts = variables.nunique()
+    factors = [name for name, count in counts.items() if 1 < count <= MOST_FIELDS and variables[name].notna().all()]
+    choices = [names for size in (0, 1, 2) for names in combinations(factors, size)]
+    choices.sort(key=lambda names: (not set(names) <= set(design.data.columns), np.prod([counts[n] for n in names])))
+    # A factor with a level for nearly every record, such as the variety, would separate them by chance.
+    roomy = (names for names in choices if np.prod([counts[name] for name in names]) ** 2 <= 4 * len(cells))
+    return next((list(names) for names in roomy if not _repeats(variables, names, cells)), [])
+
+
+def _axis(name: str, values: Array) -> Axis:
+    distinct = np.unique(values)
+    gaps, offsets = np.diff(distinct), values - distinct[0]
+    step = gaps.min() if len(gaps) else 1.0
+    if (gaps == gaps.round()).all() and len(gaps):
+        step = np.gcd.reduce(gaps.astype(np.int64))
+    steps = offsets / step
+    regular = bool(np.abs(steps - steps.round()).max() < 0.01 and steps.max() < SPARSEST_GRID * len(distinct))
+    step = float(step if regular else offsets.max() / np.ceil(np.sqrt(len(values))))
+    return Axis(name, values, np.round(offsets / step).astype(np.intp), distinct[0], step, regular)
+
+
+def variogram(field: Field, residuals: Array) -> tuple[Array, Array]:
+    """γ and the number of pairs, by row lag and column lag. γ is NaN where there is no pair."""
+    shape, e = (field.row.size, field.column.size), residuals - residuals.mean()
+    cells, padded = field.row.cell * shape[1] + field.column.cell, (2 * shape[0], 2 * shape[1])
+    N, S, Q = (fft.rfft2(np.bincount(cells, e**k, shape[0] * shape[1]).reshape(shape), padded) for k in (0, 1, 2))
+
+    def over_pairs(spectrum: Array) -> Array:
+        signed = fft.irfft2(spectrum, padded)[: shape[0]]
+        total = signed[:, : shape[1]].copy()
+        total[1:, 1:] += signed[1:, : shape[1] : -1]
+        return total
+
+    pairs, halves = over_pairs(np.abs(N) ** 2).round(), over_pairs((Q * N.conj()).real - np.abs(S) ** 2)
+    # Within a cell each pair has been met twice, and each record has met itself.
+    pairs[0, 0], halves[0, 0] = (pairs[0, 0] - len(e)) / 2, halves[0, 0] / 2
+    return np.divide(halves, pairs, np.full(shape, np.nan), where=pairs > 0), pairs.astype(np.int64)

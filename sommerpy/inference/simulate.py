@@ -1,0 +1,181 @@
+"""New responses from a fitted model: y* = offset + Xβ̂ + Σ Z u* + e*.
+
+Every covariance has the form K = L Q⁻¹ L', so L Q^(−½) z has covariance K for standard normal z. A term's effects,
+with covariance K_1 ⊗ … ⊗ K_s ⊗ A, come from applying each root along its own axis of an array of such z. Nothing of the
+order of the product is formed, and a singular factor is only a root with fewer columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse
+from scipy.sparse.linalg import splu, spsolve_triangular
+
+from sommerpy.arrays import Array, Matrix
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.build import Design
+from sommerpy.design.problem import Term
+from sommerpy.engines.base import panels
+from sommerpy.inference.diagnostics import has_weight_matrix
+from sommerpy.inference.predict import fitted_predictor
+from sommerpy.linalg.cholesky import DenseCholesky, factorise
+from sommerpy.linalg.operators import whole_number
+from sommerpy.memory import require_memory
+from sommerpy.messages import few
+from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.family import Observations, is_a
+from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.pedigree import Pedigree
+from sommerpy.relationship.roots import sparse_root
+
+# From the linear predictors, records × replicates, to responses.
+Observe = Callable[[Array, np.random.Generator], Array]
+
+
+class Root(NamedTuple):
+    """A matrix F with FF' = K, as its number of columns and its product."""
+
+    order: int
+    times: Callable[[Array], Array]
+
+
+def simulate(design: Design, estimate: Estimate, family: Any, nsim: int, seed: Any, conditional: bool) -> pd.DataFrame:
+    """One column for each replicate. With a `family`, its distribution at g⁻¹(η*) replaces the residuals."""
+    nsim, n = whole_number(nsim, "nsim", 1), len(design.index)
+    if not isinstance(conditional, bool | np.bool_):
+        raise ValueError(f"conditional must be True or False, not {conditional!r}.")
+    require_memory(8.0 * n * nsim, f"Simulating {nsim:,} responses", "Ask for fewer at a time, from one Generator.")
+    rng, covariances = _generator(seed), estimate.problem.covariances(estimate.theta)
+    mean = fitted_predictor(design, estimate, random=conditional).to_numpy()[:, None]
+    random = [] if conditional else list(map(_sampler, design.random, covariances))
+    residual = covariances[len(design.random) :]
+    observe = _normal(design, residual) if family is None else _generalised(design, residual, family)
+    responses = np.empty((n, nsim))
+    for part in panels(nsim, max(n, *(term.Z.shape[1] for term in estimate.problem.terms))):
+        responses[:, part] = observe(sum((draw(len(part), rng) for draw in random), np.tile(mean, len(part))), rng)
+    return pd.DataFrame(responses, design.index, pd.RangeIndex(nsim, name="replicate"), copy=False)
+
+
+def _generator(seed: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ValueError(f"seed must be a whole number from 0 up, a NumPy Generator or None, not {seed!r}.") from None
+
+
+def _normal(design: Design, covariances: Sequence[Kronecker]) -> Observe:
+    """Residuals are drawn for the weighted rows Uy, and brought back by U⁻¹."""
+    sections, U = list(map(_sampler, design.residual, covariances)), design.weight_root
+    unweight = splu(U.tocsc()).solve if U is not None and has_weight_matrix(design) else None
+
+    def observe(mean: Array, rng: np.random.Generator) -> Array:
+        errors = sum((draw(mean.shape[1], rng) for draw in sections), np.zeros(mean.shape))
+        if design.weights is not None:
+            return mean + errors / np.sqrt(design.weights)[:, None]
+        return mean + (errors if unweight is None else unweight(errors))
+
+    return observe
+
+
+def _generalised(design: Design, covariances: Sequence[Kronecker], family: Any) -> Observe:
+    """Records with the mean μ and the variance φ v(μ) / a, for the dispersion φ and the prior weights a."""
+    if has_weight_matrix(design) or not all(sigma.is_diagonal for sigma in covariances):
+        raise ValueError(
+            "A family does not say how correlated residuals, or records linked by W, are distributed, so this fit "
+            "cannot be simulated. Move the correlation to a random term."
+        )
+    records = Observations.of(design, family)
+    dispersion = sum(term.Z @ term.prior_variances(sigma) for term, sigma in zip(design.residual, covariances))
+    draw = _distribution(family, records.prior[:, None], np.reshape(dispersion, (-1, 1)))
+
+    def observe(eta: Array, rng: np.random.Generator) -> Array:
+        if (bad := records.impossible(eta)).any():
+            raise ValueError(
+                f"Under the {type(family.link).__name__} link, {bad.sum():,} simulated means lie outside the range of "
+                "the response. Pass conditional=True, or fit with a log or logit link."
+            )
+        with np.errstate(over="ignore"):
+            return draw(np.clip(family.link.inverse(eta), 0.0, records.top), rng)
+
+    return observe
+
+
+def _distribution(family: Any, a: Array, dispersion: Array) -> Observe:
+    name, precision = type(family).__name__, a / dispersion
+    if is_a(family, "Gaussian"):
+        return lambda mu, rng: rng.normal(mu, precision**-0.5)
+    if is_a(family, "Gamma"):
+        return lambda mu, rng: rng.gamma(precision, mu / precision)
+    if is_a(family, "InverseGaussian"):
+        return lambda mu, rng: rng.wald(mu, precision)
+    if not is_a(family, "Binomial", "Poisson", "NegativeBinomial"):
+        raise ValueError(f"simulate has no sampler for the {name} family.")
+    if not np.allclose(dispersion, 1.0):
+        raise ValueError(
+            f"No {name} distribution has a dispersion other than one, so this fit cannot be simulated. Model the "
+            "extra variance with a random units term."
+        )
+    if is_a(family, "Poisson"):
+        return lambda mu, rng: rng.poisson(a * mu) / a
+    if is_a(family, "NegativeBinomial"):
+        return lambda mu, rng: rng.poisson(rng.gamma(a / family.alpha, family.alpha * mu)) / a
+    if not np.allclose(a, trials := a.round().astype(np.int64)):
+        raise ValueError(f"Binomial weights are numbers of trials, so they must be whole, not {few(a[a != trials])}.")
+    return lambda mu, rng: rng.binomial(trials, mu) / trials
+
+
+def _sampler(term: Term, covariance: Kronecker) -> Callable[[int, np.random.Generator], Array]:
+    """Draws of Zu, records × replicates."""
+    latents = [shape.latent for shape in covariance.shapes]
+    roots = [_root(K.root.shape[1], K.root.operator, K.core.entries.operator) for K in latents]
+    roots.append(_relationship_root(term.relationship))
+
+    def draw(count: int, rng: np.random.Generator) -> Array:
+        u = rng.standard_normal(prod(root.order for root in roots) * count)
+        # Each turn transforms the first axis and moves it to the end, so the replicates finish in front.
+        for root in roots:
+            u = root.times(u.reshape(root.order, -1)).T
+        return term.Z @ u.reshape(count, -1).T
+
+    return draw
+
+
+def _relationship_root(A: Relationship) -> Root:
+    if isinstance(A, Pedigree):
+        return _gene_flow(A)
+    B, Q, _ = A.latent()
+    return _root(A.size if B is None else B.shape[1], B, Q)
+
+
+def _root(order: int, L: Matrix | None, Q: Matrix | None) -> Root:
+    """Of L Q⁻¹ L'. None stands for the identity."""
+    whiten = np.asarray if Q is None else _inverse_root(sparse.csr_array(Q))
+    return Root(order, whiten if L is None else lambda z: L @ whiten(z))
+
+
+def _inverse_root(Q: Matrix) -> Callable[[Array], Array]:
+    """Q⁻¹F z, where FF' = Q."""
+    if Q.count_nonzero() == Q.shape[0]:
+        return partial(np.multiply, Q.diagonal()[:, None] ** -0.5)
+    factor = factorise(Q)
+    if isinstance(factor, DenseCholesky):
+        return partial(linalg.solve_triangular, factor.L, lower=True, trans="T", check_finite=False)
+    F: Matrix = sparse_root(Q)
+    return lambda z: factor.solve(F @ z)
+
+
+def _gene_flow(pedigree: Pedigree) -> Root:
+    """Each individual is the mean of its parents plus its Mendelian sample. A factor of A⁻¹ would fill in."""
+    order, rank = pedigree.order, np.argsort(pedigree.order)
+    role, child = np.nonzero(pedigree.parents >= 0)
+    places = rank[child].astype(np.int32), rank[pedigree.parents[role, child]].astype(np.int32)
+    halves = sparse.csr_array((np.full(len(child), 0.5), places), (pedigree.size,) * 2)
+    mendelian = np.sqrt(np.maximum(1 - halves @ pedigree.variances[order] / 2, 0.0))[:, None]
+    flow = sparse.eye_array(pedigree.size, format="csr") - halves
+    return Root(pedigree.size, lambda z: spsolve_triangular(flow, mendelian * z, unit_diagonal=True)[rank])
