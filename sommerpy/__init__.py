@@ -2,7 +2,10 @@
 
 from sommerpy import datasets
 from sommerpy.breeding.gwas import gwas
+from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
+from sommerpy.breeding.selection import factor_selection, selection_index
+from sommerpy.breeding.stages import two_stage
 from sommerpy.breeding.validation import cross_validate
 from sommerpy.control import mmes_control
 from sommerpy.design.stack import stackTraits
@@ -19,6 +22,8 @@ from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.simulate import sim_genomic
 from sommerpy.relationship.single_step import H_mat
 from sommerpy.results import MixedModelResults
+from sommerpy.results_inference import anova
+from sommerpy.saving.fits import load
 from sommerpy.sketched import reml_exact, reml_sketch
 
 __version__ = "0.1.0"

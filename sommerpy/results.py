@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,10 +128,6 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
 
     # Covariance parameters
 
-    @cached_property
-    def _components(self) -> components.Components:
-        return components.variance_components(self.estimate)
-
     @property
     def varcomp(self) -> pd.DataFrame:
         """One row for each natural covariance parameter, with its `std_error` and `status`."""
@@ -207,6 +204,12 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         return predict.new_predictor(self.design, self.estimate, newdata, random)
 
     # Reports
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model, its data and its estimates to one file, which `sommerpy.load` opens in any later release."""
+        from sommerpy.saving.fits import save
+
+        save(self, path)
 
     def _headline(self) -> tuple[str, dict[str, object], list[str]]:
         """The summary's title, and the facts and notes that depend on the kind of model."""

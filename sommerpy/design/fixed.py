@@ -17,7 +17,7 @@ from sommerpy.design.fixed_design import FixedDesign, FixedTerm, build_fixed
 from sommerpy.design.fixed_factors import Expression, holds_numbers, per_record, require_finite, text_among
 from sommerpy.design.fixed_names import ALIAS, Binomial, Names
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import Table
+from sommerpy.design.table import ROW, Table
 from sommerpy.messages import few
 
 __all__ = ["FixedDesign", "FixedFormula", "FixedTerm", "Response", "parse_fixed"]
@@ -175,7 +175,8 @@ def _without_dot(code: str, names: Names, left: Expression) -> str:
     def others(match: re.Match[str]) -> str:
         if match[0] != ".":
             return match[0]
-        columns = [names.column(name) for name in names.scope.table.frame.columns if name not in left.columns]
+        left_out = {*left.columns, ROW, "(weights)", "(offset)"}  # a design adds the last three to its own data
+        columns = [names.column(name) for name in names.scope.table.frame.columns if name not in left_out]
         return f"({' + '.join(columns) or '1'})"
 
     return re.sub(rf"{QUOTED.pattern}|(?<![\w)\]])\.(?!\w)", others, code)
