@@ -87,6 +87,12 @@ def test_without_random_terms_it_is_a_glm(data, case):
     assert fit.dispersion == pytest.approx(glm.scale, rel=1e-5)
 
 
+def test_the_units_of_the_response_do_not_matter(data):
+    family = families.InverseGaussian(links.Log())
+    small, large = (sp.mmes(f"I({unit} * size) ~ x", "~ group", data=data, family=family) for unit in (1, 1e9))
+    np.testing.assert_allclose(large.fittedvalues, 1e9 * small.fittedvalues, rtol=1e-6)
+
+
 def test_binm_is_proportions_weighted_by_trials(data):
     want = sp.mmes("p ~ x", "~ group", data=data, family=families.Binomial(), weights="n")
     for response in ("binm(s, trials=n)", "binm(s, n - s)"):

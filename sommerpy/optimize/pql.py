@@ -55,6 +55,7 @@ def pql(
         start, notes = _fixed_effects_alone(design, records, offset)
         eta = start if eta is None else eta
         deviance, fit, step, length = records.deviance(eta), None, np.zeros(len(eta)), 1.0
+        slack = float(np.clip(deviance, 1e-300, 1.0))  # a deviance may have units, in which one is large
         for number in range(1, settings.maxit + 1):
             z, w = records.working(eta)
             problem = design.problem(y=z - offset, weights=w)
@@ -65,7 +66,7 @@ def pql(
             eta, before = eta + length * step, (deviance, getattr(records.family, "alpha", 1.0))
             records = records.with_best_alpha(eta) if settings.estimateTheta else records
             deviance, alpha = records.deviance(eta), getattr(records.family, "alpha", 1.0)
-            change = max(abs(deviance - before[0]) / (1 + abs(before[0])), abs(alpha / before[1] - 1))
+            change = max(abs(deviance - before[0]) / (slack + abs(before[0])), abs(alpha / before[1] - 1))
             row = {"iter": number, "deviance": deviance, "change": change, "iterations": len(fit.history) - 1}
             passes.append(row | ({"alpha": alpha} if settings.estimateTheta else {}) | {"theta": fit.theta})
             if control.diagnostics.verbose:
