@@ -1,0 +1,171 @@
+"""The same model for many trials or traits. Models are built here, where the caller's variables are, and fitted
+wherever joblib sends them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
+from sommerpy.design.table import Table
+from sommerpy.linalg.operators import require_choice
+from sommerpy.messages import ConvergenceWarning, ModelWarning, few
+from sommerpy.model import MixedModel
+from sommerpy.relationship.labels import require_levels
+from sommerpy.results import MixedModelResults
+
+Arguments = Mapping[str, Any]  # of `mmes`
+
+
+class Fits(Mapping[Any, MixedModelResults]):
+    """Fits by name. `failed` maps the name of each model that could not be fitted to the reason."""
+
+    def __init__(self, fits: Mapping[Any, MixedModelResults], failed: Mapping[Any, str]) -> None:
+        self._fits, self.failed = dict(fits), dict(failed)
+
+    def __getitem__(self, name: Any) -> MixedModelResults:
+        if name in self.failed:
+            raise KeyError(f"The fit of {name!r} failed: {self.failed[name]}")
+        return self._fits[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._fits)
+
+    def __len__(self) -> int:
+        return len(self._fits)
+
+    def __repr__(self) -> str:
+        failures = f"; {len(self.failed):,} failed: {few(self.failed)}" * bool(self.failed)
+        return f"<{len(self):,} fits: {few(self)}{failures}>"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each model, the failed ones last, with `nobs`, `llf`, `converged` and any `error`."""
+        rows = [(fit.nobs, fit.llf, fit.converged, None) for fit in self.values()]
+        rows += [(0, np.nan, False, reason) for reason in self.failed.values()]
+        return pd.DataFrame(rows, pd.Index([*self, *self.failed]), ["nobs", "llf", "converged", "error"])
+
+    @property
+    def varcomp(self) -> pd.DataFrame:
+        """Every fit's `varcomp`, under its name."""
+        return pd.concat({name: fit.varcomp for name, fit in self.items()}).droplevel(-1)
+
+
+def fit_many(
+    fixed: str | Sequence[str],
+    random: str | None = None,
+    rcov: str | None = None,
+    data: pd.DataFrame | None = None,
+    *,
+    by: str | None = None,
+    overrides: Mapping[Any, Arguments] | None = None,
+    errors: str = "raise",
+    n_jobs: int | None = None,
+    **options: Any,
+) -> Fits:
+    """`mmes` for each level of a column, for each of several formulas, or for both.
+
+    Parameters
+    ----------
+    fixed : str or list of str
+        One formula, or one for each trait.
+    random, rcov, data, **options
+        As in `mmes`.
+    by : str, optional
+        The column that splits the data.
+    overrides : mapping, optional
+        For some levels of `by`, arguments that replace the common ones, such as ``{"E2": {"rcov": "~ units"}}``.
+    errors : {"raise", "warn"}
+        Every model is tried. Those that fail are then named in one error, or in a warning and in `failed`.
+    n_jobs : int, optional
+        The number of processes, as in joblib. By default joblib's active configuration decides.
+
+    Returns
+    -------
+    Fits
+        A mapping from the level, the formula, or (formula, level). It also has `table`, `varcomp` and `failed`.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> sp.fit_many("yield ~ 1", random="~ id", data=sp.datasets.load("simulated_met"), by="env")
+    <6 fits: 'E1', 'E2', 'E3', 'E4', 'E5', ...>
+    """
+    if not isinstance(data, pd.DataFrame):
+        raise ValueError(f"fit_many needs a pandas DataFrame as data=, not {type(data).__name__}.")
+    if by is None and (isinstance(fixed, str) or overrides):
+        raise ValueError("fit_many needs a column in by=, or else a list of formulas and no overrides.")
+    common = {"random": random, "rcov": rcov, **options}
+    if isinstance(fixed, str):
+        models = split(data, str(by), {"fixed": fixed, **common}, overrides)
+    elif by is None:
+        models = {formula: {"fixed": formula, "data": data, **common} for formula in fixed}
+    else:
+        parts = split(data, by, common, overrides)
+        if any("fixed" in part for part in parts.values()):
+            raise ValueError("fit_many: with a list of formulas, overrides cannot replace fixed.")
+        models = {(formula, level): {"fixed": formula, **part} for formula in fixed for level, part in parts.items()}
+    return fit_all(models, errors, n_jobs, "models")[0]
+
+
+def split(
+    data: pd.DataFrame, by: str, common: Arguments, overrides: Mapping[Any, Arguments] | None
+) -> dict[Any, Arguments]:
+    """The arguments of `mmes` for each level of the column."""
+    groups = Table(data).column(by)
+    if (missing := groups.codes < 0).any():
+        raise ValueError(
+            f"{by!r} is missing in {missing.sum():,} rows ({few(data.index[missing])}). Fill or drop them."
+        )
+    levels, overrides = groups.levels(), overrides or {}
+    own = dict(zip(require_levels(list(overrides), levels, "overrides", f"the column {by!r}"), overrides.values()))
+    parts = zip(levels.tolist(), data.groupby(groups.codes))
+    return {level: {**common, **own.get(i, {}), "data": rows} for i, (level, (_, rows)) in enumerate(parts)}
+
+
+def fit_all(
+    models: Mapping[Any, Arguments],
+    errors: str,
+    n_jobs: int | None,
+    what: str,
+    summarise: Callable[[MixedModelResults], Any] | None = None,
+) -> tuple[Fits, dict[Any, Any]]:
+    """The fits, and what `summarise` makes of each while its worker still holds the factorisation."""
+    require_choice(errors, "errors", "raise", "warn")
+    if not models:
+        raise ValueError(f"There are no {what} to fit.")
+    outcomes = {name: attempt(_build, arguments) for name, arguments in models.items()}
+    tasks = {name: (*built, summarise) for name, built in outcomes.items() if not isinstance(built, Failure)}
+    outcomes.update(zip(tasks, run_all(_fit, list(tasks.values()), n_jobs, f" {what}")))
+    failed = {name: outcome.reason for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
+    done = {name: outcome for name, outcome in outcomes.items() if name not in failed}
+    if failed:
+        report = failure_report(failed, len(models), what)
+        if errors == "raise" or not done:
+            raise ValueError(report + '\nTo go on without them, use errors="warn".' * bool(done))
+        warnings.warn(f"{report}\nThey are left out.", ModelWarning, stacklevel=3)
+    for name, (fit, _) in done.items():
+        for text in fit.warnings:
+            warnings.warn(f"{name}: {text}", ModelWarning if fit.converged else ConvergenceWarning, stacklevel=3)
+    fits = Fits({name: fit for name, (fit, _) in done.items()}, failed)
+    return fits, {name: summary for name, (_, summary) in done.items()}
+
+
+def _build(arguments: Arguments) -> tuple[MixedModel, Arguments]:
+    """The model, and the arguments that are for its `fit`."""
+    fitting = {name: arguments[name] for name in inspect.signature(MixedModel.fit).parameters if name in arguments}
+    building = {name: value for name, value in arguments.items() if name not in fitting}
+    return MixedModel.from_formula(building.pop("fixed"), **building), fitting
+
+
+def _fit(
+    model: MixedModel, arguments: Arguments, summarise: Callable[[MixedModelResults], Any] | None
+) -> tuple[MixedModelResults, Any]:
+    fit = model.fit(**arguments)
+    return fit, None if summarise is None else summarise(fit)

@@ -1,0 +1,137 @@
+"""Ranking candidates.
+
+In a factor-analytic fit with loadings Λ on principal axes and scores f, candidate i has
+
+    performance_i = mean_j(λ_j1) f_i1,        rmsd_i² = mean_j (Σ_{r>1} λ_jr f_ir)².
+
+An index w'û_i over the coordinates of a term has the reliability 1 − Var(w'u_i − w'û_i) / (w'Σw A_ii).
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.arrays import Array
+from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
+from sommerpy.design.problem import Term
+from sommerpy.inference.combination import Combination
+from sommerpy.inference.terms import TermKey
+from sommerpy.messages import ModelWarning, few
+from sommerpy.relationship.labels import distinct_labels, require_levels
+from sommerpy.results import MixedModelResults
+
+
+def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.DataFrame:
+    """Overall performance and stability across environments, from a `fam` or `rrm` term, best first.
+
+    Parameters
+    ----------
+    fit : MixedModelResults
+    term : str or int, optional
+        It may be left out when one term has loadings. Other terms, such as a main effect, are not counted.
+
+    Returns
+    -------
+    DataFrame
+        `performance` is the mean over environments of the first factor's effect. `rmsd` is the root mean square of
+        the other factors' effects: the smaller, the more stable. Both are in the units of the response, and have
+        their ranks in `rank` and `stability_rank`.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> fit = sp.mmes("yield ~ env", "~ vsm(rrm(env, k=2), ism(id))", data=sp.datasets.load("simulated_met"))
+    >>> sp.factor_selection(fit).columns.tolist()
+    ['performance', 'rmsd', 'rank', 'stability_rank']
+    """
+    require_fit(fit, "factor_selection")
+    loadings, scores = fit.loadings(term).loadings, fit.scores(term)
+    first = loadings.iloc[:, 0]
+    if len(opposed := first.index[first < -1e-6 * first.max()]):
+        warnings.warn(
+            f"factor_selection: {len(opposed)} of the {len(first)} first loadings are negative ({few(opposed)}), so "
+            "the first factor holds crossover interaction and is no overall performance. Consider selection_index.",
+            ModelWarning,
+            stacklevel=2,
+        )
+    deviations = scores.iloc[:, 1:] @ loadings.iloc[:, 1:].T
+    table = pd.DataFrame({"performance": first.mean() * scores.iloc[:, 0], "rmsd": (deviations**2).mean(axis=1) ** 0.5})
+    return _ranked(table, "performance").assign(stability_rank=table["rmsd"].rank(method="min").astype(int))
+
+
+def selection_index(
+    fit: MixedModelResults, weights: Mapping[Any, float], term: TermKey | None = None, reliability: bool = True
+) -> pd.DataFrame:
+    """A weighted sum of each candidate's BLUPs over traits or environments, best first.
+
+    Parameters
+    ----------
+    fit : MixedModelResults
+    weights : mapping or Series
+        By trait, the worth of one of its units, negative if less is better. A trait that is left out has no weight.
+    term : str or int, optional
+        By default the only random term that has several coordinates.
+    reliability : bool
+        False leaves out `std_error` and `reliability`, which cost one solve for each candidate.
+
+    Returns
+    -------
+    DataFrame
+        The `index`, its prediction error as `std_error`, its `reliability`, and the `rank`. The errors allow for the
+        covariances between the predictions of the traits.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> trials = sp.datasets.load("simulated_met").query("env in ['E1', 'E2']")
+    >>> fit = sp.mmes("yield ~ env", "~ vsm(usm(env), ism(id))", data=trials)
+    >>> sp.selection_index(fit, {"E1": 0.7, "E2": 0.3}).columns.tolist()
+    ['index', 'std_error', 'reliability', 'rank']
+    """
+    require_fit(fit, "selection_index")
+    position = choose_term(fit, term, lambda term: term.shape[0] > 1, "selection_index")
+    w = _weights(fit.estimate.problem.random[position], weights)
+    table = (fit.blups[position] @ w).to_frame("index")
+    if reliability:
+        require_solves(fit, len(table), "The reliability of the index")
+        pev, prior = _index_variances(fit, position, w)
+        table["std_error"] = np.sqrt(pev)
+        table["reliability"] = np.clip(1 - pev / np.maximum(prior, 1e-300), 0, 1) * (prior > 0)
+    return _ranked(table, "index")
+
+
+def _weights(term: Term, weights: Mapping[Any, float]) -> Array:
+    coordinates = term.structure.coordinates()
+    if not isinstance(weights, Mapping | pd.Series):
+        raise ValueError(f"selection_index: give the weights by name, in a dict over {few(coordinates)}.")
+    names = distinct_labels(list(weights.keys()), len(weights), "selection_index", "weights' names")
+    at, w = (
+        require_levels(names, coordinates, "weights", f"the coordinates of {term.label}"),
+        np.zeros(len(coordinates)),
+    )
+    w[at] = pd.to_numeric(pd.Series(dict(weights)), errors="coerce")
+    if not (np.isfinite(w).all() and w.any()):
+        raise ValueError(f"selection_index: the weights must be finite numbers, not all zero, but are {dict(weights)}.")
+    return w
+
+
+def _index_variances(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
+    """The error variance and the prior variance of each level's index."""
+    term, sigma = fit.estimate.problem.random[position], fit.estimate.point.covariances[position]
+    L = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(term.shape[1]), format="csr")
+    groups = fit.design.groups.get(position)
+    fixed = sparse.csr_array((L.shape[0], len(fit.estimate.beta)) if groups is None else L @ groups.loadings)
+    with threads(fit):
+        pev = Combination.of(fit.estimate, fixed, {position: L}).variances()
+    return pev, w @ sigma.apply(w[:, None])[:, 0] * term.relationship.diagonal()
+
+
+def _ranked(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    rank = table[column].rank(ascending=False, method="min").astype(int)
+    return table.assign(rank=rank).sort_values("rank", kind="stable")
