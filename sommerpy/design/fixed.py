@@ -18,6 +18,7 @@ from sommerpy.design.fixed_factors import Expression, holds_numbers, per_record,
 from sommerpy.design.fixed_names import ALIAS, Binomial, Names
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import ROW, Table
+from sommerpy.formula.terms import from_bar
 from sommerpy.messages import few
 
 __all__ = ["FixedDesign", "FixedFormula", "FixedTerm", "Response", "parse_fixed"]
@@ -140,17 +141,10 @@ def _refuse_random_terms(text: str, masked: str) -> None:
     for bar in LME4_TERM.finditer(masked):
         if masked[: bar.start()].rstrip()[-1:] not in "~+":
             continue
-        effects = [part.strip() for part in text[slice(*bar.span(1))].replace("-", "+-").split("+") if part.strip()]
-        slopes = [effect for effect in effects if not re.fullmatch(r"-?\s*[01]", effect)]
-        nested = [part.strip() for part in text[slice(*bar.span(3))].split("/")]
-        groups = [":".join(nested[: depth + 1]) for depth in range(len(nested))]
-        if slopes:
-            columns = ["1"] * (set(effects) - set(slopes) <= {"1"}) + slopes
-            shape = f"{'usm' if bar[2] == '|' and len(columns) > 1 else 'dsm'}(cbind({', '.join(columns)}))"
-            groups = [f"vsm({shape}, ism({group}))" for group in groups]
-        advice = f" (for a factor, usm({slopes[0]}) or dsm({slopes[0]}))" if slopes else ""
+        spelling = from_bar(text[slice(*bar.span(1))], bar[2], text[slice(*bar.span(3))])
+        advice = " (for a factor, usm or dsm of it, without cbind)" * ("cbind" in spelling)
         raise ValueError(
-            f"{text[slice(*bar.span())]} is a random term. Remove it, and pass random='~ {' + '.join(groups)}'{advice}."
+            f"{text[slice(*bar.span())]} is a random term. Remove it, and pass random='~ {spelling}'{advice}."
         )
 
 

@@ -19,9 +19,9 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
 from sommerpy.design.aliasing import Aliasing, find_aliasing
+from sommerpy.design.codings import row_kronecker
 from sommerpy.design.fixed_factors import Coding, Expression, FixedFactor, learn
 from sommerpy.design.table import Table, factorise
-from sommerpy.memory import require_memory
 from sommerpy.messages import few, suggestion
 
 MAX_COLUMNS = 2_000_000
@@ -54,22 +54,10 @@ class Encoder:
     def matrix(self, values: Sequence[Array], count: int) -> Sparse:
         coded = {key: coding.rows(values[key[0]]) for key, coding in self.codings.items()}
         blocks = [
-            reduce(_row_products, [coded[key] for key in part]) if part else sparse.csr_array(np.ones((count, 1)))
+            reduce(row_kronecker, [coded[key] for key in part[::-1]]) if part else sparse.csr_array(np.ones((count, 1)))
             for part in self.parts
         ]
         return sparse.hstack(blocks, format="csr").sorted_indices() if blocks else sparse.csr_array((count, 0))
-
-
-def _row_products(A: Sparse, B: Sparse) -> Sparse:
-    """Every column of A times every column of B, with A's varying fastest."""
-    in_a, in_b = np.diff(A.indptr).astype(np.int64), np.diff(B.indptr)
-    starts = np.r_[0, np.cumsum(in_a * in_b)]
-    require_memory(64 * starts[-1], "An interaction of the fixed formula", "Use treatment contrasts, or fewer terms.")
-    row = np.repeat(np.arange(A.shape[0]), in_a * in_b)
-    b, a = np.divmod(np.arange(starts[-1]) - starts[row], in_a[row])
-    a, b = a + A.indptr[row], b + B.indptr[row]
-    columns = A.indices[a] + A.shape[1] * B.indices[b]
-    return sparse.csr_array((A.data[a] * B.data[b], columns, starts), shape=(A.shape[0], A.shape[1] * B.shape[1]))
 
 
 @dataclass(frozen=True, eq=False)

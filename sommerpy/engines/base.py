@@ -81,6 +81,10 @@ class Engine(ABC):
     def cost(self) -> Cost:
         return self.least_cost()
 
+    def refine_start(self, theta: Array) -> Array:
+        """A better start than the default θ, if the route can find one for much less than an iteration costs."""
+        return theta
+
     @abstractmethod
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
         """Factorise at one Σ for each term. Raises LinAlgError where V is not positive definite."""

@@ -21,6 +21,9 @@ from sommerpy.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.kernels import DenseKernel, SparseKernel, halved, kernel_of
+from sommerpy.engines.krylov import krylov_variances
+
+KRYLOV_RECORDS = 1500  # below this, a Krylov pass costs as much as the iteration that it saves
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,14 @@ class Direct(Engine):
     def cost(self) -> Cost:
         least, entries = self.least_cost(), [kernel.entries for kernel in self.kernels]
         return Cost(least.flops + 300 * sum(entries), least.bytes + 8 * (sum(entries) + max(entries)))
+
+    def refine_start(self, theta: Array) -> Array:
+        problem, kernel = self.problem, self.kernels[0]
+        chosen = any(p.given or p.fixed for p in problem.parameters) or problem.ties
+        plain = self.has_one_kernel and len(theta) == 2 and problem.residual[0].template.is_diagonal
+        if chosen or not plain or len(problem.y) < KRYLOV_RECORDS or not isinstance(kernel, DenseKernel):
+            return theta
+        return np.array(krylov_variances(problem, kernel.K))
 
     def at(self, covariances: tuple[Kronecker, ...]) -> DirectEvaluation:
         return DirectEvaluation(self, covariances)

@@ -53,6 +53,10 @@ class Reduced(Engine):
     def least_cost(self) -> Cost:
         return self.inner.least_cost()
 
+    def refine_start(self, theta: Array) -> Array:
+        # Cell means alone would lose what the replicates say about the residual.
+        return self.inner.refine_start(theta) if len(self.inner.problem.y) == len(self.problem.y) else theta
+
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
         return self.reduction.answer(self.inner.at(covariances))
 

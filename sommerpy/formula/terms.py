@@ -72,24 +72,23 @@ def _rewritten(term: Node) -> str | None:
         return None
     parts = [operand.text for operand in term.operands]
     if term.operators in (("|",), ("||",)):
-        return f"Write {_from_bar(term.operands[0], term.operands[1], term.operators == ('|',))}."
+        return f"Write {from_bar(parts[0], term.operators[0], parts[1])}."
     if set(term.operators) == {"/"}:
-        return f"Write {_nested(parts[:9])}."
+        return f"Write {' + '.join(_nested(parts))}."
     if term.operators == ("*",):
         return f"Write {parts[0]} + {parts[1]} + {parts[0]}:{parts[1]}."
     return "Join terms with +, and the factors of an interaction with a colon."
 
 
-def _nested(parts: list[str]) -> str:
-    return " + ".join(":".join(parts[: i + 1]) for i in range(len(parts)))
+def _nested(parts: list[str]) -> list[str]:
+    return [":".join(parts[: depth + 1]) for depth in range(min(len(parts), 9))]
 
 
-def _from_bar(effects: Node, group: Node, correlated: bool) -> str:
-    """lme4's ``(effects | group)``."""
-    columns = [node.text for node in joined_by("+", effects)]
-    slopes = [column for column in columns if column not in ("0", "1")]
-    if not slopes:
-        return _nested([node.text for node in joined_by("/", group)][:9])
-    design = ["1"] * ("0" not in columns) + slopes
-    shape = "ism" if len(design) == 1 else "usm" if correlated else "dsm"
-    return f"vsm({shape}(cbind({', '.join(design)})), ism({group.text}))"
+def from_bar(effects: str, bar: str, group: str) -> str:
+    """Our spelling of lme4's ``(effects | group)`` or ``(effects || group)``."""
+    columns = [part.strip() for part in effects.replace("-", "+-").split("+") if part.strip()]
+    slopes = [column for column in columns if not re.fullmatch(r"-?\s*[01]", column)]
+    groups = _nested([part.strip() for part in group.split("/")])
+    design = ["1"] * (set(columns) - set(slopes) <= {"1"}) + slopes
+    shape = "ism" if len(design) == 1 else "usm" if bar == "|" else "dsm"
+    return " + ".join(f"vsm({shape}(cbind({', '.join(design)})), ism({name}))" if slopes else name for name in groups)

@@ -86,6 +86,12 @@ def trace_samples(method: str, omega: Array, Y: Array, multiply: Product, dimens
 
 def log_det_samples(multiply: Product, omega: Array, steps: int) -> Array:
     """Stochastic Lanczos quadrature: the estimates t_i of log|A|, for a positive-definite A and sign probes."""
+    nodes, weights = lanczos_rules(multiply, omega, steps)
+    return (weights * np.log(np.maximum(nodes, 1e-300))).sum(axis=1)
+
+
+def lanczos_rules(multiply: Product, omega: Array, steps: int) -> tuple[Array, Array]:
+    """A row of nodes and one of weights for each column ω, with ω'f(A)ω ≈ Σ weights · f(nodes)."""
     squares, steps = column_dots(omega, omega), min(steps, len(omega))
     alpha, beta = np.ones((steps, len(squares))), np.zeros((steps + 1, len(squares)))
     q, before, alive = omega / np.sqrt(squares), np.zeros(omega.shape), np.ones(len(squares), dtype=bool)
@@ -99,4 +105,4 @@ def log_det_samples(multiply: Product, omega: Array, steps: int) -> Array:
         beta[step + 1] = length * alive
         before, q = q, w * np.divide(1.0, length, out=np.zeros(len(length)), where=alive)
     rules = [linalg.eigh_tridiagonal(a, b, lapack_driver="stev") for a, b in zip(alpha.T, beta[1:-1].T)]
-    return squares * [vectors[0] ** 2 @ np.log(np.maximum(nodes, 1e-300)) for nodes, vectors in rules]
+    return np.array([nodes for nodes, _ in rules]), squares[:, None] * [vectors[0] ** 2 for _, vectors in rules]
