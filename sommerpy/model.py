@@ -7,6 +7,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from sommerpy.optimize.estimate import Estimate, estimate, evaluate
 from sommerpy.optimize.family import check_response, held_dispersion, read_family
 from sommerpy.optimize.known import carried_theta, known_theta
 from sommerpy.optimize.pql import check_working, pql, unsettled_warning
+from sommerpy.optimize.warm import warm_start
 from sommerpy.report.describe import convergence_warning
 from sommerpy.results import MixedModelResults
 
@@ -120,6 +122,7 @@ class MixedModel:
         reml: bool | None = None,
         control: Control | Mapping[str, Any] | None = None,
         start: MixedModelResults | None = None,
+        starts: int = 1,
         covPar: Any = None,
     ) -> MixedModelResults:
         """Estimate the covariance parameters, and solve for the effects.
@@ -130,7 +133,10 @@ class MixedModel:
             False gives maximum likelihood.
         control : dict or the result of `mmes_control`, optional
         start : MixedModelResults, optional
-            An earlier fit to start from.
+            An earlier fit to start from: of this model, to resume it, or of one that shares some of its terms.
+        starts : int, default 1
+            Climb from this many starts, all but the first drawn from `execution.seed`, and keep the highest maximum.
+            ``engineDiagnostics["starts"]`` lists the distinct ones.
         covPar : list, dict, DataFrame or MixedModelResults, optional
             Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
         """
@@ -139,13 +145,14 @@ class MixedModel:
         if self.design.rotation:
             control = with_rotation(control)
         check_working(control, self.family)
+        _check_search(control, start, starts, covPar, self.family)
         if control.output.inverse == 2:
             require_inverse(self.design, control)
 
         def solve(problem: Problem, control: Control) -> Estimate:
             if covPar is None:
-                theta = None if start is None else carried_theta(problem, start.estimate.problem, start.estimate.theta)
-                return estimate(problem, reml, control, theta)
+                theta = warm_start(problem, self.design, control, start.estimate, start.design) if start else None
+                return estimate(problem, reml, control, theta, starts)
             if isinstance(covPar, MixedModelResults):
                 theta = carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
                 return evaluate(problem, reml, control, theta)
@@ -187,6 +194,7 @@ def mmes(
     reml: bool | None = None,
     control: Control | Mapping[str, Any] | None = None,
     start: MixedModelResults | None = None,
+    starts: int = 1,
     covPar: Any = None,
     **model: Any,
 ) -> MixedModelResults:
@@ -201,7 +209,24 @@ def mmes(
     """
     if not isinstance(data, pd.DataFrame):
         raise ValueError(f"mmes needs a pandas DataFrame as data=, not {type(data).__name__}.")
-    return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, covPar=covPar)
+    return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, starts, covPar)
+
+
+def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family: Any) -> None:
+    if not isinstance(start, MixedModelResults | None):
+        raise ValueError(f"start must be an earlier fit, not {type(start).__name__}. Give numbers in the formula.")
+    if not isinstance(starts, Integral) or int(starts) < 1:
+        raise ValueError(f"starts must be a whole number of at least 1, not {starts!r}.")
+    several = int(starts) > 1
+    conflicts = {
+        "covPar estimates nothing, so it cannot go with start or starts": covPar is not None and (start or several),
+        "starts compares likelihoods, which pcg and sketch only approximate": several and control.stochastic,
+        "starts compares likelihoods, which a fit with a family does not have": several and family is not None,
+        "A positive update.blendWeight is for Gaussian fits, not with a family": control.blends and family is not None,
+    }
+    for reason, holds in conflicts.items():
+        if holds:
+            raise ValueError(f"{reason}. Leave one of the two out.")
 
 
 def _objective(reml: bool | None, control: Control) -> bool:

@@ -16,8 +16,10 @@ from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.loop import maximise
 from sommerpy.optimize.pilot import piloted_start
+from sommerpy.optimize.search import best_of, spare_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_start
+from sommerpy.optimize.steps import blend_weight
 from sommerpy.optimize.uncertainty import Uncertainty
 
 PILOT_ITERATIONS = 2
@@ -68,21 +70,26 @@ class Estimate:
         return {item.name: getattr(self, item.name) for item in fields(self)} | {"_point": None}
 
 
-def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None) -> Estimate:
-    """Maximise the likelihood, from θ or from the default start."""
+def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None, starts: int = 1) -> Estimate:
+    """Maximise the likelihood from θ, in which NaN means the default start, and from `starts` − 1 random ones."""
     chosen = plan(problem, reml, control)
     with blas_threads(chosen.flops):
-        start = default_start(problem)
+        start, likelihood = default_start(problem), Likelihood(chosen.engine)
         space = Space(problem, start.theta, start.units, control.execution.inverseTol)
         absorbed = unestimable_levels(space)
         space = _holding(space, tuple(absorbed))
-        if theta is None:
-            theta = piloted_start(problem, start.theta, lambda pilot: _rough_fit(pilot, reml, control))
-        optimum = maximise(Likelihood(chosen.engine), space, theta, control, chosen.determinant == "exact")
+        unguided, theta = theta is None, np.full(len(start.theta), np.nan) if theta is None else theta
+        if np.isnan(theta).any():
+            piloted = piloted_start(problem, start.theta, lambda pilot: _rough_fit(pilot, likelihood, control))
+            theta = np.where(np.isnan(theta), piloted, theta)
+        optimum = maximise(likelihood, space, theta, control, chosen.determinant == "exact")
+        if starts == 1 and unguided:
+            starts += spare_starts(optimum, control, chosen.flops)
+        optimum, survey = best_of(optimum, space, control, starts)
     return _estimate(
         optimum.point,
         chosen,
-        optimum.diagnostics,
+        optimum.diagnostics() | {"starts": survey},
         converged=optimum.converged,
         uncertainty=optimum.uncertainty,
         sizes=start.units,
@@ -126,14 +133,20 @@ def _estimate(point: Point, chosen: Plan, diagnostics: dict[str, Any], **outcome
 
 
 def _holding(space: Space, held: tuple[int, ...]) -> Space:
-    """Leave out the random levels that the fixed effects absorb. Residual ones stay at their starts, since R⁻¹ must exist."""
+    """Drop the random levels that the fixed effects absorb. Residual ones keep their starts, since R⁻¹ must exist."""
     anchor, first_residual = space.anchor.copy(), space.problem.slices[len(space.problem.random)].start
     anchor[[i for i in held if i < first_residual]] = 0.0
     return replace(space, anchor=anchor, held=held) if held else space
 
 
-def _rough_fit(problem: Problem, reml: bool, control: Control) -> Point:
-    control = replace(control, convergence=Convergence(PILOT_ITERATIONS), update=Update(0.0), diagnostics=Diagnostics())
-    chosen, start = plan(problem, reml, control), default_start(problem)
-    space = Space(problem, start.theta, start.units, control.execution.inverseTol)
-    return maximise(Likelihood(chosen.engine), space, start.theta, control, chosen.determinant == "exact").point
+def _rough_fit(problem: Problem, main: Likelihood, control: Control) -> Point:
+    """A few iterations on the pilot model, whose work counts as that of the main one."""
+    update = Update(blend_weight(control, 1))
+    control = replace(control, convergence=Convergence(PILOT_ITERATIONS), update=update, diagnostics=Diagnostics())
+    chosen, start = plan(problem, main.engine.reml, control), default_start(problem)
+    space, likelihood = (
+        Space(problem, start.theta, start.units, control.execution.inverseTol),
+        Likelihood(chosen.engine),
+    )
+    likelihood.work = main.work
+    return maximise(likelihood, space, start.theta, control, chosen.determinant == "exact").point

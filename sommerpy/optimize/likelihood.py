@@ -30,7 +30,7 @@ class Likelihood:
 
     def at(self, theta: Array) -> Point:
         """Raises LinAlgError where V is not positive definite."""
-        self.work["evaluations"] += 1
+        self.work["likelihoodEvaluations"] += 1
         return Point(self, theta)
 
 
@@ -67,7 +67,7 @@ class Point:
 
     @cached_property
     def traces(self) -> Array:
-        self.likelihood.work["scores"] += 1
+        self.likelihood.work["scoreEvaluations"] += 1
         return self.evaluation.traces()
 
     @property
@@ -77,7 +77,7 @@ class Point:
     @cached_property
     def information(self) -> Array:
         """The average information. Rows of parameters that are fixed in the formulas are left at zero."""
-        self.likelihood.work["informations"] += 1
+        self.likelihood.work["aiEvaluations"] += 1
         W = self._variates()
         free = np.flatnonzero([not parameter.fixed for parameter in self.problem.parameters])
         AI = np.zeros((len(self.theta), len(self.theta)))

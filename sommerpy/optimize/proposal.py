@@ -26,6 +26,7 @@ from sommerpy.optimize.space import Space
 FAR = 2.0  # a predicted gain in log-likelihood above which the quadratic model is not trusted to the boundary
 SHRINK = 0.1  # from afar, a variance keeps at least this share of its distance to the boundary
 GROW = 10.0
+LEAST_CONDITION = np.finfo(float).eps ** 0.5
 Secant = tuple[Array, Array]  # a step in φ, and the fall of the score over it
 
 
@@ -36,6 +37,7 @@ class Model:
     space: Space
     point: Point
     secants: Sequence[Secant] = ()
+    observed: Array | None = None  # the observed information at a recent point, to stand in for the average
 
     @cached_property
     def phi(self) -> Array:
@@ -47,10 +49,7 @@ class Model:
 
     @cached_property
     def information(self) -> Array:
-        return self._reduced(self.point.information)
-
-    def _reduced(self, matrix: Array) -> Array:
-        return self.space.T.T @ (self.space.T.T @ matrix).T
+        return self.space.reduce(self.point.information)
 
     @cached_property
     def sizes(self) -> Array:
@@ -58,8 +57,8 @@ class Model:
 
     @cached_property
     def H(self) -> Array:
-        H = self.information + self._curvature()
-        H = H + np.diag(1e-10 * H.diagonal() + 1e-9 / self.sizes**2)
+        H = self.information + self._curvature() if self.observed is None else self.observed
+        H = H + np.diag(1e-13 * H.diagonal() + 1e-9 / self.sizes**2)
         for step, fall in self.secants:
             H = _secant_update(H, step, fall)
         return H
@@ -73,31 +72,34 @@ class Model:
                 values, vectors = linalg.eigh(curvature * sizes[at] * sizes[at, None])
                 vectors = vectors / sizes[at, None]
                 total[np.ix_(at, at)] = vectors * np.maximum(values, 0) @ vectors.T
-        return self._reduced(total)
+        return self.space.reduce(total)
 
     @cached_property
     def full_step(self) -> Array:
         """The model's maximum over the whole feasible set."""
-        return self._solve(self.H, *self.space.bounds, shrink=0.0)
-
-    def gain(self, step: Array) -> float:
-        return float(self.g @ step - step @ self.H @ step / 2)
+        return constrained_step(self.space, self.phi, self.g, self.H, *self.space.bounds)
 
     @cached_property
+    def promise(self) -> float:
+        """What the full step should gain. A loss shows that rounding has spoilt it, and certifies nothing."""
+        return abs(float(self.g @ self.full_step - self.full_step @ self.H @ self.full_step / 2))
+
+    @property
     def certificate(self) -> float:
         """The projected score in standard errors: zero exactly at a maximum, on the boundary too."""
-        return float(np.sqrt(2 * max(self.gain(self.full_step), 0.0)))
+        return float(np.sqrt(2 * self.promise))
 
     def step(self, ridge: float = 0.0) -> Array:
         """The model's maximum within the caps. A ridge, relative to the caps, turns it towards the score."""
-        far = self.certificate**2 / 2 > FAR
+        self.point.likelihood.work["aiSolves"] += 1
+        far = self.promise > FAR
         lower, upper = self._caps(far)
         target = self.phi + self.full_step
         if not far and not ridge and ((lower <= target) & (target <= upper)).all():
             return self.full_step
-        H = self.H / self._overstatement() if far else self.H
+        H = self.H / self._overstatement() if far and self.observed is None else self.H
         H = H + ridge * np.diag(H.diagonal() + 1 / self.sizes**2)
-        return self._solve(H, lower, upper, SHRINK if far else 0.0)
+        return constrained_step(self.space, self.phi, self.g, H, lower, upper, SHRINK if far else 0.0)
 
     def _overstatement(self) -> Array:
         """For a variance, AI exceeds the expected information by about the ratio r'V_j r / tr(P V_j)."""
@@ -125,29 +127,49 @@ class Model:
                 caps[k] = x - reach, x + reach
         return np.maximum(caps[:, 0], self.space.bounds[0]), np.minimum(caps[:, 1], self.space.bounds[1])
 
-    def scaled(self, H: Array) -> tuple[Array, Array]:
-        """Scales that give H a unit diagonal, and H so scaled with its symmetries penalised."""
-        scales = 1 / np.sqrt(H.diagonal())
-        flat = self.space.symmetries(self.point.theta) / scales[:, None]
-        flat = linalg.orth(flat / np.maximum(np.linalg.norm(flat, axis=0), 1e-300)) if flat.size else flat
-        return scales, H * scales * scales[:, None] + flat @ flat.T
+    def trust(self, step: Array) -> float:
+        """The length of a step, in standard errors, as a share of the full one's."""
+        full = self.full_step @ self.H @ self.full_step
+        return float(min(np.sqrt(step @ self.H @ step / full), 1.0)) if full > 0 else 1.0
 
-    def _solve(self, H: Array, lower: Array, upper: Array, shrink: float) -> Array:
-        if not len(self.phi):
-            return np.zeros(0)
-        scales, H = self.scaled(H)
-        cones = [
-            MatrixBound(
-                cone.index,
-                (1 - shrink) * cone.slack(self.phi),
-                cone.basis * scales[cone.index, None, None],
-                0.05 * (cone.centre - self.phi[cone.index]) / scales[cone.index],
-            )
-            for cone in self.space.cones
-        ]
-        low, high = (lower - self.phi) / scales, (upper - self.phi) / scales
-        x = best_step(H, self.g * scales, low, high, cones)
-        return np.where(x == low, lower - self.phi, np.where(x == high, upper - self.phi, x * scales))
+    @cached_property
+    def is_reliable(self) -> bool:
+        """Whether the step points uphill, from a well-conditioned system in the coordinates that it moves."""
+        if not self.g @ self.full_step > 0:
+            return False
+        moving = self.full_step != 0
+        values = np.linalg.eigvalsh(_scaled(self.space, self.phi, self.H)[1][np.ix_(moving, moving)])
+        return bool(values[0] > LEAST_CONDITION * values[-1])
+
+
+def _scaled(space: Space, phi: Array, H: Array) -> tuple[Array, Array]:
+    """Scales that give H a unit diagonal, and H so scaled with its symmetries penalised."""
+    scales = 1 / np.sqrt(np.abs(H.diagonal()) + 1e-100)
+    flat = space.symmetries(space.theta(phi)) / scales[:, None]
+    flat = linalg.orth(flat / np.maximum(np.linalg.norm(flat, axis=0), 1e-300)) if flat.size else flat
+    return scales, H * scales * scales[:, None] + flat @ flat.T
+
+
+def constrained_step(
+    space: Space, phi: Array, g: Array, H: Array, lower: Array, upper: Array, shrink: float = 0.0
+) -> Array:
+    """The d that maximises g'd − ½ d'Hd with φ + d in a box and the cones, which keep `shrink` of their slack."""
+    if not len(phi):
+        return np.zeros(0)
+    scales, H = _scaled(space, phi, H)
+    H[np.diag_indices(len(H))] += max(1e-12 - 2 * np.linalg.eigvalsh(H)[0], 0.0)  # against rounding
+    cones = [
+        MatrixBound(
+            cone.index,
+            (1 - shrink) * cone.slack(phi),
+            cone.basis * scales[cone.index, None, None],
+            0.05 * (cone.centre - phi[cone.index]) / scales[cone.index],
+        )
+        for cone in space.cones
+    ]
+    low, high = (lower - phi) / scales, (upper - phi) / scales
+    x = best_step(H, g * scales, low, high, cones)
+    return np.where(x == low, lower - phi, np.where(x == high, upper - phi, x * scales))
 
 
 def _secant_update(H: Array, step: Array, fall: Array) -> Array:

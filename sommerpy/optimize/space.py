@@ -7,6 +7,7 @@ either. The residual stops at a floor, relative to the least-squares residual va
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -82,7 +83,7 @@ class Space:
         for group in self._groups:
             for i, weight in group:
                 theta[i] = weight * self.anchor[group[0][0]]
-        return np.where(np.diff(self.T.indptr) > 0, 0.0, theta)
+        return np.where(self.is_free, 0.0, theta)
 
     def __len__(self) -> int:
         return len(self.leaders)
@@ -92,6 +93,27 @@ class Space:
 
     def phi(self, theta: Array) -> Array:
         return theta[self.leaders]
+
+    def reduce(self, matrix: Array) -> Array:
+        """T' matrix T."""
+        return self.T.T @ (self.T.T @ matrix).T
+
+    @cached_property
+    def is_free(self) -> Array:
+        """Marks the parameters of θ that move."""
+        return np.diff(self.T.indptr) > 0
+
+    @cached_property
+    def is_tied(self) -> Array:
+        """Marks the parameters of θ that move with others."""
+        return np.isin(np.arange(len(self.anchor)), [i for g in self._free_groups if len(g) > 1 for i, _ in g])
+
+    def can_rescale(self, theta: Array, positions: Iterable[int]) -> bool:
+        """Whether the Σ of these terms can be multiplied by a constant without breaking a tie or a fixed value."""
+        scaled = theta.copy()
+        for position in positions:
+            scaled[self.problem.slices[position]] *= 2 ** self.problem.terms[position].structure.scale_degrees()
+        return bool(np.allclose(self.theta(self.phi(scaled)), scaled, rtol=1e-12, atol=0))
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -140,14 +162,14 @@ class Space:
     def in_cone(self) -> Array:
         return np.isin(np.arange(len(self)), np.concatenate([[], *(cone.index for cone in self.cones)]))
 
-    def feasible(self, phi: Array) -> Array:
-        """A point of the set that is near φ."""
-        phi = np.clip(phi, *self.bounds)
+    def nearest(self, theta: Array) -> Array:
+        """A point of the set that is near θ."""
+        phi = np.clip(self.phi(theta), *self.bounds)
         for cone in self.cones:
             deficit = -linalg.eigvalsh(cone.slack(phi))[0]
             if deficit > 0:
                 phi[cone.index] += (cone.centre - phi[cone.index]) * deficit / (1 - cone.floor + deficit)
-        return phi
+        return self.theta(phi)
 
     def symmetries(self, theta: Array) -> Array:
         """Columns are the directions of φ that leave every Σ as it is: rotations, and scale passed between factors."""

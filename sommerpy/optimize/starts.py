@@ -13,6 +13,7 @@ from scipy import sparse
 from sommerpy.arrays import Array
 from sommerpy.covariance.factor import Factor
 from sommerpy.design.problem import Problem, Term
+from sommerpy.optimize.space import Space
 from sommerpy.relationship.base import Independent
 
 
@@ -86,3 +87,25 @@ def _level_variances(reach: sparse.csr_array, squares: Array) -> Array:
 
 def _in_units(factor: Factor, variances: Array) -> Array:
     return np.array([np.prod([variances[level] ** power for level, power in p.units]) for p in factor.parameters])
+
+
+def random_start(space: Space, rng: np.random.Generator, quantiles: Array | None = None) -> Array:
+    """A random φ well inside the set, of the size that the data suggest."""
+    quantiles = rng.random(len(space)) if quantiles is None else quantiles
+    phi = np.empty(len(space))
+    for k, (p, u, unit, low, high) in enumerate(zip(space.parameters, quantiles, space.units, *space.bounds)):
+        if p.degree > 0 and low >= 0:
+            phi[k] = unit * 0.02 ** (u * p.degree)
+        elif p.kind == "exp":
+            phi[k] = p.start * 30 ** (2 * u - 1)
+        elif np.isfinite(high - low):
+            phi[k] = low + (high - low) * (0.001 + 0.998 * np.sin(np.pi * u / 2) ** 2)  # maxima favour the ends
+        else:
+            phi[k] = unit * (2 * u - 1)
+    for cone in space.cones:
+        root = rng.standard_normal(cone.constant.shape)
+        root /= np.linalg.norm(root, axis=1, keepdims=True)
+        K = 0.98 * root @ root.T + 0.02 * np.eye(len(root))
+        entries = np.tensordot(cone.basis, K - cone.constant) / np.square(cone.basis).sum(axis=(1, 2))
+        phi[cone.index] = entries * (0.1 ** rng.random() if cone.centre.any() else 1.0)
+    return np.clip(phi, *space.bounds)

@@ -6,13 +6,15 @@ contributes nothing.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.arrays import Array, dense
 from sommerpy.optimize.proposal import Model
+from sommerpy.optimize.space import Space
 
 
 class Uncertainty(NamedTuple):
@@ -24,8 +26,9 @@ class Uncertainty(NamedTuple):
     monte_carlo: Array | float = 0.0  # the covariance that estimated traces add: Ω Var(score) Ω
 
 
-def uncertainty(model: Model) -> Uncertainty:
-    space, target = model.space, model.phi + model.full_step
+def uncertainty(model: Model, converged: bool) -> Uncertainty:
+    """A converged fit is judged where its last, negligible step would take it."""
+    space, target = model.space, model.phi + converged * model.full_step
     lower, upper = space.bounds
     at_bound = (target - lower <= 1e-12 * np.abs(model.phi)) | (upper - target <= 1e-12 * np.abs(model.phi))
     # A loading or a deviation reaches zero only in the limit.
@@ -33,7 +36,8 @@ def uncertainty(model: Model) -> Uncertainty:
         np.abs(target) < 1e-6 * space.units
     )
     # A correlation means nothing once the variance of its term is zero.
-    silent = ~at_bound & (model.information.diagonal() * model.sizes**2 < 1e-14) & ~space.in_cone
+    is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool)
+    silent = (model.information.diagonal() * model.sizes**2 < 1e-14) & (is_shape | ~space.in_cone)
     flagged, pinned = at_bound | silent, [np.eye(len(space))[at_bound | silent]]
     for cone in space.cones:
         null = cone.null_space(target)
@@ -41,18 +45,33 @@ def uncertainty(model: Model) -> Uncertainty:
         rows[:, cone.index] = (null.T @ cone.basis @ null).reshape(len(cone.index), -1).T
         pinned.append(rows)
         flagged[cone.index] = _touches(cone.basis, null)
+    for rows in _collapsed_loadings(space, space.theta(target)):
+        pinned.append(rows)
+        flagged |= rows.any(axis=0)
 
     directions = _face(model, np.vstack(pinned))
     covariance = directions @ linalg.pinvh(directions.T @ model.information @ directions, rtol=1e-12) @ directions.T
     T = space.T.toarray()
-    status = np.where(T.any(axis=1), "free", "fixed").astype(object)
-    status[T[:, (T != 0).sum(axis=0) > 1].any(axis=1)] = "tied"
+    status = np.where(space.is_free, "free", "fixed").astype(object)
+    status[space.is_tied] = "tied"
     status[T[:, flagged].any(axis=1)] = "boundary"
-    is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool)
     status[T[:, silent & is_shape].any(axis=1)] = "unestimable"
     status[list(space.held)] = "unestimable"
     omega = T @ covariance @ T.T
     return Uncertainty(status, omega, T @ directions, omega @ model.point.evaluation.trace_covariance() @ omega / 4)
+
+
+def _collapsed_loadings(space: Space, theta: Array) -> Iterator[Array]:
+    """For each Λ with fewer factors than columns, the rows that pin the change of Λv at zero, where Λv = 0."""
+    for _, factor, at in space.problem.factors():
+        if (parts := factor.loadings(theta[at])) is None or not space.is_free[at].any():
+            continue
+        shape, rank = factor.at(theta[at]), parts[0].shape[1]
+        root, typical = shape.latent.root, np.sqrt(factor.at(space.anchor[at]).diagonal())[:, None]
+        _, values, vectors = np.linalg.svd(dense(root.operator)[:, :rank] / typical, full_matrices=False)
+        null = np.pad(vectors[values < 1e-4].T, ((0, root.shape[1] - rank), (0, 0)))
+        if null.size:
+            yield (space.T[at].T @ root.apply_derivatives(null).reshape(len(at), -1)).T
 
 
 def _touches(basis: Array, null: Array) -> Array:

@@ -36,6 +36,9 @@ def fit_notes(design: Design, estimate: Estimate) -> list[str]:
         notes.append(f"Aliased fixed effects, left out ({len(aliased)}): {few(aliased, 10)}.")
     if "boundary" in estimate.uncertainty.status:
         notes.append("The maximum is on the boundary, where a parameter has no ordinary standard error.")
+    if len(maxima := (survey := estimate.diagnostics.get("starts", {})).get("maxima", [])) > 1:
+        heights = few([round(maximum["llf"], 4) for maximum in maxima])
+        notes.append(f"{survey['tried']} starts found {len(maxima)} maxima ({heights}). The highest is reported.")
     return notes + _iterative_notes(estimate)
 
 

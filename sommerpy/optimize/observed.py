@@ -1,0 +1,39 @@
+"""The observed information, by differencing the score, for fits on which AI has shown itself a poor guide.
+
+AI leaves out the second derivatives of Σ. They are all the curvature there is where a family folds back on itself, as
+at a vanishing column of loadings or a moving average of one, and they bend the ridges of spatial models.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sommerpy.arrays import Array
+from sommerpy.optimize.proposal import Model
+from sommerpy.optimize.steps import attempt
+
+NUDGE = 1e-5  # in standard errors
+
+
+def differenced(model: Model) -> Array:
+    """The coordinates off their bounds. Those of a cone enter Σ linearly, so they keep the average information."""
+    lower, upper = model.space.bounds
+    return np.flatnonzero((lower < model.phi) & (model.phi < upper) & ~model.space.in_cone)
+
+
+def observed_information(model: Model) -> Array:
+    """−∂²ℓ, with the sign of any negative eigenvalue turned, so that a step leads away from a saddle."""
+    space, columns = model.space, differenced(model)
+    H = model.information.copy()
+    nudges = NUDGE / np.sqrt(H.diagonal() + 1 / model.sizes**2)
+    nudges *= np.where(model.phi + nudges < space.bounds[1], 1, -1)
+    for k in columns:
+        if point := attempt(model, model.phi + nudges[k] * (np.arange(len(H)) == k)):
+            H[:, k] = (model.g - space.T.T @ point.score) / nudges[k]
+    H[np.ix_(columns, space.in_cone)] = H[np.ix_(space.in_cone, columns)].T
+    on_bound = ~space.in_cone & ~np.isin(np.arange(len(H)), columns)
+    H[np.not_equal.outer(on_bound, on_bound)] = 0.0  # their curvature may be negative without harm
+    scales = np.sqrt(np.abs(H.diagonal()) + 1e-3 / model.sizes**2)
+    values, vectors = np.linalg.eigh((H + H.T) / 2 / scales / scales[:, None])
+    vectors *= scales[:, None]
+    return vectors * np.abs(values) @ vectors.T

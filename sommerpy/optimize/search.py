@@ -1,0 +1,65 @@
+"""Climbs from several starts, for likelihoods with more than one maximum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sommerpy.control import Control
+from sommerpy.optimize.loop import Optimum, maximise
+from sommerpy.optimize.space import Space
+from sommerpy.optimize.starts import random_start
+
+SPARE = 3
+CHEAP = 1e9  # flops in an iteration
+LOOSE = 0.25  # a standard error of a correlation, or of the logarithm of a range
+DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
+
+
+def spare_starts(first: Optimum, control: Control, flops: float) -> int:
+    """How many more starts a default fit takes: a few, if they are cheap and other maxima are likely."""
+    space = first.model.space
+    steered = control.update.blendWeight is not None or any(p.given for p in space.parameters)
+    if steered or control.stochastic or first.stop == "maxIters" or flops > CHEAP:
+        return 0
+    has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in space.problem.factors())
+    singular_residual = any(cone.floor and cone.null_space(first.model.phi).size for cone in space.cones)
+    return SPARE if has_loadings or singular_residual or _has_loose_shape(first) else 0
+
+
+def _has_loose_shape(fit: Optimum) -> bool:
+    """Whether the data hardly locate some correlation or range, which the likelihood may then favour twice."""
+    model, space = fit.model, fit.model.space
+    is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool) & ~space.in_cone
+    errors = np.sqrt(np.abs(fit.uncertainty.covariance.diagonal()))[space.leaders]
+    scales = np.where([p.kind == "exp" for p in space.parameters], model.phi, 1.0)
+    return bool(np.any(is_shape & ((errors > LOOSE * scales) | (fit.uncertainty.status[space.leaders] == "boundary"))))
+
+
+def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tuple[Optimum, dict[str, Any]]:
+    """The highest of a first climb and of seeded random ones, and a record of where they all ended."""
+    best, ends = first, [(first.point.llf, first.converged)]
+    rng = np.random.default_rng(control.execution.seed)
+    for number in range(2, starts + 1):
+        if control.diagnostics.verbose:
+            print(f"start {number} of {starts}")
+        try:
+            found = maximise(first.point.likelihood, space, space.theta(random_start(space, rng)), control)
+        except np.linalg.LinAlgError:
+            ends.append((np.nan, False))  # a family that the user wrote may have no covariance there
+            continue
+        ends.append((found.point.llf, found.converged))
+        if found.point.llf + DISTINCT * found.converged > best.point.llf + DISTINCT * (best.converged + 0.1):
+            best = found
+    return best, _survey(ends) | {"seed": control.execution.seed}
+
+
+def _survey(ends: list[tuple[float, bool]]) -> dict[str, Any]:
+    """The distinct maxima from the highest down, each with the number of starts that reached it."""
+    maxima: list[dict[str, Any]] = []
+    for llf in sorted((llf for llf, converged in ends if converged), reverse=True):
+        if not maxima or maxima[-1]["llf"] - llf > DISTINCT:
+            maxima.append({"llf": llf, "starts": 0})
+        maxima[-1]["starts"] += 1
+    return {"tried": len(ends), "unconverged": sum(not converged for _, converged in ends), "maxima": maxima}
