@@ -11,7 +11,7 @@ find z from a few products with Φ, since least squares is close to Φ_SS⁻¹.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -70,6 +70,7 @@ class _Tests:
     design: Design
     estimate: Estimate
     conditional: bool
+    _solved: dict[frozenset[int], Array | None] = field(default_factory=dict)  # z_S, by the terms not in S
 
     @property
     def _reorders_aliases(self) -> bool:
@@ -133,7 +134,10 @@ class _Tests:
         if self._reorders_aliases or len(self.estimate.beta) <= FEW_COLUMNS * len(self.design.fixed.terms):
             return None
         earlier = self._adjusted_for(term)
-        with_term, without = (self._precision_times_beta(self._columns(terms)) for terms in (earlier, [*earlier, term]))
+        sets = frozenset(earlier), frozenset([*earlier, term])
+        for terms in set(sets) - self._solved.keys():
+            self._solved[terms] = self._precision_times_beta(self._columns(sorted(terms)))
+        with_term, without = (self._solved[terms] for terms in sets)
         if with_term is None or without is None:
             return None
         return float((with_term - without) @ self._phi_times(with_term - without))
