@@ -7,6 +7,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
@@ -19,7 +20,7 @@ from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
 from sommerpy.generalised import GeneralisedResults
 from sommerpy.inference.inverse import require_inverse
-from sommerpy.messages import ConvergenceWarning, ModelWarning
+from sommerpy.messages import ConvergenceWarning, ModelWarning, suggestion
 from sommerpy.optimize.estimate import Estimate, estimate, evaluate
 from sommerpy.optimize.family import check_response, held_dispersion, read_family
 from sommerpy.optimize.known import carried_theta, known_theta
@@ -209,6 +210,10 @@ def mmes(
     """
     if not isinstance(data, pd.DataFrame):
         raise ValueError(f"mmes needs a pandas DataFrame as data=, not {type(data).__name__}.")
+    known = [*signature(MixedModel.from_formula).parameters, *signature(MixedModel.fit).parameters]
+    for name in model.keys() - known:
+        advice = suggestion(name, known) or " Settings of the engine and the optimizer go in control=."
+        raise ValueError(f"mmes has no argument {name!r}.{advice}")
     return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, starts, covPar)
 
 

@@ -95,6 +95,11 @@ def test_a_callers_variable_is_found_but_hides_no_column():
     assert fit.llf == pytest.approx(trials.model("vsm(ism(id), Gu=ped)", fixed="y ~ env").fit().llf)
 
 
+def test_an_unknown_argument_is_named():
+    with pytest.raises(ValueError, match="Did you mean 'reml'"):
+        sp.mmes("y ~ x", data=trials.trial(), REML=False)
+
+
 def test_no_random_term_is_least_squares():
     data = trials.trial()
     fit = sp.mmes("y ~ x", data=data)
