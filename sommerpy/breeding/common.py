@@ -41,9 +41,10 @@ def choose_term(fit: MixedModelResults, key: TermKey | None, suits: Callable[[Te
     if key is not None:
         return find_random_term(fit.estimate.problem, key)
     found = [position for position, term in enumerate(terms) if suits(term)] or list(range(len(terms)))
-    if len(found) != 1:
-        labels = few((terms[position].label for position in found), 9) or "none"
-        raise ValueError(f"{who} needs one random term, and this fit has {labels}. Name it in term=.")
+    if not found:
+        raise ValueError(f"{who} works on a random term, and this fit has none. Add one for the genotypes.")
+    if len(found) > 1:
+        raise ValueError(f"{who} works on one random term. Name one of {few(terms[i].label for i in found)} in term=.")
     return found[0]
 
 

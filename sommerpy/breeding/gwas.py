@@ -16,7 +16,6 @@ from scipy import sparse, special
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from sommerpy.arrays import Array, Sparse
-from sommerpy.breeding import plots
 from sommerpy.breeding.common import along, require_fit, require_solves, threads
 from sommerpy.breeding.markers import by_marker, genomic_term, marker_panels
 from sommerpy.breeding.parallel import Failure, run_all
@@ -60,17 +59,23 @@ class Association:
         """The genomic inflation factor λ: the median statistic over its value when no marker has an effect."""
         return float(self.table["F"].median() / special.fdtri(1, self.df, 0.5))
 
-    def manhattan(self, positions: pd.DataFrame | None = None, alpha: float = 0.05) -> Figure:
+    def manhattan(
+        self, positions: pd.DataFrame | None = None, alpha: float = 0.05, figure: Figure | None = None
+    ) -> Figure:
         """Scores along the genome, with Bonferroni's threshold at level `alpha`.
 
         `positions` has the columns `chromosome` and `position`, and marker names in its index. Without it, markers
-        are drawn in the order of the table.
+        are drawn in the order of the table. `figure` is an empty one to draw on.
         """
-        return plots.manhattan(self.table["score"].dropna(), positions, alpha)
+        from sommerpy.breeding import plots
 
-    def qq(self) -> Figure:
+        return plots.manhattan(self.table["score"].dropna(), positions, alpha, figure)
+
+    def qq(self, figure: Figure | None = None) -> Figure:
         """Scores against those of uniform p-values, with a pointwise 95% band for independent markers."""
-        return plots.qq(self.table["score"].dropna(), self.inflation)
+        from sommerpy.breeding import plots
+
+        return plots.qq(self.table["score"].dropna(), self.inflation, figure)
 
 
 def gwas(

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from scipy import special
 
 from sommerpy.arrays import Array
 from sommerpy.messages import few
 from sommerpy.relationship.labels import keys, require_levels
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from sommerpy.report.canvas import ACCENT, INK, MANY_POINTS, canvas, text, title
 
 SCORE = r"$-\log_{10}\,p$"
-COLOURS = np.array(["#1f4e79", "#7fa8cc"])
-ACCENT = "#b5432e"
+COLOURS = np.array([INK, "#7fa8cc"])
 
 
-def manhattan(scores: pd.Series, positions: pd.DataFrame | None, alpha: float) -> Figure:
+def manhattan(scores: pd.Series, positions: pd.DataFrame | None, alpha: float, figure: Figure | None) -> Figure:
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     if positions is None:
         x, chromosome, ticks = np.arange(1.0, len(scores) + 1), np.zeros(len(scores), dtype=int), None
     else:
         x, chromosome, ticks = _along_genome(scores.index, positions)
-    figure, axes = _figure((9, 3.4))
-    axes.scatter(x, scores, s=9, c=COLOURS[chromosome % 2], linewidths=0, rasterized=len(x) > 20_000)
+    figure, (axes,) = canvas(figure, (9, 3.4))
+    axes.scatter(x, scores, s=9, c=COLOURS[chromosome % 2], linewidths=0, rasterized=len(x) > MANY_POINTS)
     axes.axhline(-np.log10(alpha / len(x)), color=ACCENT, linestyle="--", linewidth=1, label=f"Bonferroni, {alpha:g}")
     if ticks is not None:
-        axes.set_xticks(ticks.to_numpy(), ticks.index)
+        axes.set_xticks(ticks.to_numpy(), [text(name) for name in ticks.index])
     axes.set(xlabel="Marker" if ticks is None else "Chromosome", ylabel=SCORE, ylim=(0, None))
     axes.margins(x=0.01)
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
@@ -55,24 +51,15 @@ def _along_genome(markers: pd.Index, positions: pd.DataFrame) -> tuple[Array, Ar
     return position.to_numpy() + (starts - first)[chromosome], chromosome, pd.Series(starts + (last - first) / 2, order)
 
 
-def qq(scores: pd.Series, inflation: float) -> Figure:
+def qq(scores: pd.Series, inflation: float, figure: Figure | None) -> Figure:
     count, rank = len(scores), np.arange(1, len(scores) + 1)
     expected = -np.log10(rank / (count + 1))
     shown = np.unique(np.geomspace(1, count, 300).round().astype(int))  # the k-th of n uniforms is Beta(k, n − k + 1)
     band = -np.log10(special.betaincinv(shown, count - shown + 1, [[0.025], [0.975]]))
-    figure, axes = _figure((4.2, 4.2))
+    figure, (axes,) = canvas(figure, (4.2, 4.2))
     axes.fill_between(expected[shown - 1], *band, color="0.88", linewidth=0)
     axes.plot([0, expected[0]], [0, expected[0]], color=ACCENT, linewidth=1)
-    axes.scatter(expected, np.sort(scores)[::-1], s=9, c=COLOURS[0], linewidths=0, zorder=3, rasterized=count > 20_000)
+    axes.scatter(expected, np.sort(scores)[::-1], s=9, c=INK, linewidths=0, zorder=3, rasterized=count > MANY_POINTS)
     axes.set(xlabel=f"Expected {SCORE}", ylabel=f"Observed {SCORE}", xlim=(0, None), ylim=(0, None))
-    axes.set_title(f"λ = {inflation:.2f}", loc="left")
+    title(axes, f"λ = {inflation:.2f}")
     return figure
-
-
-def _figure(size: tuple[float, float]) -> tuple[Figure, Any]:
-    from matplotlib.figure import Figure
-
-    figure = Figure(size, layout="constrained")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
