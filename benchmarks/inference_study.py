@@ -1,6 +1,6 @@
 """Whether tests hold their level, and BLUP intervals their coverage, in a small unbalanced trial.
 
-python benchmarks/inference_study.py [--replicates 10000] [--denDF kr] [--jobs 1]
+python benchmarks/inference_study.py [--replicates 10000] [--denDF kr]
 
 The trial is a split plot of 5 blocks, 3 varieties on whole plots and 3 doses, with 8 of its 45 plots lost. No
 treatment has an effect.
@@ -10,8 +10,7 @@ import argparse
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
-from scipy import stats
+from scipy import linalg, stats
 
 import sommerpy as sp
 from sommerpy.optimize.estimate import estimate
@@ -42,11 +41,27 @@ def coverage(known: sp.MixedModelResults, effects: list[np.ndarray], Y: np.ndarr
     return pd.Series(shares)
 
 
+def near_optima(model: sp.MixedModel, Y: np.ndarray) -> np.ndarray:
+    """Starts for all replicates at once, by Fisher scoring on error contrasts. They spare each fit its iterations."""
+    problem = model.design.problem()
+    K = linalg.null_space(problem.X.T.toarray())
+    parts = np.array([K.T @ (term.Z @ (term.Z.T @ K)) for term in problem.terms])
+    theta, contrasts = np.tile(VARIANCES, (Y.shape[1], 1)), (Y.T @ K)[:, :, None]
+    for _ in range(15):
+        P = np.linalg.inv(np.tensordot(theta, parts, 1))
+        PV, r = P[:, None] @ parts, (P @ contrasts)[:, :, 0]
+        score = ((r @ parts) * r).sum(axis=2).T - np.trace(PV, axis1=2, axis2=3)
+        free = (theta > 0) | (score > 0)
+        information = np.where(free[:, None] & free[:, :, None], np.einsum("nkij,nlji->nkl", PV, PV), np.eye(3))
+        theta = np.maximum(theta + np.linalg.solve(information, (free * score)[:, :, None])[:, :, 0], [0, 0, 1e-3])
+    return theta
+
+
 def refit(model: sp.MixedModel, Y: np.ndarray, method: str) -> list[dict[tuple[str, str], bool]]:
     """The model is built once, and only its response changes."""
     outcomes, control = [], sp.mmes_control()
-    for y in Y.T:
-        fit = sp.MixedModelResults(model, estimate(model.design.problem(y=y), True, control))
+    for y, start in zip(Y.T, near_optima(model, Y)):
+        fit = sp.MixedModelResults(model, estimate(model.design.problem(y=y), True, control, start))
         table = fit.wald("conditional", method, TERMS)
         p_values = {"chi-square": stats.chi2.sf(table["Wald"], table["Df"]), method: table["p_value"]}
         outcomes.append(
@@ -61,12 +76,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--replicates", type=int, default=10_000)
     parser.add_argument("--denDF", default="kr", choices=["kr", "satterthwaite", "residual"])
-    parser.add_argument("--jobs", type=int, default=1)
     options, rng = parser.parse_args(), np.random.default_rng(1)
     known, count = split_plot(rng).fit(covPar=VARIANCES), options.replicates
     effects, Y = simulate(known, count, rng)
-    shares = np.array_split(Y, options.jobs, axis=1)
-    parts = Parallel(options.jobs)(delayed(refit)(known.model, share, options.denDF) for share in shares)
+    shares = np.array_split(Y, max(count // 250, 1), axis=1)
+    parts = (refit(known.model, share, options.denDF) for share in shares)
     rates = 100 * pd.DataFrame(outcome for part in parts for outcome in part).mean()
     rates = rates.set_axis(pd.MultiIndex.from_tuples(rates.index)).sort_index()
 
