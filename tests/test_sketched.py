@@ -144,7 +144,7 @@ def test_limits_never_yield_convergence(monkeypatch):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_in_a_terminal(terminal, monkeypatch, capsys):
-    monkeypatch.setattr(iterative, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("sommerpy.messages.QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.delitem(iterative.sys.modules, "ipykernel", raising=False)
     sp.reml_sketch(Y, G)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,9 +10,8 @@ from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
-from sommerpy.engines.iterative import QUIET_SECONDS
 from sommerpy.linalg.threads import allowed_threads
-from sommerpy.messages import ModelWarning, few
+from sommerpy.messages import ModelWarning, few, progress_bar
 
 
 class Failure(NamedTuple):
@@ -41,19 +39,17 @@ def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
 def run_all(function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], n_jobs: int | None, unit: str) -> list[Any]:
     """`attempt` for each tuple of arguments, in order. A long run shows its progress in a terminal or a notebook."""
     from joblib import Parallel, cpu_count, delayed, effective_n_jobs
-    from tqdm import tqdm
 
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise ValueError(f"n_jobs must be a number of processes, or -1 for one on each core, not {n_jobs!r}.")
     share = max(cpu_count() // max(effective_n_jobs(n_jobs), 1), 1)
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     # Workers may be threads, and limits and filters belong to the process: only these outer ones restore them safely.
     with _threads_at_most(share), warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
         # Memory-mapped inputs would be read-only, and would tie the results to temporary files.
         pool = Parallel(n_jobs, return_as="generator", max_nbytes=None)
         outcomes = pool(delayed(_limited)(share, function, task) for task in tasks)
-        return list(tqdm(outcomes, total=len(tasks), unit=unit, delay=QUIET_SECONDS, leave=False, disable=not watched))
+        return list(progress_bar(outcomes, total=len(tasks), unit=unit))
 
 
 def _limited(share: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

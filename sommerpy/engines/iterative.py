@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -15,10 +14,9 @@ from scipy.sparse.linalg import SuperLU, splu
 from sommerpy.arrays import Array, Sparse
 from sommerpy.engines.base import Engine, Evaluation, Ineligible
 from sommerpy.linalg.conjugate import Solution
-from sommerpy.messages import ConvergenceWarning
+from sommerpy.messages import ConvergenceWarning, progress_bar
 
 MOST_PEV = 5000  # effects, at one solve each
-QUIET_SECONDS = 2.0
 
 
 def require_reml(engine: Engine, route: str) -> None:
@@ -55,11 +53,8 @@ class Ledger:
     bar: Any = None
 
     def tick(self) -> None:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        if self.bar is None and watched and not self.closed:
-            from tqdm import tqdm
-
-            self.bar = tqdm(desc=self.route, unit=" steps", delay=QUIET_SECONDS, leave=False)
+        if self.bar is None and not self.closed:
+            self.bar = progress_bar(desc=self.route, unit=" steps")
         if self.bar is not None:
             self.bar.set_postfix_str(f"{self.solves} systems solved", refresh=False)
             self.bar.update()

@@ -19,7 +19,7 @@ def krylov_variances(problem: Problem, K: Array) -> tuple[float, float]:
     (n, p), project, typical = problem.X.shape, problem.least_squares.residuals, K.diagonal().mean()
     single = np.multiply(K, 1 / typical, dtype=np.float32)
     starts = project(np.column_stack([problem.y, rademacher(n, PROBES, np.random.default_rng(0))]))
-    nodes, weights = lanczos_rules(lambda V: project(np.float64(single @ np.float32(V))), starts, STEPS)
+    nodes, weights = lanczos_rules(lambda V: project((single @ V.astype(np.float32)).astype(float)), starts, STEPS)
     variances = SHARES * np.maximum(nodes, 0.0) + 1 - SHARES
     scale = (weights[0] / variances[:, 0]).sum(axis=1) / (n - p)
     mean_log = (weights[1:] * np.log(variances[:, 1:])).sum(axis=(1, 2)) / weights[1:].sum()
