@@ -117,4 +117,5 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
         J[np.diag_indices(len(J))] = 0.0
         pinned |= (np.abs(sigma / scale) > 1 - 2e-6) & ~np.eye(len(J), dtype=bool)
     errors = np.sqrt(np.maximum((J @ estimate.uncertainty.covariance[own, own] * J).sum(axis=2), 0.0))
+    pinned |= (errors == 0) & J[:, :, estimate.uncertainty.status[own] == "boundary"].any(axis=2)
     return np.where(pinned, np.nan, errors)

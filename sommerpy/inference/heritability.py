@@ -77,8 +77,8 @@ def _variance(estimate: Estimate, position: int, a: Array, b: Array, weights: Ar
 
 def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
     ratio = part[0] / total[0]
-    if not 1e-12 < ratio < 1 - 1e-12:
-        return round(ratio), np.nan
+    if not 1e-12 < ratio < 1 - 1e-5:  # on the boundary, where a residual variance stops at its floor
+        return ratio, np.nan
     gradient = (part[1:] - ratio * total[1:]) / total[0]
     return ratio, np.sqrt(max(gradient @ estimate.uncertainty.covariance @ gradient, 0.0))
 

@@ -85,3 +85,13 @@ def test_a_random_regression_has_no_one_ratio():
     fit = trials.model("vsm(usm(cbind(1, x)), ism(id))").fit(covPar=[np.eye(2), 1.0])
     with pytest.raises(ValueError, match="changes with a covariate"):
         fit.heritability(0)
+
+
+def test_a_residual_on_its_floor_has_no_error():
+    data = trials.trial().query("rep == 0")
+    random, rcov = "vsm(dsm(env), ism(id), Gu=K)", "vsm(dsm(env), ism(id))"
+    fit = sp.mmes("y ~ env", random, rcov, data=data, context=trials.context())
+    floored = (fit.varcomp["status"][5:] == "boundary").to_numpy()
+    assert floored.any()
+    assert (np.isnan(np.diag(fit.covariance_se(-1))) == floored).all()
+    assert fit.heritability(0)["std_error"][floored].isna().all()
