@@ -48,6 +48,7 @@ def judge(case: Case, best: float, boundary: bool) -> dict[str, Any]:
     else:
         outcome = "local" if case.dense.local_gain(sigmas) <= TOLERANCE else "wrong"
     row |= {"outcome": outcome, "converged": fit.converged, "iterations": len(fit.history) - 1}
+    row |= {"evaluations": fit.engineDiagnostics["direct"]["likelihoodEvaluations"]}
     return row | {"shortfall": best - llf, "error": abs(llf - case.dense.at(sigmas)[0])}
 
 
@@ -65,12 +66,14 @@ def study(numbers: range, seed: int = 1, optima: dict[str, Any] | None = None) -
 def report(table: pd.DataFrame) -> None:
     by_kind = table.groupby("kind", sort=False)
     outcomes = pd.crosstab(table["kind"], table["outcome"])
-    print(by_kind["iterations"].agg(["median", "max"]).join(by_kind[["boundary", "converged"]].sum()).join(outcomes))
+    iterations, totals = by_kind["iterations"].agg(["median", "max"]), by_kind[["boundary", "converged"]].sum()
+    print(iterations.join(totals).join(outcomes).to_string())
     print(table[(table["outcome"] != "best") | ~table["converged"]].to_string())
     counts = table["outcome"].value_counts().reindex(["best", "local", "warned", "wrong", "raised"], fill_value=0)
     print(f"{len(table)} problems, {table['boundary'].sum()} with the optimum on a boundary")
     print(f"converged {table['converged'].sum()}; " + ", ".join(f"{name} {count}" for name, count in counts.items()))
-    print(f"iterations: median {table['iterations'].median():g}, worst {table['iterations'].max():g}")
+    for column in ("iterations", "evaluations"):
+        print(f"{column}: median {table[column].median():g}, worst {table[column].max():g}")
     print(f"largest error of llf: {table['error'].max():.1e}")
 
 

@@ -26,13 +26,13 @@ from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.roots import standardised
 from sommerpy.covariance.shape import Shape
 from sommerpy.covariance.structure import Structure
-from sommerpy.design.problem import Term
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.moments import Posterior, level_counts
 from sommerpy.optimize.proposal import constrained_step
 from sommerpy.optimize.space import Space
 
 SCORING_STEPS = 30
+VANISHED = 1e-50  # roots hold a zero variance as a tiny one
 ENOUGH = 1e-3  # scoring stops when it promises less than this share of what it has gained
 
 
@@ -48,7 +48,7 @@ def m_step(posterior: Posterior, space: Space) -> MStep:
     point, problem = posterior.point, space.problem
     theta, gain, numerical = point.theta.copy(), 0.0, []
     for position, (term, part) in enumerate(zip(problem.terms, problem.slices)):
-        if not space.is_free[part].any():
+        if not space.is_free[part].any() or point.covariances[position].diagonal().max() <= VANISHED:
             continue
         if (axis := exact_axis(space, position)) is not None:
             theta[part], ratios, counts = _exact(point, position, axis, space.is_free[part])
@@ -113,7 +113,7 @@ class Expectation:
     @classmethod
     def of(cls, posterior: Posterior, position: int) -> Expectation:
         problem, covariance = posterior.point.problem, posterior.point.covariances[position]
-        term: Term = problem.terms[position]
+        term = problem.terms[position]
         spans = [_range(shape) for shape in covariance.shapes]
         singular = np.repeat([U.shape[1] < len(U) for U in spans], [shape.count for shape in covariance.shapes])
         span = reduce(np.kron, spans)
@@ -121,19 +121,12 @@ class Expectation:
         S = m[:, None] * (half @ span) + half @ posterior.table(position) @ half.T
         return cls(term.structure, problem.slices[position], span, singular, m, S)
 
-    def at(self, theta: Array) -> Whitened:
-        """Raises LinAlgError where Σ has lost rank."""
-        return Whitened(self, theta[self.part])
-
 
 class Whitened:
     """Q and its derivatives, in the coordinates where Σ(θ) = I."""
 
     def __init__(self, Q: Expectation, theta: Array) -> None:
         self.m, self.covariance = Q.m, Q.structure.at(theta)
-        if not len(Q.m):
-            self.W, self.S, self.value = Q.span.T, Q.S, 0.0
-            return
         L = np.linalg.cholesky(Q.span.T @ self.covariance.apply(Q.span))
         inverse = linalg.solve_triangular(L, np.eye(len(L)), lower=True)
         self.W, self.S = inverse @ Q.span.T, inverse @ Q.S @ inverse.T
@@ -141,7 +134,7 @@ class Whitened:
 
     @cached_property
     def _derivatives(self) -> Array:
-        return self.W @ self.covariance.apply_derivatives(self.W.T) if len(self.m) else np.zeros((1, 0, 0))
+        return self.W @ self.covariance.apply_derivatives(self.W.T)
 
     def gradient(self) -> Array:
         return np.tensordot(self._derivatives, self.S - np.diag(self.m)) / 2
@@ -152,23 +145,32 @@ class Whitened:
 
 def _range(shape: Shape) -> Array:
     """Columns U for which U'KU has the rank of K and is positive definite."""
-    alive = shape.diagonal() > 1e-50
+    alive = shape.diagonal() > VANISHED
     C, deviations = standardised(shape.matrix()[np.ix_(alive, alive)])
     values, vectors = np.linalg.eigh(C)
     levels, kept = np.eye(shape.size)[:, alive], values > 1e-11
     return levels if kept.all() else levels @ (vectors[:, kept] / deviations[:, None])
 
 
+def _states(terms: list[Expectation], theta: Array) -> list[Whitened]:
+    """Each Q at θ, or none at all where some Σ has lost rank."""
+    try:
+        return [Whitened(Q, theta[Q.part]) for Q in terms]
+    except np.linalg.LinAlgError:
+        return []
+
+
 def _scoring(space: Space, theta: Array, terms: list[Expectation]) -> MStep:
     moving = np.zeros(len(theta), dtype=bool)
     for Q in terms:
-        moving[Q.part] = ~Q.singular & bool(len(Q.m))
+        moving[Q.part] = ~Q.singular
     stuck = space.leaders[abs(space.T).T @ ~moving > 0]
     space = replace(space, anchor=theta, held=(*space.held, *stuck))
     if not len(space):
         return MStep(theta, 0.0, True, 0)
-    phi, states = space.phi(theta), [Q.at(theta) for Q in terms]
-    gain, evaluations = 0.0, 1
+    phi, states, gain, evaluations = space.phi(theta), _states(terms, theta), 0.0, 1
+    if not states:
+        return MStep(theta, 0.0, False, evaluations)
     for _ in range(SCORING_STEPS):
         g, H = np.zeros(len(theta)), np.zeros((len(theta), len(theta)))
         for Q, state in zip(terms, states):
@@ -180,10 +182,7 @@ def _scoring(space: Space, theta: Array, terms: list[Expectation]) -> MStep:
             return MStep(space.theta(phi), gain, True, evaluations)
         for length in 0.5 ** np.arange(20):
             trial, evaluations = np.clip(phi + length * step, *space.bounds), evaluations + 1
-            try:
-                tried = [Q.at(space.theta(trial)) for Q in terms]
-            except np.linalg.LinAlgError:
-                continue
+            tried = _states(terms, space.theta(trial))
             if (rise := sum(new.value - old.value for new, old in zip(tried, states))) > 0.1 * length * (g @ step):
                 phi, states, gain = trial, tried, gain + rise
                 break

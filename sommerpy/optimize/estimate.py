@@ -19,7 +19,6 @@ from sommerpy.optimize.pilot import piloted_start
 from sommerpy.optimize.search import best_of, spare_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_start
-from sommerpy.optimize.steps import blend_weight
 from sommerpy.optimize.uncertainty import Uncertainty
 
 PILOT_ITERATIONS = 2
@@ -141,7 +140,7 @@ def _holding(space: Space, held: tuple[int, ...]) -> Space:
 
 def _rough_fit(problem: Problem, main: Likelihood, control: Control) -> Point:
     """A few iterations on the pilot model, whose work counts as that of the main one."""
-    update = Update(blend_weight(control, 1))
+    update = Update(control.update.blendWeight or 0.0)
     control = replace(control, convergence=Convergence(PILOT_ITERATIONS), update=update, diagnostics=Diagnostics())
     chosen, start = plan(problem, main.engine.reml, control), default_start(problem)
     space, likelihood = (

@@ -42,19 +42,25 @@ def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) ->
     """The Gram matrix of the projected variates, and their squared lengths before the projection."""
     problem, covariances = space.problem, space.problem.covariances(theta)
     gram, raw = np.zeros((len(space), len(space))), np.zeros(len(space))
+    # Each record is measured in its own standard deviation, so that a trait in large units drowns no other.
+    variances = [
+        term.Z.power(2) @ np.repeat(sigma.diagonal(), term.shape[1]) * term.relationship.typical_variance()
+        for term, sigma in zip(problem.terms, covariances)
+    ]
+    deviations = np.sqrt(np.sum(variances, axis=0))
     for _ in range(probes):
-        z = problem.least_squares.residuals(rng.standard_normal(len(problem.y)))
+        z = problem.least_squares.residuals(rng.standard_normal(len(deviations)) / deviations)
         parts = [term.variates(sigma, term.relate(term.Z.T @ z)) for term, sigma in zip(problem.terms, covariances)]
         W = np.hstack(parts) @ space.T
-        projected = problem.least_squares.residuals(W)
+        projected = problem.least_squares.residuals(W) / deviations[:, None]
         gram += projected.T @ projected
         # An absorbed variate is rounding error on both sides, so its size is judged on a probe that X has not emptied.
-        z = rng.standard_normal(len(z))
+        z = rng.standard_normal(len(z)) / deviations
         parts = [
             term.variates(sigma, (term.Z.T @ z).reshape(term.shape)) for term, sigma in zip(problem.terms, covariances)
         ]
         parts = [part * term.relationship.typical_variance() for part, term in zip(parts, problem.terms)]
-        raw += np.square(np.hstack(parts) @ space.T).sum(axis=0)
+        raw += np.square(np.hstack(parts) @ space.T / deviations[:, None]).sum(axis=0)
     return gram, raw
 
 

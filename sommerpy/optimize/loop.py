@@ -22,7 +22,7 @@ from sommerpy.arrays import Array
 from sommerpy.control import Control
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.observed import differenced, observed_information
-from sommerpy.optimize.probe import wake
+from sommerpy.optimize.probe import slide, wake
 from sommerpy.optimize.proposal import FAR, Model, Secant
 from sommerpy.optimize.record import Record
 from sommerpy.optimize.space import Space
@@ -117,13 +117,12 @@ class Climb:
 
     def _arrive(self) -> str | None:
         """The score is small. That ends the climb, unless a probe finds a way up that the score could not see."""
-        point = wake(self.model) if self.exact and not self.control.blends else None
+        point = (wake(self.model) or slide(self.model)) if self.exact and not self.control.blends else None
         if point is None:
             return "converged"
         if self.record.iteration > self.control.convergence.maxIters:
             return "maxIters"
         self._accept(Step(point, "probe", np.nan), self.policy, 0.0)
-        self.model = replace(self.model, secants=(), observed=None)
         return None
 
     def _is_still(self) -> bool:
@@ -157,6 +156,9 @@ class Climb:
         stepper = Stepper(self.model, self.control, self.record, self.exact)
         if weight > 0:
             return stepper.blended(weight), self.policy
+        slow = self.record.iteration % SLOW == 0 or self.record.history[-1]["update"] == "probe"
+        if slow and self.exact and (point := slide(self.model)):
+            return Step(point, "probe", np.nan), self.policy
         if self._is_flat:
             return stepper.ai(trials=1), self.policy
         if not self.policy.startswith("auto"):
@@ -187,7 +189,8 @@ class Climb:
     def _accept(self, step: Step, policy: str, weight: float) -> None:
         old, point = self.model, step.point
         self.settled = not self.exact and self._is_still()
-        self.model = Model(old.space, point, _secants(old, point) if weight < 1 else (), old.observed)
+        learns = weight < 1 and step.update != "probe"
+        self.model = Model(old.space, point, _secants(old, point), old.observed) if learns else Model(old.space, point)
         self.record.work["acceptedStates"] += 1
         self.record.blend["weights"].append(1.0 if step.update in ("EM", "PXEM") else weight)
         self.record.blend["stepNorms"].append(float(np.linalg.norm((self.model.phi - old.phi) / old.sizes)))

@@ -47,7 +47,7 @@ def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[Ma
     margin = np.minimum((upper - lower) / 10, 0.1)
     x = np.clip(np.zeros(len(g)), lower + margin, upper - margin)
     for cone in cones:
-        x[cone.index] = cone.inside / max(1.0, np.linalg.norm(cone.inside))  # from afar the path may jam
+        x[cone.index] = cone.inside / np.clip(np.linalg.norm(cone.inside), 1, 1e7)  # from afar the path may jam
     x = _follow_path(H, g, lower, upper, cones, x)
     to_lower, to_upper, pull = x - lower < SNAP, upper - x < SNAP, g - H @ x
     return np.where(to_lower & (pull < 0), lower, np.where(to_upper & (pull > 0), upper, x))
@@ -60,7 +60,7 @@ def _follow_path(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence
     index, sign, limit = (part[np.isfinite(limit)] for part in (index, sign, limit))
     s, S = sign * x[index] - limit, [cone.at(x) for cone in cones]
     mu = 10 * max(np.abs(g - H @ x).max(), 1.0)
-    y, Y = mu / s, [mu * np.linalg.inv(part) for part in S]
+    y, Y = mu / s, [mu * np.linalg.pinv(part) for part in S]
     constraints, centring = len(s) + sum(map(len, S)), 0.2
     for _ in range(100):
         mu = centring * (s @ y + sum(np.vdot(*pair) for pair in zip(S, Y))) / constraints

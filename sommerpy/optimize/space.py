@@ -32,6 +32,10 @@ class Cone(NamedTuple):
     def slack(self, phi: Array) -> Array:
         return self.constant + np.tensordot(phi[self.index], self.basis, 1) - self.floor * np.eye(len(self.constant))
 
+    def coordinates(self, change: Array) -> Array:
+        """The step in φ that comes nearest to making this change of the matrix. The basis is orthogonal."""
+        return np.tensordot(self.basis, change) / np.square(self.basis).sum(axis=(1, 2))
+
     def null_space(self, phi: Array) -> Array:
         values, vectors = linalg.eigh(self.slack(phi))
         return vectors[:, values < max(self.floor / 10, 1e-9 if self.floor else 1e-7)]

@@ -92,7 +92,7 @@ class Stepper:
     def blended(self, weight: float) -> Step | None:
         """(1 − w) Δ_AI + w Δ_EM. The set is convex, so the mixture is feasible."""
         posterior = Posterior(self.model.point, self.control.execution.memory())
-        if weight == 1 == blend_weight(self.control, self.control.convergence.maxIters):
+        if np.ravel(np.array(self.control.update.blendWeight))[-1] == 1:
             _require_moments(posterior, self.model.space)
         ai = self.model.step() if weight < 1 else 0.0
         for name, em in self._em_directions(posterior):

@@ -28,13 +28,12 @@ class Uncertainty(NamedTuple):
 
 def uncertainty(model: Model, converged: bool) -> Uncertainty:
     """A converged fit is judged where its last, negligible step would take it."""
-    space, target = model.space, model.phi + converged * model.full_step
+    space, target = model.space, model.phi + model.full_step if converged else model.phi
     lower, upper = space.bounds
     at_bound = (target - lower <= 1e-12 * np.abs(model.phi)) | (upper - target <= 1e-12 * np.abs(model.phi))
-    # A loading or a deviation reaches zero only in the limit.
-    at_bound |= np.array([p.degree == 0.5 for p in space.parameters], dtype=bool) & (
-        np.abs(target) < 1e-6 * space.units
-    )
+    # A standard deviation reaches zero only in the limit, so a hundredth of a standard error counts as there.
+    is_deviation = np.array([p.degree == 0.5 and p.lower >= 0 for p in space.parameters], dtype=bool)
+    at_bound |= is_deviation & (target**2 * model.H.diagonal() < 1e-4) & (target < 1e-2 * space.units)
     # A correlation means nothing once the variance of its term is zero.
     is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool)
     silent = (model.information.diagonal() * model.sizes**2 < 1e-14) & (is_shape | ~space.in_cone)
@@ -69,7 +68,7 @@ def _collapsed_loadings(space: Space, theta: Array) -> Iterator[Array]:
         shape, rank = factor.at(theta[at]), parts[0].shape[1]
         root, typical = shape.latent.root, np.sqrt(factor.at(space.anchor[at]).diagonal())[:, None]
         _, values, vectors = np.linalg.svd(dense(root.operator)[:, :rank] / typical, full_matrices=False)
-        null = np.pad(vectors[values < 1e-4].T, ((0, root.shape[1] - rank), (0, 0)))
+        null = np.pad(vectors[values**2 < 1e-5].T, ((0, root.shape[1] - rank), (0, 0)))
         if null.size:
             yield (space.T[at].T @ root.apply_derivatives(null).reshape(len(at), -1)).T
 

@@ -1,0 +1,91 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trials
+
+import sommerpy as sp
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import hard_problems  # noqa: E402
+
+ONLY_THE_START = {"convergence": {"maxIters": 0}}
+
+
+def test_a_fit_at_its_limit_warns_and_resumes():
+    model = trials.model("vsm(usm(env), ism(id))")
+    with pytest.warns(sp.ConvergenceWarning, match="convergence.maxIters after 2 iterations"):
+        early = model.fit(control={"convergence": {"maxIters": 2}})
+    resumed = model.fit(start=early)
+    assert not early.converged and resumed.history["LogLik"].iloc[0] == pytest.approx(early.llf, abs=1e-9)
+    assert resumed.converged and resumed.llf == pytest.approx(model.fit().llf, abs=1e-5)
+    assert len(model.fit(start=resumed).history) <= 2
+
+
+@pytest.mark.parametrize(
+    ("smaller", "larger"),
+    [
+        (("id", None), ("vsm(usm(cbind(1, x)), ism(id)) + dam", "vsm(dsm(env), ism(units))")),
+        (("vsm(dsm(env), ism(id), Gu=K)", None), ("vsm(usm(env), ism(id), Gu=K)", None)),
+        (("vsm(dsm(env), ism(id))", None), ("vsm(fam(env), ism(id))", None)),
+        (("vsm(rrm(env, k=1), ism(id))", None), ("vsm(rrm(env, k=2), ism(id))", None)),
+        (("id + env:col", None), ("id + env:col", "dsumm(vsm(ar1m(col), ar1m(row)), by=env, levels=['a', 'b'])")),
+        (("vsm(usm(env), ism(id))", None), ("vsm(csm(env), ism(id))", None)),
+    ],
+)
+def test_a_warm_start_reaches_the_same_maximum(smaller, larger):
+    model = trials.model(*larger)
+    warm = model.fit(start=trials.model(*smaller).fit())
+    assert warm.converged and warm.llf == pytest.approx(model.fit().llf, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::sommerpy.ConvergenceWarning")
+def test_terms_are_matched_and_fixed_values_win():
+    small = trials.model("vsm(csm(env), ism(id)) + vsm(ism(dam), Gu=ped)").fit()
+    model = trials.model("dam + vsm(usm(env), ism(id))", "vsm(ism(units), sigma2=0.7, fixedSigma2=True)")
+    warm, cold = (model.fit(start=start, control=ONLY_THE_START) for start in (small, None))
+    np.testing.assert_allclose(warm.covariance(1), 0.95 * small.covariance(0) + 0.05 * cold.covariance(1))
+    np.testing.assert_array_equal(warm.covariance(0), cold.covariance(0))  # another relationship is another term
+    assert warm.covariance(-1).iloc[0, 0] == 0.7
+
+
+def test_a_start_on_the_boundary_does_not_trap_em():
+    data = trials.trial()
+    flat = sp.mmes("y ~ 1", "id", data=data.assign(y=data["y"] - data.groupby("id")["y"].transform("mean")))
+    fit = sp.mmes("y ~ 1", "id", data=data, start=flat, control={"update": {"blendWeight": 1}})
+    assert flat.varcomp["estimate"].iloc[0] == 0
+    assert fit.converged and fit.llf == pytest.approx(sp.mmes("y ~ 1", "id", data=data).llf, abs=1e-5)
+
+
+def test_several_starts_report_the_distinct_maxima():
+    case = hard_problems.make(231)
+    model = hard_problems.model_of(case)
+    fit, again = (model.fit(case.dense.reml, starts=5) for _ in range(2))
+    survey = fit.engineDiagnostics["starts"]
+    assert survey == again.engineDiagnostics["starts"] and sum(found["starts"] for found in survey["maxima"]) == 5
+    assert len(survey["maxima"]) > 1 and fit.llf == pytest.approx(survey["maxima"][0]["llf"], abs=1e-4)
+    assert "5 starts found" in str(fit.summary())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"starts": 0}, "starts must be"),
+        ({"starts": 2.5}, "starts must be"),
+        ({"start": [1, 1]}, "start must be an earlier fit"),
+        ({"starts": 2, "covPar": [1, 1]}, "covPar estimates nothing"),
+        ({"starts": 2, "control": {"solve": {"method": "pcg"}}}, "pcg and sketch"),
+        ({"control": {"solve": {"method": "pcg"}, "update": {"blendWeight": 1}}}, "pcg.*blendWeight"),
+    ],
+)
+def test_impossible_searches_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        trials.model("id").fit(**options)
+
+
+def test_a_slice_of_the_hard_problems():
+    table = hard_problems.study(range(0, 160, 13))
+    assert table["converged"].all() and set(table["outcome"]) <= {"best", "local"}
+    assert (table["outcome"] == "best").sum() >= len(table) - 1 and table["boundary"].mean() >= 0.4
+    assert table["error"].max() < 1e-6
