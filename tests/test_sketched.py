@@ -1,6 +1,7 @@
 """`reml_exact` against a general optimiser on the textbook likelihood, and `reml_sketch` against `reml_exact`."""
 
 import pickle
+import sys
 from collections import Counter
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import aslinearoperator
 
 import sommerpy as sp
-from sommerpy.engines import iterative, sketch
+from sommerpy.engines import sketch
 from sommerpy.messages import ConvergenceWarning
 
 N = 240
@@ -131,6 +132,7 @@ def test_the_record_of_a_fit():
     assert (fit.history["change"] < 1e-3).tolist() == [False] * (fit.iterations - 1) + [True]
     assert (fit.n, fit.m) == (N, 20) and fit.solves > 20 * fit.iterations
     assert "mc_error" in repr(fit) and len(fit.plot().axes[0].lines) == 2
+    assert fit.plot()._repr_png_().startswith(b"\x89PNG")
 
 
 def test_limits_never_yield_convergence(monkeypatch):
@@ -146,7 +148,7 @@ def test_limits_never_yield_convergence(monkeypatch):
 def test_progress_shows_only_in_a_terminal(terminal, monkeypatch, capsys):
     monkeypatch.setattr("sommerpy.messages.QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
-    monkeypatch.delitem(iterative.sys.modules, "ipykernel", raising=False)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     sp.reml_sketch(Y, G)
     assert ("sketch" in capsys.readouterr().err) == terminal
 
