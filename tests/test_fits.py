@@ -134,6 +134,7 @@ def test_the_summary_tells_what_happened_and_escapes_labels():
     with pytest.warns(sp.ModelWarning):
         fit = sp.mmes("y ~ env + x + twin", "vsm(ism(id), Gu=ped)", data=data, context=trials.context())
     text, html = fit.summary().as_text(), fit.summary()._repr_html_()
+    assert repr(fit.summary()) == text
     for fact in ("REML", f"{fit.llf:.4f}", "pedigree", "'twin'", "1 left out", "Warning:", "env[T.<b>b]"):
         assert fact in text
     assert "<b>" not in html

@@ -75,13 +75,14 @@ class SketchResults:
             lines.append(f"Linear systems solved: {self.solves} (mean {self.cg_iterations / self.solves:.1f} steps)")
         return "\n".join(lines)
 
-    def plot(self) -> Figure:
-        """The variances by iteration."""
-        from matplotlib.figure import Figure
+    def plot(self, figure: Figure | None = None) -> Figure:
+        """The variances by iteration, on a new figure or on an empty one of yours."""
+        from sommerpy.report.canvas import canvas
 
-        figure = Figure(layout="constrained")
-        axes = figure.add_subplot(xlabel="iteration", ylabel="variance", xticks=self.history["iteration"])
+        figure, (axes,) = canvas(figure, (5.5, 3.8))
+        axes.set(xlabel="Iteration", ylabel="Variance")
+        axes.locator_params(axis="x", integer=True)
         for name in self.sigma2.index:
             axes.plot(self.history["iteration"], self.history[name], marker="o", label=str(name))
-        axes.legend()
+        axes.legend(frameon=False)
         return figure

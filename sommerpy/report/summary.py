@@ -42,6 +42,9 @@ class Summary(summary2.Summary):
         notes = [f"<p>{escape(note)}</p>" for note in self.extra_txt]
         return "\n".join([f"<h3>{escape(self.title)}</h3>", *tables, *notes])
 
+    def __repr__(self) -> str:
+        return self.as_text()
+
     def _repr_html_(self) -> str:
         return self.as_html()
 
