@@ -77,6 +77,7 @@ class Prediction:
 
     @property
     def predicted_mean(self) -> pd.Series:
+        """The predictions, on the index of the data."""
         return self._mean(self._linear)
 
     @property

@@ -25,13 +25,14 @@ EMPTY_ROUNDS = 50
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """A ≈ FF', with eigenvectors `U` and decreasing eigenvalues `values`."""
+    """A ≈ FF', with the factor `F` and the `seed` that drew it."""
 
     F: Array = field(repr=False)
     seed: Any = None
 
     @property
     def rank(self) -> int:
+        """The number of columns of F."""
         return self.F.shape[1]
 
     @cached_property
@@ -40,10 +41,12 @@ class LowRank:
 
     @property
     def U(self) -> Array:
+        """The eigenvectors of FF'."""
         return self._svd[0]
 
     @property
     def values(self) -> Array:
+        """The eigenvalues of FF', the largest first."""
         return self._svd[1] ** 2
 
 
@@ -205,6 +208,8 @@ def nystrom_precond(approx: LowRank, mu: float) -> NystromPreconditioner:
 
 
 class EffectiveDimension(NamedTuple):
+    """The dimension `d_eff`, the `recommended_rank`, and whether the approximation's own rank is `sufficient`."""
+
     d_eff: float
     recommended_rank: int
     sufficient: bool

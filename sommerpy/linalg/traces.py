@@ -22,6 +22,8 @@ from sommerpy.linalg.operators import Product, as_operator, column_dots, require
 
 @dataclass(frozen=True)
 class TraceEstimate:
+    """The `estimate` and its `std_error`, with the `method`, the number of products `matvecs`, and the `seed`."""
+
     estimate: float
     std_error: float
     method: str

@@ -56,7 +56,7 @@ class Genomic(Stored):
 
     @property
     def scale(self) -> float:
-        """c."""
+        """The divisor c = k Σ p(1 − p) in G = ZZ'/c."""
         return float(self.means @ (1 - self.means / self.dosages.ploidy))
 
     def centred_slabs(self) -> Iterator[tuple[slice, Array]]:
