@@ -55,7 +55,8 @@ class Point:
         self.llf = float(problem.log_det_weights - deviance) / 2
 
     def _variates(self) -> Array:
-        return np.hstack([t.variates(*rest) for t, *rest in zip(self.problem.terms, self.covariances, self.related)])
+        parts = zip(self.problem.terms, self.covariances, self.related)
+        return np.hstack([term.variates(sigma, related) for term, sigma, related in parts])
 
     @cached_property
     def quadratic_forms(self) -> Array:

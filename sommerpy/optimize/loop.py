@@ -100,10 +100,7 @@ class Climb:
         """Take one step, or give the reason to stop."""
         weight = blend_weight(self.control, self.record.iteration)
         if self.settled or (self._em_has_converged() if weight == 1 else self._has_converged()):
-            if _floor_cost(self.model) <= 1e-3:
-                return self._arrive()
-            # A floor that costs this much may be hiding a residual variance that is small but not zero.
-            self.model = _below_floor(self.model, 0.01)
+            return self._arrive()
         if self.record.iteration > self.control.convergence.maxIters:
             return "maxIters"
         if weight == 0 and self.exact and self._wants_observed():
@@ -116,7 +113,11 @@ class Climb:
         return None
 
     def _arrive(self) -> str | None:
-        """The score is small. That ends the climb, unless a probe finds a way up that the score could not see."""
+        """The score is small. That ends the climb, unless the floor is in the way or a probe finds a way up."""
+        if _floor_cost(self.model) > 1e-3:
+            # A floor that costs this much may be hiding a residual variance that is small but not zero.
+            self.model, self.settled = _below_floor(self.model, 0.01), False
+            return None
         point = (wake(self.model) or slide(self.model)) if self.exact and not self.control.blends else None
         if point is None:
             return "converged"

@@ -36,7 +36,7 @@ def wake(model: Model) -> Point | None:
     best = None
     for term in np.unique(terms[hidden]):
         moved = (terms == term) & (hidden | asleep)
-        count = PROBES * min(np.count_nonzero(hidden & moved), 3)
+        count = PROBES * min(int(np.sum(hidden & moved)), 3)
         for quantiles in rng.permuted(np.tile(np.linspace(0, 1, count), (len(space), 1)), axis=1).T:
             phi = np.where(moved, random_start(space, rng, quantiles) * WAKING**degrees, model.phi)
             point = attempt(model, space.phi(space.nearest(space.theta(phi))))
@@ -75,5 +75,5 @@ def _on_face(space: Space, phi: Array, nullities: list[int]) -> Array:
     for cone, nullity in zip(space.cones, nullities):
         values, vectors = np.linalg.eigh(cone.slack(phi))
         excess = np.where(np.arange(len(values)) < nullity, values, np.minimum(values, 0.0))
-        phi[cone.index] -= cone.coordinates(vectors * excess @ vectors.T)
+        phi[cone.positions] -= cone.coordinates(vectors * excess @ vectors.T)
     return space.phi(space.nearest(space.theta(phi)))

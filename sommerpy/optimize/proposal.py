@@ -160,10 +160,10 @@ def constrained_step(
     H[np.diag_indices(len(H))] += max(1e-12 - 2 * np.linalg.eigvalsh(H)[0], 0.0)  # against rounding
     cones = [
         MatrixBound(
-            cone.index,
+            cone.positions,
             (1 - shrink) * cone.slack(phi),
-            cone.basis * scales[cone.index, None, None],
-            0.05 * (cone.centre - phi[cone.index]) / scales[cone.index],
+            cone.basis * scales[cone.positions, None, None],
+            0.05 * (cone.centre - phi[cone.positions]) / scales[cone.positions],
         )
         for cone in space.cones
     ]

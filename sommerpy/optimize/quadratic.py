@@ -21,9 +21,9 @@ SNAP = 1e-6  # a coordinate this near its bound, in standard errors, is on it
 
 
 class MatrixBound(NamedTuple):
-    """slack + Σ x[index_j] basis_j ⪰ 0, which holds at x = 0, and strictly on the way to x[index] = inside."""
+    """slack + Σ x[positions_j] basis_j ⪰ 0, which holds at x = 0, and strictly on the way to x[positions] = inside."""
 
-    index: Array
+    positions: Array
     slack: Array
     basis: Array
     inside: Array
@@ -32,11 +32,11 @@ class MatrixBound(NamedTuple):
         return self.slack + self.change(x)
 
     def change(self, x: Array) -> Array:
-        return (x[self.index] @ self.flat_basis).reshape(self.slack.shape)
+        return (x[self.positions] @ self.flat_basis).reshape(self.slack.shape)
 
     @property
     def flat_basis(self) -> Array:
-        return self.basis.reshape(len(self.index), -1)
+        return self.basis.reshape(len(self.positions), -1)
 
 
 def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound]) -> Array:
@@ -47,7 +47,7 @@ def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[Ma
     margin = np.minimum((upper - lower) / 10, 0.1)
     x = np.clip(np.zeros(len(g)), lower + margin, upper - margin)
     for cone in cones:
-        x[cone.index] = cone.inside / np.clip(np.linalg.norm(cone.inside), 1, 1e7)  # from afar the path may jam
+        x[cone.positions] = cone.inside / np.clip(np.linalg.norm(cone.inside), 1, 1e7)  # from afar the path may jam
     x = _follow_path(H, g, lower, upper, cones, x)
     to_lower, to_upper, pull = x - lower < SNAP, upper - x < SNAP, g - H @ x
     return np.where(to_lower & (pull < 0), lower, np.where(to_upper & (pull > 0), upper, x))
@@ -73,9 +73,9 @@ def _follow_path(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence
                 g - H @ x + np.bincount(index, sign * mu / s, len(g)),
             )
             for cone, inverse, dual in zip(cones, inverses, Y):
-                coupling = (inverse @ cone.basis @ dual).reshape(len(cone.index), -1)
-                M[np.ix_(cone.index, cone.index)] += cone.flat_basis @ coupling.T
-                right[cone.index] += mu * cone.flat_basis @ inverse.ravel()
+                coupling = (inverse @ cone.basis @ dual).reshape(len(cone.positions), -1)
+                M[np.ix_(cone.positions, cone.positions)] += cone.flat_basis @ coupling.T
+                right[cone.positions] += mu * cone.flat_basis @ inverse.ravel()
             dx = np.linalg.solve(M, right)
             ds, dS = sign * dx[index], [cone.change(dx) for cone in cones]
             dy = (mu - y * ds) / s - y

@@ -23,14 +23,16 @@ from sommerpy.design.problem import Problem
 class Cone(NamedTuple):
     """constant + Σ φ_j basis_j ⪰ floor · I, scaled so that a typical matrix has a unit diagonal."""
 
-    index: Array
+    positions: Array
     constant: Array
     basis: Array
     centre: Array  # coordinates well inside
     floor: float
 
     def slack(self, phi: Array) -> Array:
-        return self.constant + np.tensordot(phi[self.index], self.basis, 1) - self.floor * np.eye(len(self.constant))
+        return (
+            self.constant + np.tensordot(phi[self.positions], self.basis, 1) - self.floor * np.eye(len(self.constant))
+        )
 
     def coordinates(self, change: Array) -> Array:
         """The step in φ that comes nearest to making this change of the matrix. The basis is orthogonal."""
@@ -164,7 +166,7 @@ class Space:
 
     @cached_property
     def in_cone(self) -> Array:
-        return np.isin(np.arange(len(self)), np.concatenate([[], *(cone.index for cone in self.cones)]))
+        return np.isin(np.arange(len(self)), np.concatenate([[], *(cone.positions for cone in self.cones)]))
 
     def nearest(self, theta: Array) -> Array:
         """A point of the set that is near θ."""
@@ -172,12 +174,13 @@ class Space:
         for cone in self.cones:
             deficit = -linalg.eigvalsh(cone.slack(phi))[0]
             if deficit > 0:
-                phi[cone.index] += (cone.centre - phi[cone.index]) * deficit / (1 - cone.floor + deficit)
+                phi[cone.positions] += (cone.centre - phi[cone.positions]) * deficit / (1 - cone.floor + deficit)
         return self.theta(phi)
 
     def symmetries(self, theta: Array) -> Array:
         """Columns are the directions of φ that leave every Σ as it is: rotations, and scale passed between factors."""
-        directions, scalings = [], {}
+        directions: list[Array] = []
+        scalings: dict[int, Array] = {}
         for term, factor, positions in self.problem.factors():
             for row in factor.symmetries(theta[positions]):
                 directions.append(np.bincount(positions, row, len(theta)))

@@ -106,5 +106,5 @@ def random_start(space: Space, rng: np.random.Generator, quantiles: Array | None
         root = rng.standard_normal(cone.constant.shape)
         root /= np.linalg.norm(root, axis=1, keepdims=True)
         K = 0.98 * root @ root.T + 0.02 * np.eye(len(root))
-        phi[cone.index] = cone.coordinates(K - cone.constant) * (0.1 ** rng.random() if cone.centre.any() else 1.0)
+        phi[cone.positions] = cone.coordinates(K - cone.constant) * (0.1 ** rng.random() if cone.centre.any() else 1.0)
     return np.clip(phi, *space.bounds)

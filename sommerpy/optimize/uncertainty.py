@@ -41,9 +41,9 @@ def uncertainty(model: Model, converged: bool) -> Uncertainty:
     for cone in space.cones:
         null = cone.null_space(target)
         rows = np.zeros((null.shape[1] ** 2, len(space)))
-        rows[:, cone.index] = (null.T @ cone.basis @ null).reshape(len(cone.index), -1).T
+        rows[:, cone.positions] = (null.T @ cone.basis @ null).reshape(len(cone.positions), -1).T
         pinned.append(rows)
-        flagged[cone.index] = _touches(cone.basis, null)
+        flagged[cone.positions] = _touches(cone.basis, null)
     for rows in _collapsed_loadings(space, space.theta(target)):
         pinned.append(rows)
         flagged |= rows.any(axis=0)

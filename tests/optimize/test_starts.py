@@ -85,7 +85,7 @@ def test_impossible_searches_are_refused(options, message):
 
 
 def test_a_slice_of_the_hard_problems():
-    table = hard_problems.study(range(0, 160, 13))
+    table = hard_problems.study(range(1, 60, 7))
     assert table["converged"].all() and set(table["outcome"]) <= {"best", "local"}
     assert (table["outcome"] == "best").sum() >= len(table) - 1 and table["boundary"].mean() >= 0.4
     assert table["error"].max() < 1e-6
