@@ -44,7 +44,7 @@ def uncertainty(model: Model, converged: bool) -> Uncertainty:
         rows[:, cone.positions] = (null.T @ cone.basis @ null).reshape(len(cone.positions), -1).T
         pinned.append(rows)
         flagged[cone.positions] = _touches(cone.basis, null)
-    for rows in _collapsed_loadings(space, space.theta(target)):
+    for rows in _collapsed_loadings(space, model.point.theta):
         pinned.append(rows)
         flagged |= rows.any(axis=0)
 
