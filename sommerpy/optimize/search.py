@@ -13,6 +13,7 @@ from sommerpy.optimize.starts import random_start
 
 SPARE = 3
 CHEAP = 1e9  # flops in an iteration
+FEW_RECORDS = 1500  # these get the spare starts at any cost, so that the route does not decide the maximum
 LOOSE = 0.25  # a standard error of a correlation, or of the logarithm of a range
 DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
 
@@ -21,7 +22,8 @@ def spare_starts(first: Optimum, control: Control, flops: float) -> int:
     """How many more starts a default fit takes: a few, if they are cheap and other maxima are likely."""
     space = first.model.space
     steered = control.update.blendWeight is not None or any(p.given for p in space.parameters)
-    if steered or control.stochastic or first.stop == "maxIters" or flops > CHEAP:
+    dear = flops > CHEAP and len(space.problem.y) > FEW_RECORDS
+    if steered or control.stochastic or first.stop == "maxIters" or dear:
         return 0
     has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in space.problem.factors())
     singular_residual = any(cone.floor and cone.null_space(first.model.phi).size for cone in space.cones)
