@@ -8,6 +8,7 @@ from sommerpy.breeding.selection import factor_selection, selection_index
 from sommerpy.breeding.stages import two_stage
 from sommerpy.breeding.validation import cross_validate
 from sommerpy.control import mmes_control
+from sommerpy.design.splines import spl2Dmats
 from sommerpy.design.stack import stackTraits
 from sommerpy.linalg.conjugate import pcg
 from sommerpy.linalg.low_rank import effective_dim, nystrom, nystrom_precond, rpchol

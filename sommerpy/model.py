@@ -18,6 +18,7 @@ from sommerpy.arrays import Array
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
+from sommerpy.design.variables import flag
 from sommerpy.generalised import GeneralisedResults
 from sommerpy.inference.inverse import require_inverse
 from sommerpy.messages import ConvergenceWarning, ModelWarning, suggestion
@@ -94,6 +95,8 @@ class MixedModel:
             "naMethodRandom": naMethodRandom,
             "naMethodR": naMethodR,
         }
+        if not isinstance(context, Mapping | None):
+            raise ValueError(f"context must be a dict of names, as in {{'Ai': Ai}}, not {type(context).__name__}.")
         names = ChainMap(dict(context or {}), *_callers_variables())
         family = read_family(family)
         return cls(
@@ -235,10 +238,10 @@ def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family
 
 
 def _objective(reml: bool | None, control: Control) -> bool:
-    objective = control.task.objective
-    if reml is not None and objective is not None and bool(reml) != (objective == "reml"):
+    objective, reml = control.task.objective, None if reml is None else flag("reml", reml)
+    if reml is not None and objective is not None and reml != (objective == "reml"):
         raise ValueError(f"reml={reml} contradicts task.objective={objective!r}. Give only one of them.")
-    return objective != "ml" if reml is None else bool(reml)
+    return objective != "ml" if reml is None else reml
 
 
 def _callers_variables() -> tuple[dict[str, Any], dict[str, Any]]:

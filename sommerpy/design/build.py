@@ -14,19 +14,20 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
 from sommerpy.covariance.structure import Scale, Structure
+from sommerpy.design.doubts import doubts
 from sommerpy.design.encoder import Encoder, variables_of
 from sommerpy.design.fixed import FixedDesign, Response, parse_fixed
 from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Term
 from sommerpy.design.random import RandomTerm, random_terms
-from sommerpy.design.recipes import Joint, Product, RandomRecipe, Recipe, Sections, read_random, read_residual
+from sommerpy.design.recipes import Product, RandomRecipe, Recipe, Sections, read_random, read_residual
 from sommerpy.design.records import Records, Rule, select_records
 from sommerpy.design.residual import residual_terms
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import ROW, Table
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
-from sommerpy.messages import ModelWarning, few
+from sommerpy.messages import ModelWarning
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -187,7 +188,7 @@ def build_design(
     U = weight_root(W, records.table) if W is not None else None if diagonal is None else _diagonal(np.sqrt(diagonal))
     if W is not None and U is not None and U.nnz == len(frame):
         diagonal = U.diagonal() ** 2
-    notes = (*records.notes, *_notes(recipes, residual, fixed_design))
+    notes = (*records.notes, *doubts([*recipes, residual], fixed_design, records.table))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
     arguments = {
@@ -258,17 +259,3 @@ def _private_copy(table: Table, names: Sequence[str]) -> pd.DataFrame:
 def _random_terms(recipe: RandomRecipe, records: Records) -> list[RandomTerm]:
     with naming(recipe.label):
         return list(random_terms(recipe, records))
-
-
-def _notes(recipes: Sequence[Recipe], residual: Recipe, fixed: FixedDesign) -> list[str]:
-    notes: list[str] = []
-    for recipe in recipes:
-        if isinstance(recipe, Joint) and any(member.scale.parameters[0].given for member in recipe.members):
-            notes.append(f"{recipe.label}: the terms share one scale, so their own sigma2 is ignored.")
-    factors = {name for recipe in (*recipes, residual) for coding in recipe.codings for name in coding.factors}
-    if slopes := [name for name in fixed.covariates if name in factors and name not in fixed.factors]:
-        notes.append(
-            f"The fixed formula fits a slope on {few(slopes)}, which is a factor elsewhere in the model. For an "
-            f"effect of each level, write C({slopes[0]})."
-        )
-    return notes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -15,7 +16,8 @@ from sommerpy.arrays import Array, Sparse
 from sommerpy.design.codings import Coded, Coding, row_kronecker
 from sommerpy.design.scope import naming
 from sommerpy.design.table import Table, union
-from sommerpy.relationship.labels import locate
+from sommerpy.messages import ModelWarning
+from sommerpy.relationship.labels import locate, near_misses
 
 
 class Encoded(NamedTuple):
@@ -80,6 +82,10 @@ class Encoder:
             shaping = [member.leading(table) for member in self.members]
             mains = [member.main.encode(table) for member in self.members]
             Z, unseen = _product(shaping, [main.Z for main in mains]), _product(shaping, _new_levels(mains, len(table)))
+        for member, main in zip(self.members, mains):
+            for part in main.strangers:
+                if near := near_misses(part.labels.unique(), member.main.levels):
+                    warnings.warn(f"{self.label}: new levels are predicted as zero. {near}", ModelWarning, stacklevel=2)
         missing = np.full(len(table), None, dtype=object)
         for member, coded in zip(self.members, shaping):
             for coding, partial, (_, strangers) in zip(member.shaping, member.partial, coded):

@@ -14,10 +14,10 @@ from pandas.api.types import infer_dtype
 
 from sommerpy.arrays import Array
 from sommerpy.design.fixed_design import FixedDesign, FixedTerm, build_fixed
-from sommerpy.design.fixed_factors import Expression, holds_numbers, per_record, require_finite, text_among
+from sommerpy.design.fixed_factors import Expression, holds_numbers, per_record, require_finite
 from sommerpy.design.fixed_names import ALIAS, Binomial, Names
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import ROW, Table
+from sommerpy.design.table import ROW, Table, text_among
 from sommerpy.formula.terms import from_bar
 from sommerpy.messages import few
 

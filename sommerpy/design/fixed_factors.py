@@ -15,7 +15,7 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
 from sommerpy.design.fixed_names import ALIAS, Binomial, Categorised, Meaning
-from sommerpy.design.table import Column, factorise, recode
+from sommerpy.design.table import Column, factorise, recode, text_among
 from sommerpy.messages import few
 from sommerpy.relationship.labels import locate
 
@@ -95,13 +95,6 @@ def _floats(series: pd.Series) -> pd.Series:
         return series.astype(float)
     except (TypeError, ValueError):
         raise ValueError(f"{series.name!r} must hold numbers, but has {few(text_among(series))}.") from None
-
-
-def text_among(series: pd.Series) -> Any:
-    """The distinct values that do not read as numbers, or all of them if they all do."""
-    distinct = pd.Series(series.unique(), dtype=object)
-    unreadable = pd.to_numeric(distinct, errors="coerce").isna()
-    return distinct[unreadable] if unreadable.any() else distinct
 
 
 def per_record(value: Any, count: int, label: str) -> pd.Series:

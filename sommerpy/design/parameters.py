@@ -118,8 +118,8 @@ def read_ties(vcc: Any) -> pd.DataFrame | None:
         raise ValueError(f"{usage}.") from None
     if sorted(map(str, table.columns)) not in (["group", "parameter"], ["group", "parameter", "scale"]):
         raise ValueError(f"{usage}, but has {few(table.columns)}.")
-    if table[["parameter", "group"]].isna().any(axis=None):
-        raise ValueError("vcc has a row without a parameter or a group. Fill it in, or drop it.")
+    if any(not np.isscalar(cell) or pd.isna(cell) for cell in table[["parameter", "group"]].to_numpy().flat):
+        raise ValueError("vcc has a row without one parameter and one group. Fill it in, or drop it.")
     return table.assign(scale=numbers("the scale of vcc", table["scale"].fillna(1.0)) if "scale" in table else 1.0)
 
 

@@ -137,7 +137,12 @@ def _span(name: str, column: Column) -> pd.Index:
         present = np.flatnonzero(column.present())
         return column.values[present[0] : present[-1] + 1]
     if levels.dtype.kind == "f":
-        return levels.sort_values()
+        if not np.allclose(steps := np.diff(levels := levels.sort_values()), steps[:1], atol=0.0, rtol=1e-3):
+            raise ValueError(
+                f"a serial structure counts lags in steps, but those of {name} are uneven ({few(levels)}). Number the "
+                "positions with integers, which keep their gaps, or use metricm for distances."
+            )
+        return levels
     if levels.dtype.kind not in "iu":
         raise ValueError(
             f"a serial structure needs the order of the levels, and {name} has none ({few(levels)}). Give integers, "

@@ -11,7 +11,7 @@ The last has the penalty d₁ᵢ + d₂ⱼ. Dividing each column by the root of 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ import pandas as pd
 from sommerpy.arrays import Array
 from sommerpy.covariance.arguments import vector, whole_number
 from sommerpy.design.codings import Coding, Covariates, Groups, Numeric, span_of
-from sommerpy.design.scope import Scope
+from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import Table
 from sommerpy.design.variables import column_name, read_grouping
 from sommerpy.formula.arguments import as_list, bind
@@ -145,7 +145,10 @@ def read_surfaces(call: Call, scope: Scope) -> Surfaces:
     bound = {name: node for name, node in bound.items() if name.endswith("coord") or node.text not in ("None", "NULL")}
     names = [column_name(bound.pop(name), scope) for name in ("x_coord", "y_coord")]
     at_var = read_grouping(bound.pop("at_var"), scope) if "at_var" in bound else None
-    given = {name: scope.value(node) for name, node in bound.items()}
+    return _surfaces(call.text, names, at_var, {name: scope.value(node) for name, node in bound.items()})
+
+
+def _surfaces(label: str, names: list[str], at_var: Groups | None, given: Mapping[str, Any]) -> Surfaces:
     if names[0] == names[1] or (at_var is None and "at_levels" in given):
         raise ValueError("a surface needs two different coordinates, and at_levels needs at_var.")
     settings = [
@@ -161,4 +164,46 @@ def read_surfaces(call: Call, scope: Scope) -> Surfaces:
             raise ValueError(f"nestorder ({axis.nestorder}) must divide nsegments ({axis.nsegments}).")
         if axis.penaltyord > min(axis.degree + 1, axis.nsegments // axis.nestorder + axis.degree - 1):
             raise ValueError(f"penaltyord ({axis.penaltyord}) is too high for the degree and segments. Lower it.")
-    return Surfaces(call.text, (first, second), at_var, given.get("at_levels"))
+    return Surfaces(label, (first, second), at_var, given.get("at_levels"))
+
+
+def spl2Dmats(
+    x_coord: str,
+    y_coord: str,
+    data: pd.DataFrame,
+    nsegments: Any = 10,
+    penaltyord: Any = 2,
+    degree: Any = 3,
+    nestorder: Any = 1,
+) -> dict[str, pd.DataFrame]:
+    """The pieces of the surface that `spl2Dc` fits, to build a model from some of them.
+
+    Parameters
+    ----------
+    x_coord, y_coord : str
+        Numeric columns of `data`, without missing values.
+    data : DataFrame
+    nsegments, penaltyord, degree, nestorder : int, or one for each axis
+
+    Returns
+    -------
+    dict of DataFrame
+        Designs on the index of `data`: the three polynomial pieces, which belong in the fixed effects, and the five
+        smooth ones. Their columns are divided by the roots of the penalties, so each is fitted by ``vsm(ism(Z))``.
+
+    Examples
+    --------
+    >>> field = pd.DataFrame({"x": [1, 2, 3, 1], "y": [1, 1, 2, 3]})
+    >>> {name: Z.shape[1] for name, Z in spl2Dmats("x", "y", field).items()}
+    {'x': 1, 'y': 1, 'x:y': 1, 'f(x)': 11, 'f(y)': 11, 'f(x):y': 11, 'x:f(y)': 11, 'f(x):f(y)': 121}
+    """
+    given = dict(zip(SETTINGS, (nsegments, penaltyord, degree, nestorder)))
+    with naming("spl2Dmats"):
+        if not (isinstance(data, pd.DataFrame) and isinstance(x_coord, str) and isinstance(y_coord, str)):
+            raise ValueError("give the names of two columns, and then a DataFrame.")
+        if (table := Table(data)).missing(x_coord).any() or table.missing(y_coord).any() or data.empty:
+            raise ValueError("every row needs both coordinates. Drop those that lack one.")
+        return {
+            block.text[1:-1]: pd.DataFrame(block.matrix(table), data.index, block.levels)
+            for block, _ in _surfaces("", [x_coord, y_coord], None, given).blocks(table)
+        }

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from sommerpy.design.fixed_factors import NUMBERS, text_among
+from sommerpy.design.fixed_factors import NUMBERS
 from sommerpy.design.scope import naming
-from sommerpy.design.table import Table
+from sommerpy.design.table import Table, text_among
 from sommerpy.messages import few
 from sommerpy.relationship.labels import keys
 

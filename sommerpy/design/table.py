@@ -13,7 +13,7 @@ from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
 from sommerpy.arrays import Array
 from sommerpy.messages import few, suggestion
-from sommerpy.relationship.labels import comparable, keys
+from sommerpy.relationship.labels import coded, comparable, keys
 
 UNITS = "(units)"  # the built-in factor with a level for each row
 ROW = "(row)"  # a column of a design's own data, by which matrices follow their rows into a subset
@@ -48,9 +48,7 @@ def recode(codes: Array, positions: Array) -> Array:
 def factorise(series: pd.Series | pd.Index) -> Column:
     """Declared categories in their order, and anything else sorted. 7, 7.0 and "7" are one value."""
     declared = series.array if isinstance(series.array, pd.Categorical) else None
-    codes, distinct = (
-        pd.factorize(series) if declared is None else (declared.codes.astype(np.intp), declared.categories)
-    )
+    codes, distinct = coded(series) if declared is None else (declared.codes.astype(np.intp), declared.categories)
     values = pd.Index(np.asarray(distinct), tupleize_cols=False).infer_objects()
     if values.dtype == object and values.inferred_type == "mixed-integer-float":
         values = values.astype(float)
@@ -71,6 +69,13 @@ def factorise(series: pd.Series | pd.Index) -> Column:
 
 def _is_whole(numbers: Array) -> bool:
     return bool(np.isfinite(numbers).all() and (numbers == np.rint(numbers)).all())
+
+
+def text_among(series: pd.Series) -> pd.Series:
+    """The distinct values that do not read as numbers, or all of them if they all do."""
+    distinct = pd.Series(series.dropna().astype(str).unique(), dtype=object)
+    unreadable = pd.to_numeric(distinct, errors="coerce").isna()
+    return distinct[unreadable] if unreadable.any() else distinct
 
 
 def union(levels: Sequence[pd.Index]) -> pd.Index:
@@ -177,7 +182,7 @@ class Table:
             series = series.where(series.notna(), np.nan).infer_objects()
         if not is_numeric_dtype(series.dtype) or is_complex_dtype(series.dtype):
             raise ValueError(
-                f"{name!r} must hold numbers, but is of type {series.dtype} ({few(series.dropna().unique(), 3)}). "
+                f"{name!r} must hold numbers, but is of type {series.dtype} ({few(text_among(series), 3)}). "
                 "Convert it with astype(float)."
             )
         values = self.select(series.to_numpy(dtype=float, na_value=np.nan))

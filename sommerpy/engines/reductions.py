@@ -1,6 +1,6 @@
 """Exact changes of variables that wrap an engine, and answer for the original problem.
 
-Conditioned   The engine sees XT, so that covariates with large offsets lose no accuracy. |T| = 1 and β = Tβ*.
+Conditioned   The engine sees XT, so that offsets and unlike units lose no accuracy. |T| = 1 and β = Tβ*.
 Collapsed     Replicates that share every effect and an independent residual become one record. With U the orthonormal
               rows that take their means, P = U'P*U + (I − U'U)R⁻¹, and the contrasts within cells add to log|R|.
 """
@@ -24,6 +24,8 @@ from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, unit_colu
 from sommerpy.engines.patterns import count_within, number_rows
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
+
+UNEVEN = 300  # a ratio of residual deviations at which the normal equations have lost five digits
 
 
 class Reduction(ABC):
@@ -106,11 +108,27 @@ class Conditioned(Reduction):
 
     @classmethod
     def find(cls, problem: Problem) -> Conditioned | None:
-        T = conditioning(problem.X)
+        # It is X'R⁻¹X that is factorised, in which a trait in large units all but drops out of the intercept.
+        spreads = _spreads(problem)
+        uneven = spreads.max() > UNEVEN * spreads.min()
+        T = conditioning(sparse.diags_array(1 / spreads, format="csr") @ problem.X if uneven else problem.X)
         return None if T.nnz == T.shape[0] else cls(problem, replace(problem, X=problem.X @ T), T)
 
     def answer(self, inner: Evaluation) -> Evaluation:
         return ConditionedEvaluation(self, inner)
+
+
+def _spreads(problem: Problem) -> Array:
+    """For each record, the standard deviation of y among the records that share its residual variance."""
+    groups, y = np.zeros(len(problem.y), dtype=np.intp), problem.y
+    for term in problem.residual:
+        Z, structure = term.Z.tocoo(), term.structure
+        indices = zip(structure.factors, np.unravel_index(Z.col // term.shape[1], structure.sizes))
+        levels = [index for factor, index in indices if factor.size > 1 and any(p.units for p in factor.parameters)]
+        groups[Z.row] = groups.max() + 1 + (number_rows(levels) if levels else 0)
+    counts = np.maximum(np.bincount(groups), 1)
+    spreads = np.sqrt(np.bincount(groups, (y - (np.bincount(groups, y) / counts)[groups]) ** 2) / counts)[groups]
+    return np.where(spreads > 1e-12 * np.abs(y), spreads, spreads.max() or 1.0)
 
 
 class ConditionedEvaluation(Wrapped):

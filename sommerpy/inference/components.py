@@ -54,6 +54,8 @@ def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Arra
         step = 1e-6 * max(abs(theta[j]), 1e-3 * estimate.sizes[part][j])
         below, above = theta.copy(), theta.copy()
         below[j], above[j] = max(theta[j] - step, parameters[j].lower), min(theta[j] + step, parameters[j].upper)
+        if estimate.uncertainty.status[part][j] == "boundary" and below[j] < 0 < above[j]:
+            (above if theta[j] < 0 else below)[j] = 0.0  # a leading loading that changes sign flips its whole column
         change = np.ravel(function(above)) - np.ravel(function(below))
         J[:, j] = np.where(np.abs(change) > 1e-13 * np.abs(value), change / (above[j] - below[j]), 0.0)
     return J

@@ -35,8 +35,20 @@ def comparable(values: Any) -> pd.Index:
         return _spread(comparable(index.categories), index.codes)
     if pd.api.types.infer_dtype(index) == "string":
         return pd.Index(index.to_numpy(dtype=object, na_value=None), dtype=object)
-    codes, distinct = index.factorize()
+    codes, distinct = coded(index)
     return _spread(pd.Index([_key(value) for value in distinct], dtype=object), codes)
+
+
+def coded(values: pd.Series | pd.Index) -> tuple[Array, pd.Index]:
+    """`pd.factorize`, for labels that come from the user."""
+    try:
+        return pd.factorize(values)
+    except TypeError:
+        nested = few((value for value in values if not pd.api.types.is_hashable(value)), 3)
+        owner = "" if values.name is None else f" in {values.name!r}"
+        raise ValueError(
+            f"each label{owner} must be a single value, but there are {nested:.100}. Unnest them."
+        ) from None
 
 
 def as_index(values: Any) -> pd.Index:
@@ -97,7 +109,8 @@ def near_misses(absent: Any, labels: Any) -> str:
     """A sentence that pairs absent ids with the labels that they nearly spell, or nothing."""
     wanted, known = keys(absent).dropna().tolist(), keys(labels).dropna().tolist()
     spelling = dict(zip(_loosely(known), known))
-    pairs = [f"{key!r} and {spelling[near]!r}" for key, near in zip(wanted, _loosely(wanted)) if near in spelling]
+    nearest = ((key, spelling.get(near, key)) for key, near in zip(wanted, _loosely(wanted)))
+    pairs = [f"{key!r} and {label!r}" for key, label in nearest if label != key]
     if not pairs:
         return ""
     return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."

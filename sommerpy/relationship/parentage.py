@@ -29,6 +29,11 @@ def read_parentage(frame: Any, groups: Any) -> Parentage:
     ids, *parent_columns = _columns(frame)
     codes, names = joint_codes(ids, *parent_columns)
     own, parents = codes[: len(ids)], codes[len(ids) :].reshape(2, -1)
+    if (header := [name for name in frame.columns if isinstance(name, str)]) and (locate(header, names) >= 0).any():
+        raise ValueError(
+            f"pedigree: the column names {few(header)} hold an id, so a row or the header is out of place. For a file "
+            "without a header, use pd.read_csv(..., header=None)."
+        )
     groups = _group_labels(groups, names, own)
     unknown = _unknown(names, own, parents)
     group_of = np.full(len(names) + 1, -1)
@@ -62,7 +67,14 @@ def _columns(frame: Any) -> list[pd.Index]:
     names = [str(name).strip().lower() for name in frame.columns]
     named = {role: names.index(role) for role in ("id", "sire", "dam") if role in names}
     rest = (k for k in range(len(names)) if k not in named.values())
-    return [as_index(frame.iloc[:, named[role] if role in named else next(rest)]) for role in ("id", "sire", "dam")]
+    chosen = [named[role] if role in named else next(rest) for role in ("id", "sire", "dam")]
+    # A file's row numbers come first, under no name, and would pass for ids.
+    if len(named) < 3 and len(names) > 3 and (max(chosen) > 2 or names[0] in ("unnamed: 0", "index")):
+        raise ValueError(
+            f"pedigree: it is unclear which of {few(frame.columns, 9)} are the individual and its parents. Name them "
+            "id, sire and dam, or pass only these three, in that order."
+        )
+    return [as_index(frame.iloc[:, k]) for k in chosen]
 
 
 def _group_labels(groups: Any, names: pd.Index, own: Array) -> pd.Index:
