@@ -204,6 +204,24 @@ def mmes(
 ) -> MixedModelResults:
     """Fit a mixed model: short for ``MixedModel.from_formula(...).fit(...)``, and with the arguments of both.
 
+    Parameters
+    ----------
+    fixed : str
+        The response and the fixed effects, such as ``"yield ~ env"``.
+    random : str, optional
+        A sum of random terms, such as ``"~ block + vsm(usm(env), ism(id), Gu=A)"``.
+    rcov : str, default "~ units"
+        The residual term, such as ``"~ vsm(ar1m(row), ar1m(column))"``.
+    data : DataFrame
+    reml, control, start, starts, covPar
+        As in `MixedModel.fit`.
+    **model
+        The other arguments of `MixedModel.from_formula`, such as `weights`, `family` and `context`.
+
+    Returns
+    -------
+    MixedModelResults
+
     Examples
     --------
     >>> import sommerpy as sp

@@ -1,0 +1,133 @@
+"""Writes api.md, beside this file, from the docstrings: python docs/build_api.py"""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from textwrap import dedent, fill
+from types import FunctionType, MethodType
+from typing import Any
+
+PAGE = Path(__file__).with_name("api.md")
+
+OPENING = """# API reference
+
+`python docs/build_api.py` writes this page from the docstrings. In the examples `np` is NumPy, `pd` is pandas,
+and a bare function is one of `sommerpy`'s. What goes inside a formula, such as `vsm` and `fam`, is in
+[The model language](model-language.md) and [Covariance structures](structures.md)."""
+
+# Public names, and after them the classes of what they return, by module.
+TOPICS = {
+    "Fitting": "mmes mmes_control anova load stackTraits spl2Dmats datasets.load ModelWarning ConvergenceWarning",
+    "The model and its results": "MixedModel MixedModelResults generalised.GeneralisedResults report.plots.Plots",
+    "Results of inference": "inference.means.Means inference.predict.Prediction inference.factor_analytic.Loadings",
+    "Relationships": """pedigree A_mat D_mat E_mat H_mat APY covariance precision
+        relationship.pedigree.Pedigree relationship.markers.Genomic""",
+    "Breeding": """fit_many two_stage factor_selection selection_index cross_validate marker_effects gwas
+        breeding.many.Fits breeding.stages.TwoStage breeding.validation.CrossValidation breeding.markers.MarkerEffects
+        breeding.gwas.Association""",
+    "Large problems": """grm_matrix kernel_matrix sim_genomic reml_sketch reml_exact
+        relationship.simulate.GenomicData report.sketched.SketchResults""",
+    "Linear algebra": """pcg rpchol nystrom nystrom_precond effective_dim trace_est linalg.conjugate.Solution
+        linalg.low_rank.LowRank linalg.low_rank.PartialCholesky linalg.low_rank.NystromPreconditioner
+        linalg.low_rank.EffectiveDimension linalg.traces.TraceEstimate""",
+}
+# A relationship's other members are what the engines ask of it.
+ONLY = {
+    "Pedigree": ["group_fractions", "inbreeding", "inverse", "to_frame"],
+    "Genomic": ["alleles", "centre", "frequencies", "scale", "to_frame"],
+}
+CALLS = FunctionType | MethodType
+LISTS = {"Parameters", "Attributes", "Returns", "Raises"}
+
+
+def find(path: str) -> Any:
+    """A bare name is an attribute of the package: `covariance` is the function, and not the subpackage."""
+    return resolve_name(f"sommerpy.{path}" if "." in path else f"sommerpy:{path}")
+
+
+def entries() -> dict[str, dict[str, Any]]:
+    """By topic, each object under its name."""
+    found = {topic: {path: find(path) for path in TOPICS[topic].split()} for topic in TOPICS}
+    return {
+        topic: {value.__name__ if inspect.isclass(value) else f"sp.{path}": value for path, value in objects.items()}
+        for topic, objects in found.items()
+    }
+
+
+def members(cls: Any, neighbours: Iterable[Any]) -> dict[str, Any]:
+    """A class's public methods and properties, without those that it inherits from one of its neighbours."""
+    if not inspect.isclass(cls):
+        return {}
+    described = {base for parent in cls.__mro__[1:] if parent in neighbours for base in parent.__mro__}
+    owners = [base for base in cls.__mro__ if base.__module__.startswith("sommerpy") and base not in described]
+    names = ONLY.get(cls.__name__) or {name for base in owners for name in vars(base) if not name.startswith("_")}
+    found = {f"{cls.__name__}.{name}": getattr(cls, name, None) for name in sorted(names, key=str.lower)}
+    return {name: value for name, value in found.items() if isinstance(value, CALLS | property | cached_property)}
+
+
+def call(name: str, function: Any) -> str:
+    """The signature, without annotations: the docstring gives the types in words."""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    text = name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
+    return fenced(fill(text, 110, subsequent_indent="    "))
+
+
+def fenced(code: str) -> str:
+    return f"```text\n{code}\n```"
+
+
+def prose(text: str) -> str:
+    """Text whose stars and brackets stay as they are. Indented formulas and inline code need no escape."""
+    parts = re.split(r"(``.*?``|`.*?`|(?<=\n\n)(?: {4}.*\n?)+)", text, flags=re.MULTILINE)
+    return "".join(part if k % 2 else re.sub(r"([*<])", r"\\\1", part) for k, part in enumerate(parts))
+
+
+def bullets(body: str) -> str:
+    """numpydoc's ``name : type``, with an indented description, as a list."""
+    items = []
+    for head, description in re.findall(r"^(\S.*)\n?((?:(?: .*)?\n|(?: .*))*)", body, re.MULTILINE):
+        name, _, kind = head.partition(" : ")
+        label, description = f"- `{name}`" + f" ({kind})" * bool(kind), dedent(description).strip()
+        opening = ":\n" if description.startswith("- ") else ": " * bool(description)
+        items.append(prose(label + opening + description).replace("\n", "\n  ").replace("\n  \n", "\n\n"))
+    return "\n".join(items)
+
+
+def markdown(docstring: str) -> Iterator[str]:
+    opening, *sections = re.split(r"^(\w[\w ]*)\n-{3,}\n", docstring, flags=re.MULTILINE)
+    opening, prompt, example = opening.partition(">>>")
+    yield prose(opening.strip())
+    if prompt:
+        yield fenced(prompt + example.rstrip())
+    for heading, body in zip(sections[::2], map(str.strip, sections[1::2])):
+        yield f"**{heading}**"
+        yield fenced(body) if heading == "Examples" else bullets(body) if heading in LISTS else prose(body)
+
+
+def describe(name: str, value: Any, level: int) -> Iterator[str]:
+    yield f"{'#' * level} `{name}`"
+    if isinstance(value, CALLS):
+        yield call(name, value)
+    yield from markdown(inspect.getdoc(value) or "")
+
+
+def page() -> str:
+    contents, blocks = ["| Topic | Names |", "|---|---|"], []
+    for topic, objects in entries().items():
+        links = (f"[`{name}`](#{name.lower().replace('.', '')})" for name in objects)
+        contents.append(f"| {topic} | {', '.join(links)} |")
+        blocks.append(f"## {topic}")
+        for name, value in objects.items():
+            blocks += describe(name, value, 3)
+            for member in members(value, objects.values()).items():
+                blocks += describe(*member, 4)
+    return "\n\n".join([OPENING, "\n".join(contents), *blocks]) + "\n"
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(PAGE.resolve().parents[1]))  # describe this checkout, whatever is installed
+    PAGE.write_text(page(), "utf-8", newline="\n")
