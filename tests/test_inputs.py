@@ -148,6 +148,17 @@ def test_a_weight_matrix_follows_its_rows_under_a_fixed_scale(engine, reml):
     assert result.llf == pytest.approx(textbook.log_likelihood(DATA["y"].to_numpy()[3:], E[3:], V[3:, 3:], reml))
 
 
+@pytest.mark.parametrize("lost", [DATA.index[:2], DATA.index[DATA["row"] == 3]], ids=["first rows", "a location"])
+def test_given_distances_keep_their_order_when_rows_are_dropped(lost):
+    north, data = DATA["north"].unique(), DATA.assign(y=DATA["y"].drop(lost))
+    context, known = {"D": np.abs(north[:, None] - north)}, [[2.0, 3.0], 1.0]
+    given, computed = (
+        sp.mmes("y ~ env", f"vsm(metricm(north{extra}), ism(id))", data=data, context=context, covPar=known)
+        for extra in (", distance=D", "")
+    )
+    assert given.llf == pytest.approx(computed.llf, rel=1e-10)
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

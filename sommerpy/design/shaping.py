@@ -68,6 +68,7 @@ def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
     """The factor over the levels of the records in `table`. `wider` adds the rows that lack only a response."""
     coding = shaping.coding.trained(table)
     if isinstance(coding, Points):
+        coding = _measured(coding, shaping.options.get("distance"), table)
         factor = shaping.factor(coding.points)
         return Shaped(coding.over(factor.levels, table), factor)
     if shaping.family == "atm":
@@ -104,6 +105,17 @@ def _chosen(coding: Coding, levs: Any) -> pd.Index:
     if not len(at) or len(set(at)) < len(at):
         raise ValueError(f"levs must name one or more levels, each once, not {few(wanted) or 'none'}.")
     return coding.levels[at]
+
+
+def _measured(coding: Points, distance: Any, table: Table) -> Points:
+    """The user's distances are in order of first appearance in the data, which dropping a row must not change."""
+    if distance is None:
+        return coding
+    rows = replace(table, rows=None)
+    for name in coding.variables:
+        rows = rows.take(~rows.missing(name))
+    whole = coding.trained(rows)
+    return whole if np.shape(distance)[:1] == (len(whole.points),) else coding
 
 
 def _neighbourhood(coding: Groups, W: Any, table: Table) -> pd.Index:

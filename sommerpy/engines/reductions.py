@@ -128,7 +128,8 @@ def _spreads(problem: Problem) -> Array:
         groups[Z.row] = groups.max() + 1 + (number_rows(levels) if levels else 0)
     counts = np.maximum(np.bincount(groups), 1)
     spreads = np.sqrt(np.bincount(groups, (y - (np.bincount(groups, y) / counts)[groups]) ** 2) / counts)[groups]
-    return np.where(spreads > 1e-12 * np.abs(y), spreads, spreads.max() or 1.0)
+    trusted = (counts[groups] > 4) & (spreads > 1e-12 * np.abs(y))  # a few records may agree by chance
+    return np.where(trusted, spreads, spreads.max() or 1.0)
 
 
 class ConditionedEvaluation(Wrapped):
