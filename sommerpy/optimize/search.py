@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sommerpy.arrays import Array
 from sommerpy.control import Control
 from sommerpy.optimize.loop import Optimum, maximise
 from sommerpy.optimize.space import Space
@@ -14,7 +15,7 @@ from sommerpy.optimize.starts import random_start
 SPARE = 3
 CHEAP = 1e9  # flops in an iteration
 FEW_RECORDS = 1500  # these get the spare starts at any cost, so that the route does not decide the maximum
-LOOSE = 0.25  # a standard error of a correlation, or of the logarithm of a range
+TIGHT, LOOSE = 0.05, 0.25  # standard errors of a correlation, or of the logarithm of a range
 DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
 
 
@@ -27,27 +28,31 @@ def spare_starts(first: Optimum, control: Control, flops: float) -> int:
         return 0
     has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in space.problem.factors())
     singular_residual = any(cone.floor and cone.null_space(first.model.phi).size for cone in space.cones)
-    return SPARE if has_loadings or singular_residual or _has_loose_shape(first) else 0
+    return SPARE if has_loadings or singular_residual or (_shape_errors(first) > LOOSE).any() else 0
 
 
-def _has_loose_shape(fit: Optimum) -> bool:
-    """Whether the data hardly locate some correlation or range, which the likelihood may then favour twice."""
+def _shape_errors(fit: Optimum) -> Array:
+    """How loosely the data locate each correlation or range: infinite on the boundary, NaN for other coordinates."""
     model, space = fit.model, fit.model.space
     is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool) & ~space.in_cone
     errors = np.sqrt(np.abs(fit.uncertainty.covariance.diagonal()))[space.leaders]
-    scales = np.where([p.kind == "exp" for p in space.parameters], model.phi, 1.0)
-    return bool(np.any(is_shape & ((errors > LOOSE * scales) | (fit.uncertainty.status[space.leaders] == "boundary"))))
+    errors /= np.where([p.kind == "exp" for p in space.parameters], model.phi, 1.0)
+    status = fit.uncertainty.status[space.leaders]
+    return np.select([~is_shape | (status == "unestimable"), status == "boundary"], [np.nan, np.inf], errors)
 
 
 def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tuple[Optimum, dict[str, Any]]:
     """The highest of a first climb and of seeded random ones, and a record of where they all ended."""
     best, ends = first, [(first.point.llf, first.converged)]
     rng = np.random.default_rng(control.execution.seed)
+    # A correlation that the data pin down seldom has a second maximum, and the climb back from near ±1 is long.
+    pinned = starts > 1 and first.converged and _shape_errors(first) < TIGHT
     for number in range(2, starts + 1):
         if control.diagnostics.verbose:
             print(f"start {number} of {starts}")
         try:
-            found = maximise(first.point.likelihood, space, space.theta(random_start(space, rng)), control)
+            phi = np.where(pinned, first.model.phi, random_start(space, rng))
+            found = maximise(first.point.likelihood, space, space.theta(phi), control)
         except np.linalg.LinAlgError:
             ends.append((np.nan, False))  # a family that the user wrote may have no covariance there
             continue
