@@ -111,7 +111,7 @@ def test_the_units_of_the_response_and_of_a_covariate(engine, scale, shift):
 
 @engines
 @pytest.mark.parametrize("rcov", ["vsm(dsm(env), ism(units))", "dsumm(units, by=env)"])
-@pytest.mark.parametrize("first", [1e4, 1e-4])
+@pytest.mark.parametrize("first", [1e6, 1e-6])
 def test_traits_in_unlike_units_under_an_intercept(engine, rcov, first):
     data = DATA[DATA["env"] < "c"]
     units = np.where(data["env"] == "a", first, 1 / first)
@@ -183,6 +183,12 @@ def test_given_distances_keep_their_order_when_rows_are_dropped(lost):
         ({"random": "vsm(id)"}, r"ism\(id\)"),
         ({"fixed": "y ~ env + (1|id)"}, "random='~ id'"),
         ({"random": "vsm(ism(col), ism(id))"}, r"C\(col\).*cbind\(col\)"),
+        ({"random": "vsm(ar1m(row), ism(id:row))"}, "say nothing about 'rho'"),
+        ({"random": "vsm(usm(cbind(1, x)), ism(id))", "data": DATA.assign(x=DATA["x"] + 1e4)}, "Centre the covariate"),
+        ({"random": "vsm(dsm(rep), ism(id))", "covPar": [pd.Series([3, 2], ["1", "0"]), 1]}, "matched by label"),
+        ({"covPar": [{"a": None}, 1]}, "covPar for id"),
+        ({"covPar": ["high", 1]}, "must hold numbers"),
+        ({"covPar": {1, 2}}, "covPar must list"),
         ({"reml": "ML"}, "reml must be True or False"),
     ],
 )
@@ -314,6 +320,19 @@ def test_a_first_loading_of_zero_is_flagged_alone():
     data = DATA.assign(id=DATA["id"].mask(first, "x" + DATA["id"]), y=DATA["y"].mask(first, flat))
     result = fit("vsm(rrm(env), ism(id))", data=data, fixed="y ~ env")
     assert result.varcomp["status"].tolist() == ["boundary", *["free"] * 5]
+
+
+def test_an_unlinked_environment_keeps_its_loading_from_one_start(monkeypatch):
+    data = DATA.assign(id=DATA["id"].mask(DATA["env"] == "a", "x" + DATA["id"]))
+    best = fit("vsm(rrm(env), ism(id))", data=data, starts=4)
+    monkeypatch.setattr("sommerpy.optimize.search.SPARE", 0)
+    assert fit("vsm(rrm(env), ism(id))", data=data).llf == pytest.approx(best.llf, abs=1e-5)
+
+
+def test_a_vanished_ratio_is_flagged_beside_fixed_ones():
+    shape = "csm(env, 0.5, c(TRUE, FALSE, TRUE), 'heterogeneous', c(1, 2, 3))"
+    result = fit(f"vsm({shape}, ism(id))", data=DATA[DATA["env"] < "d"])
+    assert result.varcomp["status"].tolist() == ["fixed", "free", "boundary", "free", "free"]
 
 
 def test_a_large_pedigree_and_many_herds_stay_sparse():

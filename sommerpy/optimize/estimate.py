@@ -103,7 +103,8 @@ def evaluate(problem: Problem, reml: bool, control: Control, theta: Array) -> Es
     chosen, count = plan(problem, reml, control, known=True), len(theta)
     with blas_threads(chosen.flops):
         try:
-            point = Likelihood(chosen.engine).at(theta)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                point = Likelihood(chosen.engine).at(theta)
         except np.linalg.LinAlgError:
             raise ValueError("covPar leaves the records with a singular covariance. Check the residual.") from None
     known = Uncertainty(np.full(count, "fixed", dtype=object), np.zeros((count, count)), np.zeros((count, 0)))

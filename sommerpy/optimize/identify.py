@@ -33,7 +33,7 @@ def unestimable_levels(space: Space) -> dict[int, str]:
         raise ValueError(
             f"The data cannot tell these parameters apart: {_names(problem, space.leaders[confounded])}. A term may "
             "repeat another or the residual, or have more parameters than the records can show. Drop or simplify "
-            "one of the terms, or fix one of the parameters."
+            "one of the terms, or fix one of the parameters. Centre the covariate of a random slope, such as a year."
         )
     return held
 
@@ -61,7 +61,11 @@ def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) ->
         ]
         parts = [part * term.relationship.typical_variance() for part, term in zip(parts, problem.terms)]
         raw += np.square(np.hstack(parts) @ space.T / deviations[:, None]).sum(axis=0)
-    return gram, raw
+    # A correlation that pairs no records has a variate of pure rounding error, so it is judged against its whole term.
+    terms = np.searchsorted([part.stop for part in problem.slices], space.leaders, side="right")
+    whole = np.bincount(terms, raw * space.phi(theta) ** 2)[terms]
+    is_correlation = np.array([p.kind in ("tanh", "bounded_logit") for p in space.parameters])
+    return gram, np.maximum(raw, 1e-6 * whole * is_correlation)
 
 
 def _absorbed(gram: Array, raw: Array) -> Array:

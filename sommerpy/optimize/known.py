@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.arrays import Array
+from sommerpy.covariance.arguments import in_order, numbers
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
+from sommerpy.formula.arguments import as_list
 from sommerpy.messages import few, suggestion
 from sommerpy.relationship.labels import keys, require_levels
 
@@ -25,14 +27,18 @@ def known_theta(design: Design, covPar: Any) -> Array:
     values, matrices = table["start"].to_numpy(dtype=float, copy=True), {}
     for label, value in zip(labels, _by_term(labels, covPar)):
         rows = np.flatnonzero(table["term"] == label)
+        who = f"covPar for {label}"
+        if not isinstance(value, pd.DataFrame):
+            value = numbers(who, in_order(who, value, table["parameter"].iloc[rows]))
         if np.ndim(value) == 2 and sum(term.label == label for term in terms) == 1:
             matrices[label] = value
         elif np.ndim(value) <= 1 and np.size(value) == len(rows):
             values[rows] = value
         else:
             raise ValueError(
-                f"covPar for {label} must be its covariance matrix or its {len(rows)} values in the order of vcParams "
-                f"({few(table['parameter'].iloc[rows])}), not something of shape {np.shape(value)}."
+                f"{who} must be its {len(rows)} values in the order of vcParams "
+                f"({few(table['parameter'].iloc[rows])}) or, outside dsumm, its covariance matrix, but has the shape "
+                f"{np.shape(value)}."
             )
     parts = np.split(design.theta_from(values), np.cumsum([len(term.structure.parameters) for term in terms]))
     parts = [_from_matrix(t, matrices[t.label]) if t.label in matrices else part for t, part in zip(terms, parts)]
@@ -69,9 +75,9 @@ def _by_term(labels: list[str], covPar: Any) -> Sequence[Any]:
                 f"covPar {fault} {label!r}.{suggestion(label, set(labels) - {label})} The terms are {few(labels)}."
             )
         return [covPar[label] for label in labels]
-    if np.isscalar(covPar) or len(covPar) != len(labels):
+    if not isinstance(covPar, list | tuple | np.ndarray) or len(as_list(covPar)) != len(labels):
         raise ValueError(f"covPar must list one number or matrix for each of {few(labels, 9)}, the residual last.")
-    return covPar
+    return as_list(covPar)
 
 
 def _tabled(table: pd.DataFrame, given: pd.DataFrame) -> Array:
@@ -84,7 +90,7 @@ def _tabled(table: pd.DataFrame, given: pd.DataFrame) -> Array:
     if values.index.has_duplicates or len(odd := wanted.symmetric_difference(values.index)):
         odd = values.index[values.index.duplicated()] if values.index.has_duplicates else odd
         raise ValueError(f"A covPar table needs one row for each row of vcParams. Check {few(odd)}.")
-    return values.reindex(wanted).to_numpy(dtype=float)
+    return numbers("The value column of covPar", values.reindex(wanted))
 
 
 def _from_matrix(term: Term, matrix: Any) -> Array:
@@ -93,10 +99,10 @@ def _from_matrix(term: Term, matrix: Any) -> Array:
         labels = keys(structure.coordinates())
         rows, columns = (require_levels(labels, axis, who, "coordinates") for axis in (matrix.index, matrix.columns))
         matrix = matrix.iloc[rows, columns]
-    sigma = np.asarray(matrix, dtype=float)
+    sigma = numbers(who, matrix)
     if sigma.shape != (structure.size, structure.size):
         raise ValueError(f"{who} must be {structure.size} × {structure.size}, over {few(structure.coordinates())}.")
-    theta = structure.approximate(sigma) if np.isfinite(sigma).all() and (sigma.diagonal() >= 0).all() else None
+    theta = structure.approximate(sigma) if (sigma.diagonal() >= 0).all() else None
     deviations = np.sqrt(np.abs(sigma.diagonal()) + 1e-20 * np.abs(sigma).max() + 1e-50)
     if (
         theta is None

@@ -52,5 +52,6 @@ def _correlations(pilot: Point, position: int, axis: int) -> Array:
     products = left @ right.T
     deviations = np.sqrt(np.maximum(products.diagonal(), 1e-300))
     between = products / deviations / deviations[:, None]
+    between[between == 0] = 0.02  # an unlinked level would start without loadings, at a saddle
     np.fill_diagonal(between, 0.0)
     return np.eye(len(between)) + between * 0.9 / max(-linalg.eigvalsh(between)[0], 0.2)

@@ -29,7 +29,7 @@ def default_start(problem: Problem) -> Start:
             f"The {p} fixed effects reproduce the {n} records exactly, so no variance is left to estimate. "
             "Drop a fixed term, or make it random."
         )
-    squares = r**2 * n / (n - p)
+    squares = np.where(r**2 > 1e-28 * np.mean(problem.y**2), r**2 * n / (n - p), 0.0)  # the rest is rounding error
     moments = [_one_way_share(term, r, squares.mean()) for term in problem.random]
     shares = [share or 0.5 / moments.count(None) for share in moments]
     shares += [0.5 if problem.random else 1.0] * len(problem.residual)
@@ -67,7 +67,7 @@ def _term_start(term: Term, squares: Array, share: float) -> Start:
                 theta[part] *= np.where([p.fixed for p in factor.parameters], 1.0, units[part])
 
     total = squares[np.diff(term.Z.indptr) > 0].sum()
-    total = total if total > 1e-24 * squares.sum() else squares.mean()
+    total = total or squares.mean()
     degrees = structure.scale_degrees()
     if reach.any():
         units *= (total / (reach @ profile)) ** degrees
@@ -80,7 +80,7 @@ def _level_variances(reach: sparse.csr_array, squares: Array) -> Array:
     """For each level, the variance at which it alone would explain its records."""
     counts, totals = np.diff(reach.indptr), reach.sum(axis=1)
     own = (reach > 0) @ squares
-    trusted = (counts >= 3) & (own > 1e-24 * squares.sum())
+    trusted = (counts >= 3) & (own > 0)
     variances = np.where(trusted, own, counts * squares.mean()) / np.where(totals > 0, totals, 1.0)
     return np.where(totals > 0, variances, variances.max() or 1.0)
 

@@ -34,6 +34,10 @@ def uncertainty(model: Model, converged: bool) -> Uncertainty:
     # A standard deviation reaches zero only in the limit, so a hundredth of a standard error counts as there.
     is_deviation = np.array([p.degree == 0.5 and p.lower >= 0 for p in space.parameters], dtype=bool)
     at_bound |= is_deviation & (target**2 * model.H.diagonal() < 1e-4) & (target < 1e-2 * space.units)
+    # So does the ratio of variances that stands for one under `fixed` or a tie.
+    at_bound |= (
+        np.array([p.degree == 1 for p in space.parameters], bool) & (lower == 0) & (target < 1e-12 * space.units)
+    )
     # A correlation means nothing once the variance of its term is zero.
     is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool)
     silent = (model.information.diagonal() * model.sizes**2 < 1e-14) & (is_shape | ~space.in_cone)
