@@ -79,7 +79,9 @@ def _differentiate(node: ast.expr, values: Array) -> tuple[Any, Array]:
         case ast.BinOp(left=left, op=operator, right=right) if type(operator) in OPERATORS:
             (x, dx), (y, dy) = _differentiate(left, values), _differentiate(right, values)
             value, by_x, by_y = OPERATORS[type(operator)](x, y)
-            return value, _chain(by_x, dx) + _chain(by_y, dy)
+            first, second = _chain(by_x, dx), _chain(by_y, dy)
+            # What cancels but for rounding is zero, or V1 / (V1 + 0) would report an error of 1e-16.
+            return value, np.where(np.abs(first + second) < 1e-14 * np.abs(first), 0.0, first + second)
         case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]) if name in FUNCTIONS:
             (x, dx), (function, derivative) = _differentiate(argument, values), FUNCTIONS[name]
             return function(x), _chain(derivative(x), dx)

@@ -95,3 +95,12 @@ def test_a_residual_on_its_floor_has_no_error():
     assert floored.any()
     assert (np.isnan(np.diag(fit.covariance_se(-1))) == floored).all()
     assert fit.heritability(0)["std_error"][floored].isna().all()
+
+
+def test_a_share_that_the_boundary_pins_has_no_error_whatever_the_rounding():
+    fit = sp.mmes("y ~ env + x", "vsm(dsm(env), ism(id), Gu=G)", data=trials.trial(), context=trials.context())
+    assert fit.varcomp["status"].iloc[1] == "boundary"
+    for k in range(1, 20):
+        share = fit.vpredict(f"{k} * V1 / (V1 + V2)").iloc[0]
+        assert share["estimate"] == pytest.approx(k)
+        assert np.isnan(share["std_error"])
