@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -199,3 +200,12 @@ def test_a_small_model_compiles_nothing():
         "print(sorted({'numba', 'matplotlib', 'statsmodels'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("formulation", ["henderson", "direct", "spectral"])
+def test_nothing_outlives_a_fit(formulation):
+    fit = trials.model("vsm(ism(id), Gu=K)").fit(control={"formulation": formulation})
+    fit.pev[0]
+    state = weakref.ref(fit.estimate.point.evaluation)
+    del fit
+    assert state() is None

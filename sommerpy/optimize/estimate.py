@@ -80,7 +80,7 @@ def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None
         unguided, theta = theta is None, np.full(len(start.theta), np.nan) if theta is None else theta
         if np.isnan(theta).any():
             piloted = piloted_start(problem, start.theta, lambda pilot: _rough_fit(pilot, likelihood, control))
-            theta = np.where(np.isnan(theta), piloted, theta)
+            theta = np.where(np.isnan(theta), chosen.engine.refine_start(piloted), theta)
         optimum = maximise(likelihood, space, theta, control, chosen.determinant == "exact")
         if starts == 1 and unguided:
             starts += spare_starts(optimum, control, chosen.flops)

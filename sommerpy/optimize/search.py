@@ -36,7 +36,7 @@ def _shape_errors(fit: Optimum) -> Array:
     model, space = fit.model, fit.model.space
     is_shape = np.array([p.degree == 0 for p in space.parameters], dtype=bool) & ~space.in_cone
     errors = np.sqrt(np.abs(fit.uncertainty.covariance.diagonal()))[space.leaders]
-    errors /= np.where(is_shape & [p.kind == "exp" for p in space.parameters], model.phi, 1.0)
+    errors /= np.where([p.degree == 0 and p.kind == "exp" for p in space.parameters], model.phi, 1.0)
     status = fit.uncertainty.status[space.leaders]
     return np.select([~is_shape | (status == "unestimable"), status == "boundary"], [np.nan, np.inf], errors)
 
