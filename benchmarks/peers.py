@@ -57,7 +57,7 @@ def with_statsmodels(work, G):
 IN_PYTHON = {"sommerpy": with_sommerpy, "glimix-core": with_glimix, "statsmodels": with_statsmodels}
 JOBS = {
     "gblup": (lambda n: workloads.make("gblup", 1, n / 4000), (500, 1000, 2000, 4000), ["glimix-core", "rrBLUP"]),
-    "crossed": (lambda n: workloads.make("crossed", 1, n / 200_000), (5000, 10_000, 20_000, 40_000), ["lme4"]),
+    "crossed": (lambda n: workloads.make("crossed", 1, n / 200_000), (15_000, 25_000, 40_000), ["lme4"]),
     "slopes": (slopes, (200, 2000, 20_000), ["lme4", "statsmodels"]),
 }
 
@@ -107,7 +107,7 @@ def draw(table):
 if __name__ == "__main__":
     print({name: version(name) for name in ("numpy", "scipy", "glimix-core", "statsmodels")})
     with threadpool_limits(1):
-        with_sommerpy(workloads.make("crossed", 1, 0.05), None)  # loads the compiled kernels
+        with_sommerpy(workloads.make("crossed", 1, 0.1), None)  # loads the compiled kernels
         results = pd.DataFrame(row for job in JOBS for row in measure(job))
     draw(results)
     if (results["gap"] > 0.02).any():

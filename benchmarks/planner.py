@@ -8,6 +8,7 @@ A route is not run if the planner's own estimate puts it over 15 times behind an
 
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import workloads
@@ -33,12 +34,17 @@ def genomic(lines, markers, replicates=1, random="~ vsm(ism(id), Gu=K)"):
     return workloads.Workload(data, "y ~ 1", random, markers=dosage)
 
 
+def crossed(scale):
+    """With so few trials each has its own site, so that term is left out."""
+    return replace(workloads.make("crossed", 1, scale), random="~ variety + trial + block")
+
+
 def trials(lines, environments, shape):
     return workloads.trials(np.random.default_rng(1), lines, environments, shape)
 
 
 SHAPES = {
-    **{f"crossed x{s}": lambda s=s: workloads.make("crossed", 1, s) for s in (0.01, 0.03)},
+    **{f"crossed x{s}": lambda s=s: crossed(s) for s in (0.01, 0.03)},
     **{f"animal x{s}": lambda s=s: workloads.make("animal", 1, s) for s in (0.003, 0.008, 0.02, 0.2)},
     **{f"animal_traits x{s}": lambda s=s: workloads.make("animal_traits", 1, s) for s in (0.005, 0.02, 0.05)},
     **{f"spatial x{s}": lambda s=s: workloads.make("spatial", 1, s) for s in (0.02, 0.06, 0.2)},

@@ -31,6 +31,7 @@ from sommerpy.engines.patterns import Pattern, determines, independent_groups
 from sommerpy.engines.storage import DenseStorage, System
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
+from sommerpy.linalg.threads import share_out
 from sommerpy.memory import require_memory
 from sommerpy.relationship.base import Independent
 
@@ -83,6 +84,21 @@ class Block(NamedTuple):
     root: Pattern  # of Λ, from those columns to `columns`
     entries: Array  # where the entries of `root` lie among those of Λ
     columns: Array  # of W
+
+    def within(self, order: int) -> Array:
+        """Where the block's columns meet in a flattened matrix over the whole border."""
+        return np.add.outer(self.columns * order, self.columns)
+
+
+class Factored(NamedTuple):
+    block: Block
+    inverse: Array  # V_e⁻¹
+    W: Sparse
+
+    def projection(self, S: Array) -> tuple[Array, Array]:
+        """P_ee and V_e⁻¹ W_e S, given S = C⁻¹ over the border's levels."""
+        Y = self.inverse @ (self.W @ S.take(self.block.within(len(S))))
+        return self.inverse - self.inverse @ (self.W @ Y.T), Y
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,17 +201,21 @@ class SchurEvaluation(Evaluation):
         self.local, self.shared = [local for local, _ in parts], [parts[position][1] for position in engine.border]
         root, prior, log_det_prior = engine.unknowns.at(self.shared)
         self.log_det, self.order = -log_det_prior, engine.unknowns.root_pattern.shape[1]
-        self.blocks: list[tuple[Block, Array, Sparse]] = []  # with V_e⁻¹ and W_e
-        gram = np.zeros((self.order, self.order))
-        for block in engine.blocks:
+
+        def factorise(block: Block) -> tuple[Factored, float, Array, Array]:
             V = np.zeros((len(block.records), len(block.records)))
             for position, kernel in block.kernels.items():
                 kernel.add_to(V, self.local[position])
             factor, W = DenseCholesky(V, overwrite=True), block.W0 @ block.root.matrix(root[block.entries])
             inverse = factor.inverse()
-            gram[np.ix_(block.columns, block.columns)] += W.T @ (W.T @ inverse).T
-            self.log_det += factor.log_det
-            self.blocks.append((block, inverse, W))
+            return Factored(block, inverse, W), factor.log_det, block.within(self.order), W.T @ (W.T @ inverse).T
+
+        self.blocks: list[Factored] = []
+        gram = np.zeros((self.order, self.order))
+        for factored, log_det, positions, part in share_out(factorise, engine.blocks):
+            np.add.at(gram.ravel(), positions.ravel(), part.ravel())
+            self.log_det += log_det
+            self.blocks.append(factored)
 
         storage = DenseStorage(engine.unknowns.prior_pattern)
         self.system = System(engine, storage, engine.to_latent(engine.to_latent(gram).T), prior)
@@ -203,35 +223,42 @@ class SchurEvaluation(Evaluation):
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         right, p = np.zeros((self.order, B.shape[1])), self.problem.X.shape[1]
-        for block, inverse, W in self.blocks:
-            right[block.columns] += W.T @ product(inverse, B[block.records])
+        for factored, part in share_out(lambda e: (e, e.W.T @ (e.inverse @ B[e.block.records])), self.blocks):
+            right[factored.block.columns] += part
         x, r = self.engine.to_levels(self.system.solve(self.engine.to_latent(right), F)), np.empty(B.shape)
-        for block, inverse, W in self.blocks:
-            r[block.records] = product(inverse, B[block.records] - W @ x[block.columns])
+
+        def fill(e: Factored) -> None:
+            r[e.block.records] = e.inverse @ (B[e.block.records] - e.W @ x[e.block.columns])
+
+        list(share_out(fill, self.blocks))
         return r, x[:p]
 
     def diagonals(self) -> Diagonals:
         S = self.engine.to_levels(self.engine.to_levels(self.system.inverse).T)
         values = np.empty((3, len(self.problem.y)))
-        for block, inverse, W in self.blocks:
-            Y, R = product(inverse, W @ S[np.ix_(block.columns, block.columns)]), np.zeros_like(inverse)
+        for factored in self.blocks:
+            block, R = factored.block, np.zeros_like(factored.inverse)
             for position, kernel in block.kernels.items():
                 if position >= len(self.problem.random):
                     kernel.add_to(R, self.local[position])
-            values[:, block.records] = Diagonals.of_blocks(inverse - product(inverse, W @ Y.T), R)
+            values[:, block.records] = Diagonals.of_blocks(factored.projection(S)[0], R)
         return Diagonals(*values)
 
     def traces(self) -> Array:
         engine, slices = self.engine, self.problem.slices
         latent = self.system.objective_inverse()
-        S = engine.to_levels(engine.to_levels(latent).T)
+        S = np.ascontiguousarray(engine.to_levels(engine.to_levels(latent).T))
         traces, at_root = np.zeros(len(self.problem.parameters)), np.zeros(len(engine.unknowns.root_pattern))
-        for block, inverse, W in self.blocks:
-            Y = product(inverse, W @ S[np.ix_(block.columns, block.columns)])  # V_e⁻¹ W_e C⁻¹
-            at_root[block.entries] += (block.W0.T @ Y)[block.root.rows, block.root.columns]
-            half = (inverse - product(inverse, W @ Y.T)) / 2
-            for position, kernel in block.kernels.items():
-                traces[slices[position]] += kernel.traces(half, self.local[position])
+
+        def contract(factored: Factored) -> tuple[Block, Array, dict[int, Array]]:
+            block, (P, Y) = factored.block, factored.projection(S)
+            local = {position: k.traces(P, self.local[position]) / 2 for position, k in block.kernels.items()}
+            return block, (block.W0.T @ Y)[block.root.rows, block.root.columns], local
+
+        for block, at_entries, local in share_out(contract, self.blocks):
+            at_root[block.entries] += at_entries
+            for position, part in local.items():
+                traces[slices[position]] += part
         shared = engine.unknowns.traces(
             self.shared, at_root[engine.unknowns.flat :], self.system.storage.at_prior(latent)
         )

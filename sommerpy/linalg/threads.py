@@ -4,8 +4,11 @@ The wheels of NumPy and SciPy each carry an OpenBLAS, whose idle threads spin. L
 NumPy's is held to one thread while they run.
 """
 
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
+from typing import Any
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller sees it)
 from threadpoolctl import ThreadpoolController
@@ -29,3 +32,13 @@ def blas_threads(flops: float) -> AbstractContextManager[object]:
 def allowed_threads() -> int:
     """The threads that the user allows BLAS, for work that is better split by hand."""
     return max((pool["num_threads"] for pool in _pools().info()), default=1)
+
+
+def share_out(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    """`map` over pieces too small for BLAS to share out, so that its threads take whole pieces instead."""
+    workers = min(allowed_threads(), len(items))
+    if workers <= 1:
+        yield from map(function, items)
+        return
+    with blas_threads(0), ThreadPoolExecutor(workers) as pool:
+        yield from pool.map(function, items)

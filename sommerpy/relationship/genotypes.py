@@ -6,7 +6,6 @@ Only a cache-sized tile is ever widened to floating point, just before BLAS mult
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.arrays import Array
-from sommerpy.linalg.threads import allowed_threads, blas_threads
+from sommerpy.linalg.threads import share_out
 
 MISSING = -127  # in whole-number arrays, as bed-reader writes it
 TILE = (256, 512)
@@ -58,10 +57,7 @@ class Genotypes:
         def run(block: tuple[slice, slice]) -> Array:
             return task(self.read(*block), by_individual[block[0]], by_marker[block[1]])
 
-        workers = min(allowed_threads(), len(self.blocks()))
-        # A tile is too small for BLAS to share out, so threads take whole blocks.
-        with blas_threads(0), ThreadPoolExecutor(workers) as pool:
-            yield from (pool.map if workers > 1 else map)(run, self.blocks())
+        return share_out(run, self.blocks())
 
 
 class BedGenotypes(Genotypes):
