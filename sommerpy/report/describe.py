@@ -47,9 +47,8 @@ def _iterative_notes(estimate: Estimate) -> list[str]:
         return []
     if estimate.diagnostics["determinant"] == "absent":
         return [f"Solved in {record['iterations']} steps to a relative residual of {record['residual']:.1e}."]
-    notes = [
-        f"The likelihood is approximate ({record['probes']} random probes, seed {record['seed']}): compare no fits by it."
-    ]
+    probes = f"{record['probes']} random probes, seed {record['seed']}"
+    notes = [f"The likelihood is approximate ({probes}): compare no fits by it."]
     advice = "mc_error is the Monte Carlo error, which std_error does not include. More score.traceProbes lower it."
     return notes + [advice] * bool(estimate.dimension)
 
@@ -63,7 +62,8 @@ def likelihood_facts(estimate: Estimate, aic: float, bic: float) -> dict[str, ob
 
 def convergence_warning(estimate: Estimate) -> str:
     if failures := estimate.diagnostics.get("iterative", {}).get("unconverged"):
-        return f"{failures} solves reached their step limit short of solve.tol. Raise solve.maxIters, or use an exact route."
+        advice = "Raise solve.maxIters, or use an exact route."
+        return f"{failures} solves reached their step limit short of solve.tol. {advice}"
     recovery = estimate.diagnostics["recovery"]
     cause = "reached convergence.maxIters" if recovery["stopReason"] == "maxIters" else "stalled"
     return (

@@ -54,7 +54,7 @@ def test_grm_is_vanradens_matrix(given, meant):
 
 def test_threads_share_the_blocks(monkeypatch):
     monkeypatch.setattr(genotypes, "TILE", (8, 32))
-    monkeypatch.setattr(genotypes, "allowed_threads", lambda: 3)
+    monkeypatch.setattr("sommerpy.linalg.threads.allowed_threads", lambda: 3)
     check(grm_matrix(HOLED), vanraden(HOLED))
 
 
