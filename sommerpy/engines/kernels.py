@@ -15,8 +15,9 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse, dense
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.codings import indicators
 from sommerpy.design.problem import Term
-from sommerpy.engines.patterns import independent_groups, indicators, pairs_within, single_entries
+from sommerpy.engines.patterns import independent_groups, pairs_within, single_entries
 from sommerpy.relationship.base import Independent, Relationship
 
 

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from sommerpy.arrays import Array, Sparse
 from sommerpy.covariance.entries import Entries
+from sommerpy.design.codings import indicators
 from sommerpy.design.problem import Term
 from sommerpy.relationship.base import Independent
 
@@ -115,10 +116,6 @@ def single_entries(Z: Sparse) -> tuple[Array, Array] | None:
     columns, values = np.zeros(len(counts), dtype=np.int64), np.zeros(len(counts))
     columns[counts == 1], values[counts == 1] = Z.indices, Z.data
     return columns, values
-
-
-def indicators(codes: Array, levels: int) -> Sparse:
-    return sparse.csr_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (len(codes), levels))
 
 
 def pairs_within(groups: Array) -> tuple[Array, Array]:
