@@ -5,12 +5,16 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
 from textwrap import dedent, fill
 from types import FunctionType, MethodType
 from typing import Any
 
+import sommerpy
+
+PACKAGE = Path(sommerpy.__file__).parent
 PAGE = Path(__file__).with_name("api.md")
 
 OPENING = """# API reference
@@ -19,21 +23,21 @@ OPENING = """# API reference
 and a bare function is one of `sommerpy`'s. What goes inside a formula, such as `vsm` and `fam`, is in
 [The model language](model-language.md) and [Covariance structures](structures.md)."""
 
-# Public names, and after them the classes of what they return, by module.
+# Public names, and after them the classes of what they return.
 TOPICS = {
     "Fitting": "mmes mmes_control anova load stackTraits spl2Dmats datasets.load ModelWarning ConvergenceWarning",
-    "The model and its results": "MixedModel MixedModelResults generalised.GeneralisedResults report.plots.Plots",
-    "Results of inference": "inference.means.Means inference.predict.Prediction inference.factor_analytic.Loadings",
+    "The model and its results": "MixedModel MixedModelResults GeneralisedResults Plots",
+    "Results of inference": "Means Prediction Loadings",
     "Relationships": """pedigree A_mat D_mat E_mat H_mat APY covariance precision
-        relationship.pedigree.Pedigree relationship.markers.Genomic""",
+        Pedigree Genomic""",
     "Breeding": """fit_many two_stage factor_selection selection_index cross_validate marker_effects gwas
-        breeding.many.Fits breeding.stages.TwoStage breeding.validation.CrossValidation breeding.markers.MarkerEffects
-        breeding.gwas.Association""",
+        Fits TwoStage CrossValidation MarkerEffects
+        Association""",
     "Large problems": """grm_matrix kernel_matrix sim_genomic reml_sketch reml_exact
-        relationship.simulate.GenomicData report.sketched.SketchResults""",
-    "Linear algebra": """pcg rpchol nystrom nystrom_precond effective_dim trace_est linalg.conjugate.Solution
-        linalg.low_rank.LowRank linalg.low_rank.PartialCholesky linalg.low_rank.NystromPreconditioner
-        linalg.low_rank.EffectiveDimension linalg.traces.TraceEstimate""",
+        GenomicData SketchResults""",
+    "Linear algebra": """pcg rpchol nystrom nystrom_precond effective_dim trace_est Solution
+        LowRank PartialCholesky NystromPreconditioner
+        EffectiveDimension TraceEstimate""",
 }
 # A relationship's other members are what the engines ask of it.
 ONLY = {
@@ -45,8 +49,12 @@ LISTS = {"Parameters", "Attributes", "Returns", "Raises"}
 
 
 def find(path: str) -> Any:
-    """A bare name is an attribute of the package: `covariance` is the function, and not the subpackage."""
-    return resolve_name(f"sommerpy.{path}" if "." in path else f"sommerpy:{path}")
+    """A public name, or a class from anywhere in the package, where no two share a name."""
+    if path.partition(".")[0] in sommerpy.__all__:
+        return attrgetter(path)(sommerpy)
+    sources = (file for file in PACKAGE.rglob("*.py") if re.search(rf"^class {path}\b", file.read_text("utf-8"), re.M))
+    module = ".".join(next(sources).relative_to(PACKAGE).with_suffix("").parts)
+    return resolve_name(f"sommerpy.{module}:{path}")
 
 
 def entries() -> dict[str, dict[str, Any]]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from sommerpy.memory import available_bytes
-from sommerpy.messages import few, suggestion
+from sommerpy.base.memory import available_bytes
+from sommerpy.base.messages import few, suggestion
 
 
 def _setting(default: Any, wanted: str, accepts: Callable[[Any], bool]) -> Any:
@@ -28,7 +28,7 @@ def _count(default: int, least: int = 1) -> Any:
 
 
 def _positive(default: float | None, most: float = np.inf) -> Any:
-    wanted = "a positive number" + f" up to {most}" * bool(np.isfinite(most))
+    wanted = f"a positive number up to {most}" if np.isfinite(most) else "a positive number"
     return _setting(
         default, wanted, lambda value: value is default or isinstance(value, Real) and 0 < float(value) <= most
     )
@@ -177,6 +177,28 @@ def as_control(control: Control | Mapping[str, Any] | None) -> Control:
     return mmes_control(**(control or {}))
 
 
+def changed_settings(control: Control) -> dict[str, Any]:
+    """The settings that differ from the defaults, nested as `mmes_control` takes them."""
+    defaults = asdict(Control())
+    changed = {}
+    for name, value in asdict(control).items():
+        if value == defaults[name]:
+            continue
+        is_group = isinstance(value, dict)
+        changed[name] = {key: x for key, x in value.items() if x != defaults[name][key]} if is_group else value
+    return changed
+
+
+def with_settings(saved: Mapping[str, Any]) -> Control:
+    """The settings of a saved fit. Those that this release does not have are left out."""
+    defaults = asdict(Control())
+    kept: dict[str, Any] = {}
+    for name in saved.keys() & defaults.keys():
+        is_group = isinstance(defaults[name], dict)
+        kept[name] = {key: x for key, x in saved[name].items() if key in defaults[name]} if is_group else saved[name]
+    return mmes_control(**kept)
+
+
 def _filled(defaults: Any, given: Any, path: str) -> Any:
     known = {setting.name: setting.metadata for setting in fields(defaults)}
     if not isinstance(given, Mapping):
@@ -196,7 +218,8 @@ def _filled(defaults: Any, given: Any, path: str) -> Any:
 
 
 def _refuse_conflicts(control: Control) -> None:
-    formulation, method = control.formulation, control.solve.method
+    formulation = control.formulation
+    method = control.solve.method
     other_engine = formulation not in ("auto", "henderson")
     forced = control.solve.blockSchur == "force"
     route = "solve.method='pcg'" if method == "pcg" else "formulation='sketch'"
@@ -207,8 +230,9 @@ def _refuse_conflicts(control: Control) -> None:
         f"solve.blockSchur='force' solves Henderson's equations, so it cannot go with formulation={formulation!r}": (
             forced and other_engine
         ),
-        "solve.blockSchur='force' is a factorisation, so it cannot go with solve.method='pcg'": forced
-        and method == "pcg",
+        "solve.blockSchur='force' is a factorisation, so it cannot go with solve.method='pcg'": (
+            forced and method == "pcg"
+        ),
         f"{route} factorises nothing, so it has no inverse for output.inverse={control.output.inverse}": (
             control.stochastic and control.output.inverse == 1
         ),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from sommerpy.messages import few, suggestion
+from sommerpy.base.messages import few, suggestion
 
 NAMES = ("oats", "wheat", "simulated_met", "simulated_pedigree", "simulated_markers")
 

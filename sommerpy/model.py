@@ -8,27 +8,31 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import signature
-from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import flag, whole_number
+from sommerpy.base.messages import ConvergenceWarning, ModelWarning, suggestion
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
-from sommerpy.design.variables import flag
-from sommerpy.generalised import GeneralisedResults
+from sommerpy.glmm.family import check_response, held_dispersion, read_family
+from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
 from sommerpy.inference.inverse import require_inverse
-from sommerpy.messages import ConvergenceWarning, ModelWarning, suggestion
-from sommerpy.optimize.estimate import Estimate, estimate, evaluate
-from sommerpy.optimize.family import check_response, held_dispersion, read_family
-from sommerpy.optimize.known import carried_theta, known_theta
-from sommerpy.optimize.pql import check_working, pql, unsettled_warning
+from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.outcome import Estimate
+from sommerpy.optimize.supplied import carried_theta, known_theta
 from sommerpy.optimize.warm import warm_start
-from sommerpy.report.describe import convergence_warning
-from sommerpy.results import MixedModelResults
+from sommerpy.results.describe import convergence_warning
+from sommerpy.results.generalised import GeneralisedResults
+from sommerpy.results.mixed import MixedModelResults
+from sommerpy.results.saving.contents import Tables
+from sommerpy.results.saving.reading import read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,14 +160,15 @@ class MixedModel:
         def solve(problem: Problem, control: Control) -> Estimate:
             if covPar is None:
                 theta = warm_start(problem, self.design, control, start.estimate, start.design) if start else None
-                return estimate(problem, reml, control, theta, starts)
+                return estimate(problem, reml, control, theta, int(starts))
             if isinstance(covPar, MixedModelResults):
                 theta = carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
                 return evaluate(problem, reml, control, theta)
             return evaluate(problem, reml, control, known_theta(self.design, covPar))
 
+        passes = None
         if self.family is None:
-            outcome, passes = solve(self.design.problem(), control), None
+            outcome = solve(self.design.problem(), control)
         else:
             outcome, passes = pql(self.design, self.family, control, solve, self._linear_predictor(start))
 
@@ -173,13 +178,19 @@ class MixedModel:
             notes[cause] = ConvergenceWarning
         for message, category in notes.items():
             warnings.warn(message, category, stacklevel=2)
-        parts = self, outcome, tuple(notes)
-        results = MixedModelResults(*parts) if passes is None else GeneralisedResults(*parts, passes)
-        if control.output.inverse and not control.stochastic:
+        results = self._results(outcome, (*self.design.notes, *notes), passes)
+        if control.output.inverse and outcome.route.is_exact:
             _ = results.bse, list(results.pev.values())
         if control.output.inverse == 2:
             _ = results.Ci
         return results
+
+    def _results(
+        self, outcome: Estimate, notes: tuple[str, ...], passes: Linearisation | None, tables: Tables | None = None
+    ) -> MixedModelResults:
+        if passes is None:
+            return MixedModelResults(self, outcome, notes, tables)
+        return GeneralisedResults(self, outcome, notes, passes, tables)
 
     def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
         """Where PQL resumes, if `start` has the same response and link."""
@@ -238,12 +249,38 @@ def mmes(
     return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, starts, covPar)
 
 
+def load(
+    path: str | PathLike[str], context: Mapping[str, Any] | None = None, max_bytes: float = 2**33
+) -> MixedModelResults:
+    """Open a fit that `fit.save` wrote. Nothing is estimated again, and no code in the file is run.
+
+    Parameters
+    ----------
+    path : str or path
+    context : mapping, optional
+        Your own functions that the formulas call, under the same names. The file may call any that you pass.
+    max_bytes : int, default 8 GB
+        A file that would inflate past this is refused.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import sommerpy as sp
+    >>> fit = sp.mmes("yield ~ nitrogen", random="~ block", data=sp.datasets.load("oats"))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fit.save(f"{folder}/oats.fit")
+    ...     sp.load(f"{folder}/oats.fit").varcomp.equals(fit.varcomp)
+    True
+    """
+    saved = read(Path(path), context or {}, max_bytes)
+    model = MixedModel(saved.design, saved.family)
+    return model._results(saved.estimate, saved.warnings, saved.linearisation, saved.tables)
+
+
 def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family: Any) -> None:
     if not isinstance(start, MixedModelResults | None):
         raise ValueError(f"start must be an earlier fit, not {type(start).__name__}. Give numbers in the formula.")
-    if not isinstance(starts, Integral) or int(starts) < 1:
-        raise ValueError(f"starts must be a whole number of at least 1, not {starts!r}.")
-    several = int(starts) > 1
+    several = whole_number("starts", starts) > 1
     conflicts = {
         "covPar estimates nothing, so it cannot go with start or starts": covPar is not None and (start or several),
         "starts compares likelihoods, which pcg and sketch only approximate": several and control.stochastic,
@@ -256,10 +293,12 @@ def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family
 
 
 def _objective(reml: bool | None, control: Control) -> bool:
-    objective, reml = control.task.objective, None if reml is None else flag("reml", reml)
-    if reml is not None and objective is not None and reml != (objective == "reml"):
+    objective = control.task.objective
+    if reml is None:
+        return objective != "ml"
+    if objective is not None and flag("reml", reml) != (objective == "reml"):
         raise ValueError(f"reml={reml} contradicts task.objective={objective!r}. Give only one of them.")
-    return objective != "ml" if reml is None else reml
+    return flag("reml", reml)
 
 
 def _callers_variables() -> tuple[dict[str, Any], dict[str, Any]]:

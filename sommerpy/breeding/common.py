@@ -7,14 +7,13 @@ from contextlib import AbstractContextManager
 
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.messages import few
 from sommerpy.design.problem import Term
 from sommerpy.engines.iterative import MOST_PEV
 from sommerpy.inference.terms import TermKey, find_random_term
 from sommerpy.linalg.threads import blas_threads
-from sommerpy.messages import few
-from sommerpy.relationship.base import Independent
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 
 def require_fit(fit: object, who: str, gaussian: bool = False) -> None:
@@ -28,7 +27,7 @@ def require_fit(fit: object, who: str, gaussian: bool = False) -> None:
 
 
 def require_solves(fit: MixedModelResults, count: int, who: str) -> None:
-    if fit.estimate.control.stochastic and count > MOST_PEV:
+    if not fit.estimate.route.is_exact and count > MOST_PEV:
         raise ValueError(
             f"{who} would take {count:,} iterative solves on the route of this fit, and the limit is {MOST_PEV:,}. "
             "Ask for less, or evaluate the model by an exact route first: fit.model.fit(covPar=fit)."
@@ -49,13 +48,12 @@ def choose_term(fit: MixedModelResults, key: TermKey | None, suits: Callable[[Te
 
 
 def has_relationship(term: Term) -> bool:
-    return not isinstance(term.relationship, Independent)
+    return not term.relationship.is_identity
 
 
 def threads(fit: MixedModelResults) -> AbstractContextManager[object]:
     """The BLAS thread limits under which the fit itself ran."""
-    plan = fit.engineDiagnostics["plan"]
-    return blas_threads(plan["estimates"][plan["route"]]["flops"])
+    return blas_threads(fit.estimate.route.flops)
 
 
 def along(term: Term, direction: Array) -> Sparse:

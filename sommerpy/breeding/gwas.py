@@ -15,21 +15,21 @@ import pandas as pd
 from scipy import sparse, special
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.checks import whole_number
+from sommerpy.base.labels import require_levels
+from sommerpy.base.messages import ConvergenceWarning, few
 from sommerpy.breeding.common import along, require_fit, require_solves, threads
 from sommerpy.breeding.markers import by_marker, genomic_term, marker_panels
 from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
-from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.design.problem import Problem, Term
 from sommerpy.inference.terms import TermKey
-from sommerpy.linalg.operators import whole_number
-from sommerpy.messages import ConvergenceWarning, few
-from sommerpy.optimize.estimate import Estimate, estimate, evaluate
-from sommerpy.relationship.base import Independent
-from sommerpy.relationship.labels import require_levels
+from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.markers import Genomic
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,13 +67,13 @@ class Association:
         `positions` has the columns `chromosome` and `position`, and marker names in its index. Without it, markers
         are drawn in the order of the table. `figure` is an empty one to draw on.
         """
-        from sommerpy.breeding import plots
+        from sommerpy.plots import association as plots
 
         return plots.manhattan(self.table["score"].dropna(), positions, alpha, figure)
 
     def qq(self, figure: Figure | None = None) -> Figure:
         """Scores against those of uniform p-values, with a pointwise 95% band for independent markers."""
-        from sommerpy.breeding import plots
+        from sommerpy.plots import association as plots
 
         return plots.qq(self.table["score"].dropna(), self.inflation, figure)
 
@@ -167,11 +167,11 @@ def _by_individual(term: Term, by_level: Sparse, genomic: Genomic) -> Sparse:
 
 def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) -> Estimate:
     A = term.relationship
-    if isinstance(A, Independent):
+    if A.is_identity:
         raise ValueError(f"gwas: n_PC takes the eigenvectors of a Gu, and {term.label} has none.")
     operator = LinearOperator((A.size, A.size), lambda v: A.multiply(v.reshape(-1, 1)), dtype=float)
     start = np.random.default_rng(0).standard_normal(A.size)
-    vectors = eigsh(operator, whole_number(n_PC, "n_PC", 0, A.size - 2), which="LA", v0=start)[1]
+    vectors = eigsh(operator, whole_number("n_PC", n_PC, least=0, most=A.size - 2), which="LA", v0=start)[1]
     X = sparse.hstack([null.problem.X, sparse.csr_array(by_level @ vectors)], format="csr")
     problem = replace(null.problem, X=X[:, find_aliasing(X).kept].sorted_indices())
     adjusted = (estimate if null.dimension else evaluate)(problem, null.reml, null.control, null.theta)

@@ -21,17 +21,16 @@ from dataclasses import replace
 import numpy as np
 from scipy import linalg, sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.control import Control
-from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
+from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.design.problem import Problem
 from sommerpy.design.table import Table
 from sommerpy.design.weights import weight_root
-from sommerpy.engines.base import panels
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 
 class Shortcut:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.checks import choice
+from sommerpy.base.labels import require_levels
+from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
 from sommerpy.design.table import Table
-from sommerpy.linalg.operators import require_choice
-from sommerpy.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.model import MixedModel
-from sommerpy.relationship.labels import require_levels
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 Arguments = Mapping[str, Any]  # of `mmes`
 
@@ -137,7 +137,7 @@ def fit_all(
     summarise: Callable[[MixedModelResults], Any] | None = None,
 ) -> tuple[Fits, dict[Any, Any]]:
     """The fits, and what `summarise` makes of each while its worker still holds the factorisation."""
-    require_choice(errors, "errors", "raise", "warn")
+    choice("errors", errors, ("raise", "warn"))
     if not models:
         raise ValueError(f"There are no {what} to fit.")
     outcomes = {name: attempt(_build, arguments) for name, arguments in models.items()}

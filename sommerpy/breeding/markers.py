@@ -16,14 +16,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array, panels
+from sommerpy.base.labels import require_levels
 from sommerpy.breeding.common import along, choose_term, has_relationship, require_fit, require_solves, threads
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import panels
 from sommerpy.inference.terms import TermKey
-from sommerpy.relationship.labels import require_levels
 from sommerpy.relationship.markers import A_mat, Genomic
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 MISMATCH = 1e-4  # of A v, which allows for a matrix that was stored in single precision or to six decimals
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
+from sommerpy.base.messages import ModelWarning, few, progress_bar
 from sommerpy.linalg.threads import allowed_threads
-from sommerpy.messages import ModelWarning, few, progress_bar
 
 
 class Failure(NamedTuple):

@@ -17,14 +17,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.labels import distinct_labels, require_levels
+from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
 from sommerpy.design.problem import Term
 from sommerpy.inference.combination import Combination
 from sommerpy.inference.terms import TermKey
-from sommerpy.messages import ModelWarning, few
-from sommerpy.relationship.labels import distinct_labels, require_levels
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 
 def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.DataFrame:

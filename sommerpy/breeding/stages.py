@@ -17,14 +17,14 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.labels import locate
+from sommerpy.base.messages import few
 from sommerpy.breeding.common import require_fit
 from sommerpy.breeding.many import Arguments, Fits, fit_all, split
 from sommerpy.design.table import Table
-from sommerpy.messages import few
 from sommerpy.model import mmes
-from sommerpy.relationship.labels import locate
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 KNOWN_ERRORS = "~ vsm(ism(units), sigma2=1, fixedSigma2=True)"
 

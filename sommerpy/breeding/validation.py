@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.checks import whole_number
+from sommerpy.base.messages import ConvergenceWarning, few, suggestion
 from sommerpy.breeding.common import require_fit, require_solves, threads
 from sommerpy.breeding.held_out import Shortcut, contrasts_only, refitted_errors, unknown_directions
 from sommerpy.breeding.parallel import Failure, failure_report, run_all
 from sommerpy.design.build import Design
 from sommerpy.design.scope import Scope
-from sommerpy.design.table import Column, Table, factorise
+from sommerpy.design.table import Column, Table, as_column
 from sommerpy.linalg.least_squares import LeastSquares
-from sommerpy.linalg.operators import whole_number
-from sommerpy.messages import ConvergenceWarning, few, suggestion
-from sommerpy.results import MixedModelResults
+from sommerpy.results.mixed import MixedModelResults
 
 LARGEST_BLOCK = 2e7  # records of a fold × all records. Beyond it one more factorisation costs less than P's columns.
 
@@ -133,7 +133,7 @@ def cross_validate(
     fold = _folds(fit.design, folds, by, seed)
     require_solves(fit, len(fold.values), "cross_validate")
     sizes = np.bincount(fold.codes)[fold.codes]
-    fitted = (sizes > 1) & (sizes * float(fit.nobs) > LARGEST_BLOCK) | bool(refit) | fit.estimate.control.stochastic
+    fitted = (sizes > 1) & (sizes * float(fit.nobs) > LARGEST_BLOCK) | bool(refit) | (not fit.estimate.route.is_exact)
     with threads(fit):
         errors, blocks = _by_shortcut(fit, np.where(fitted, -1, fold.codes), (sizes == 1) & ~fitted)
     if members := _members(np.where(fitted, fold.codes, -1)):
@@ -190,7 +190,7 @@ def _folds(design: Design, folds: int | None, by: Any, seed: int) -> Column:
         return units
     if np.ndim(folds) or isinstance(folds, str):
         raise ValueError("cross_validate: folds is the number of random folds. Give a column or your own folds in by=.")
-    folds = whole_number(folds, "folds", 2, len(units.values))
+    folds = whole_number("folds", folds, least=2, most=len(units.values))
     dealt = np.random.default_rng(seed).permutation(len(units.values)) % folds
     return Column(dealt[units.codes], pd.RangeIndex(folds), "whole")
 
@@ -204,7 +204,7 @@ def _grouping(design: Design, by: Any) -> Column:
     values = scope.table.series(by if isinstance(by, str) else scope.add_column("(by)", by, "by"))[design.used]
     if (missing := values.isna()).any():
         raise ValueError(f"by is missing in {missing.sum():,} records ({few(values.index[missing])}). Fill them in.")
-    groups = factorise(values)
+    groups = as_column(values)
     return Column(np.unique(groups.codes, return_inverse=True)[1], groups.levels(), groups.kind)
 
 

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import require_dense, require_levels, text, vector, whole_number, with_fixed
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import whole_number
+from sommerpy.covariance.arguments import require_dense, require_levels, text, vector, with_fixed
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -58,12 +59,12 @@ class Antedependence(Factor):
         return AntedependenceShape(root, core, self.rows, self.rows - self.columns, beta, innovations)
 
     def released(self) -> Factor:
-        variances = zip(self.parameters[-self.size :], self.report(self.start)[-self.size :])
+        variances = zip(self.parameters[-self.size :], self.natural(self.start)[-self.size :])
         innovations = (replace(p, name=reported.name, fixed=False) for p, reported in variances)
         return replace(self, parameters=(*self.parameters[: -self.size], *innovations))
 
-    def report(self, theta: Array) -> list[Reported]:
-        regressions = super().report(theta)[: -self.size]
+    def natural(self, theta: Array) -> list[Reported]:
+        regressions = super().natural(theta)[: -self.size]
         return regressions + report_variances(self.levels, theta[-self.size :], "innovation_variance")
 
     def _nearest(self, K: Array) -> Array:
@@ -81,7 +82,7 @@ def antem(levels: pd.Index, order: Any = 1, beta: Any = None, innovations: Any =
     """Antedependence of this order. `beta` runs by rows: for order 2, 2←1, 3←1, 3←2, 4←2, 4←3, …"""
     q = len(levels)
     require_levels(levels, 2)
-    order = whole_number("order", order, q - 1, f"there are {q} levels")
+    order = whole_number("order", order, most=q - 1, reason=f"there are {q} levels")
     require_dense(q, (order + 1) * q)
     cells = [(i, j) for i in range(q) for j in range(max(i - order, 0), i)]
     names = [f"ante[{text(levels[i])}<-{text(levels[j])}]" for i, j in cells]

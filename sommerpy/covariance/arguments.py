@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.checks import choice
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
 from sommerpy.covariance.factor import Parameter
-from sommerpy.memory import require_memory
-from sommerpy.messages import few, suggestion
 
 
 def text(label: object) -> str:
@@ -22,21 +22,8 @@ def text(label: object) -> str:
     return str(int(label)) if isinstance(label, float | np.floating) and label.is_integer() else str(label)
 
 
-def choice(name: str, value: Any, options: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {few(options, 9)}, not {value!r}.{suggestion(value, options)}")
-    return value
-
-
 def is_heterogeneous(variance: Any) -> bool:
     return choice("variance", variance, ["homogeneous", "heterogeneous"]) == "heterogeneous"
-
-
-def whole_number(name: str, value: Any, largest: int, reason: str) -> int:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not whole or not 1 <= value <= largest:
-        raise ValueError(f"{name} must be a whole number from 1 to {largest} ({reason}), not {value!r}.")
-    return int(value)
 
 
 def require_levels(levels: pd.Index, least: int) -> None:

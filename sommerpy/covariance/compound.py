@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.arguments import require_dense, require_levels, vector
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.arguments import positive_definite, require_dense, require_levels, square
 from sommerpy.covariance.diagonal import report_variances
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -25,6 +25,12 @@ from sommerpy.covariance.unstructured import Unstructured, pair, symmetric_deriv
 
 def _report_correlations(levels: pd.Index, C: Array) -> list[Reported]:
     return [Reported(pair("correlation", levels, i, j), C[i, j]) for i in range(len(levels)) for j in range(i)]
+
+
+def _correlation_matrix(below_diagonal: Array, size: int) -> Array:
+    lower = np.zeros((size, size))
+    lower[np.tril_indices(size, -1)] = below_diagonal
+    return np.eye(size) + lower + lower.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +69,15 @@ class CorrelationRoot(Factor):
         return not held.any()
 
     def released(self) -> Factor:
-        pairs = zip(self.parameters, self.report(self.start))
+        pairs = zip(self.parameters, self.natural(self.start))
         parameters = tuple(replace(p, name=r.name, start=float(r.value), lower=-1.0, upper=1.0) for p, r in pairs)
         return Correlations(self.levels, parameters, name=self.name)
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         return _report_correlations(self.levels, self.at(theta).matrix())
+
+    def from_natural(self, values: Array) -> Array:
+        return _unit_root(_correlation_matrix(values, self.size))
 
     def _nearest(self, K: Array) -> Array:
         # B is infinite at a singular C.
@@ -84,10 +93,15 @@ def _unit_root(K: Array) -> Array:
 class CorrelationsAndVariances(Unstructured):
     """`Unstructured`, reported another way. A level without variance has no correlations."""
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         C, deviations = standardised(self.at(theta).matrix())
         C[deviations == 0] = C[:, deviations == 0] = np.nan
         return _report_correlations(self.levels, C) + report_variances(self.levels, deviations**2)
+
+    def from_natural(self, values: Array) -> Array:
+        C = _correlation_matrix(np.nan_to_num(values[: -self.size]), self.size)
+        deviations = np.sqrt(values[-self.size :])
+        return self._nearest(C * np.outer(deviations, deviations))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.arguments import require_levels, square, text, vector, with_fixed
 from sommerpy.covariance.entries import scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -31,7 +31,7 @@ class Diagonal(Factor):
         pairs = zip(self.parameters, self.levels)
         return replace(self, parameters=tuple(replace(p, name=f"variance[{text(a)}]", fixed=False) for p, a in pairs))
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         return report_variances(self.levels, theta)
 
     def _nearest(self, K: Array) -> Array:

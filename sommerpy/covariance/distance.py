@@ -17,9 +17,10 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice
+from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.arguments import (
-    choice,
     numbers,
     require_dense,
     require_levels,
@@ -33,7 +34,6 @@ from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.kernels import KERNELS, matern
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
-from sommerpy.messages import ModelWarning
 
 MOST_DIMENSIONS = {"spherical": 3, "circular": 2}  # beyond them the kernel is not positive definite
 
@@ -102,13 +102,20 @@ class Distance(Factor):
     def released(self) -> Factor:
         return replace(self, parameters=tuple(map(_released, self.parameters)))
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         rows = []
-        for name, value, _ in super().report(theta):
+        for name, value, _ in super().natural(theta):
             if self.model == "power" and name.startswith("range"):
                 name, value = name.replace("range", "rho"), np.exp(-1 / value)
             rows.append(Reported(name, value % np.pi if name == "angle" else value))
         return rows
+
+    def from_natural(self, values: Array) -> Array:
+        theta = values.copy()
+        if self.model == "power":
+            is_range = [p.name.startswith("range") for p in self.parameters]
+            theta[is_range] = -1 / np.log(np.maximum(values[is_range], np.finfo(float).tiny))
+        return theta
 
 
 def _released(p: Parameter) -> Parameter:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 
 SMALL = 2**14  # cells
 

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.shape import TINY, Shape
 
 MARGIN = 1e-6  # how far a correlation stops short of a value that K cannot take
@@ -116,9 +116,20 @@ class Factor(ABC):
         """
         return replace(self, parameters=tuple(replace(p, fixed=p.fixed and not p.reference) for p in self.parameters))
 
-    def report(self, theta: Array) -> list[Reported]:
-        """The natural parameters of `at(theta)`; smooth in theta, since errors come from differencing it."""
+    def natural(self, theta: Array) -> list[Reported]:
+        """The natural parameters of `at(theta)`; smooth in theta, since errors come from differencing it.
+
+        Saved fits hold these, so their names and meaning never change, whatever the optimizer's coordinates do.
+        """
         return [Reported(p.name, x, p.degree) for p, x in zip(self.parameters, theta)]
+
+    def from_natural(self, values: Array) -> Array:
+        """The inverse of `natural`, with the reference parameter left at whatever the scale of the values makes it."""
+        return values
+
+    def report(self, theta: Array) -> list[Reported]:
+        """The rows of `varcomp`."""
+        return self.natural(theta)
 
     def approximate(self, K: Array) -> Array:
         """Parameters whose shape is near K, or near K / K₁₁ if normalised. For warm starts and covPar.

@@ -14,23 +14,15 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import (
-    in_order,
-    is_heterogeneous,
-    numbers,
-    require_levels,
-    text,
-    vector,
-    whole_number,
-    with_fixed,
-)
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import whole_number
+from sommerpy.base.messages import few
+from sommerpy.covariance.arguments import in_order, is_heterogeneous, numbers, require_levels, text, vector, with_fixed
 from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import root_curvature, standardised, triangular
 from sommerpy.covariance.shape import LatentShape, Shape, diagonal_root
-from sommerpy.messages import few
 
 COMMON = "common_specific_variance"
 
@@ -75,10 +67,16 @@ class FactorAnalytic(Factor):
             return [Reported(COMMON, specific[0], 1)]
         return report_variances(self.levels, specific, "specific_variance")[: self._specifics]
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         loadings, specific = self.loadings(theta)
         cells = _triangle(self.size, self._rank)
         return [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells] + self._specific_rows(specific)
+
+    def from_natural(self, values: Array) -> Array:
+        cells = _triangle(self.size, self._rank)
+        loadings = np.zeros((self.size, self._rank))
+        loadings[tuple(np.transpose(cells))] = values[: len(cells)]
+        return np.r_[loadings[self.rows, self.columns], values[len(cells) :]]
 
     def released(self) -> Factor:
         (loadings, specific), declared = self.loadings(self.start), self.parameters
@@ -143,7 +141,7 @@ def _loading(levels: pd.Index, at: tuple[int, int], start: float, given: bool) -
 def _starting_loadings(levels: pd.Index, k: Any, loadings: Any) -> Array:
     q = len(levels)
     require_levels(levels, 2)
-    k = whole_number("k", k, q - 1, f"there are {q} levels")
+    k = whole_number("k", k, most=q - 1, reason=f"there are {q} levels")
     start = (
         0.1 + 0.5 * np.eye(q, k) if loadings is None else numbers("loadings", in_order("loadings", loadings, levels))
     )

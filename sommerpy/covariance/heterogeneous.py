@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.arguments import is_heterogeneous, text, vector, with_fixed
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision, joined, scatter, times
@@ -109,8 +109,12 @@ class Heterogeneous(Factor):
         )
         return replace(self, parameters=(*self.parameters[: -self.size], *deviations))
 
-    def report(self, theta: Array) -> list[Reported]:
-        return self.correlation.report(theta[: -self.size]) + report_variances(self.levels, self._variances(theta))
+    def natural(self, theta: Array) -> list[Reported]:
+        return self.correlation.natural(theta[: -self.size]) + report_variances(self.levels, self._variances(theta))
+
+    def from_natural(self, values: Array) -> Array:
+        variances = values[-self.size :]
+        return np.r_[self.correlation.from_natural(values[: -self.size]), variances ** self.parameters[-1].degree]
 
     def _nearest(self, K: Array) -> Array:
         C, deviations = standardised(K)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 
 
 def exponential(h: Array) -> tuple[Array, Array]:

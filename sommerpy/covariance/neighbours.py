@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
-from scipy.sparse.linalg import splu
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import require_levels, sparse_square, symmetric, vector, with_fixed
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.shape import LatentShape, Shape
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
+from sommerpy.linalg.sparse.superlu import superlu
 
 FEW_LEVELS = 500  # up to here, eigenvalues found once are cheaper than a factorisation at every step
 
@@ -43,8 +43,7 @@ class Pencil:
         return cls(B, linalg.eigvals(B.toarray()))
 
     def _pivots(self, rho: complex) -> Array:
-        matrix = sparse.csc_array(sparse.eye_array(self.B.shape[0]) - rho * self.B)
-        return splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.0, options={"SymmetricMode": True}).U.diagonal()
+        return superlu(sparse.eye_array(self.B.shape[0]) - rho * self.B).U.diagonal()
 
     def log_det(self, rho: float) -> tuple[float, float]:
         """log|I − ρB| and its derivative."""

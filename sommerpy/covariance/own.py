@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array, dense
+from sommerpy.base.arrays import Array, dense
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import numbers, positive_definite, require_dense, square, vector, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
-from sommerpy.messages import few
 
 
 @dataclass(frozen=True, eq=False)
-class Known(Factor):
+class OwnMatrix(Factor):
     K: Array
 
     def at(self, theta: Array) -> Shape:
@@ -27,7 +27,7 @@ class Known(Factor):
 
 
 @dataclass(frozen=True, eq=False)
-class Function(Factor):
+class OwnFunction(Factor):
     fun: Callable[..., Any]
     dfun: Callable[..., Any] | None
     native_report: Callable[..., Any] | None
@@ -113,7 +113,7 @@ def ownm(
         if any(other is not None for other in (fun, par, fixed, dfun, par_names, native_report)):
             raise ValueError("K is a known matrix, and takes no other argument. Give either K, or fun with par.")
         matrix = positive_definite("K", square("K", K, levels, spare=True))
-        return Known(levels, (), matrix / matrix[0, 0])
+        return OwnMatrix(levels, (), matrix / matrix[0, 0])
     if not callable(fun) or par is None:
         raise ValueError("give a known matrix as K=..., or a function as fun=... with its starting values as par=...")
     for name, function in {"dfun": dfun, "native_report": native_report}.items():
@@ -125,6 +125,6 @@ def ownm(
     names = _names(par, par_names, count)
     starts = vector("par", par, None, names).tolist()
     parameters = [Parameter(name, "identity", start, given=True, cap=1.5) for name, start in zip(names, starts)]
-    factor = Function(levels, with_fixed(parameters, fixed), fun, dfun, native_report)
+    factor = OwnFunction(levels, with_fixed(parameters, fixed), fun, dfun, native_report)
     factor.check()
     return factor

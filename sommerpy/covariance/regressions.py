@@ -9,7 +9,7 @@ which is banded. Autoregressions and antedependence both have this form.
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.entries import Entries, Precision
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 
 
 def standardised(K: Array) -> tuple[Array, Array]:

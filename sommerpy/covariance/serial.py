@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import require_dense, require_levels, vector, whole_number, with_fixed
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import whole_number
+from sommerpy.covariance.arguments import require_dense, require_levels, vector, with_fixed
 from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.heterogeneous import with_variances
@@ -146,7 +147,7 @@ def toeplitzm(levels: pd.Index, pacf: Any = None, fixed: Any = None) -> Factor:
 
 def mam(levels: pd.Index, order: Any = 1, theta: Any = None, fixed: Any = None) -> Factor:
     """A moving average of order 1 or 2. Invertibility is not imposed."""
-    order = whole_number("order", order, 2, "toeplitzm holds longer memories")
+    order = whole_number("order", order, most=2, reason="toeplitzm holds longer memories")
     require_levels(levels, order + 1)
     names = [f"ma[{h + 1}]" for h in range(order)]
     starts = vector("theta", theta, 0.15, names).tolist()

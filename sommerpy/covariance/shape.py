@@ -16,14 +16,19 @@ from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.sparse.linalg import splu
 
-from sommerpy.arrays import Array, Matrix, dense
+from sommerpy.base.arrays import Array, Matrix, dense
 from sommerpy.covariance.entries import Entries, Precision, times, zeros
-from sommerpy.linalg.cholesky import factorise
+from sommerpy.linalg.cholesky import cholesky
+from sommerpy.linalg.sparse.superlu import superlu
 
 # A zero variance enters a root as this. It vanishes beside any real variance, yet T L / L still gives T.
 TINY = 1e-60
+
+
+def has_vanished(variances: Array) -> Array:
+    """Whether each is a zero, perhaps held as `TINY` and multiplied by the other factors of its term."""
+    return np.abs(variances) < 1e10 * TINY
 
 
 def diagonal_root(variances: Array, jacobian: Matrix) -> Entries:
@@ -249,10 +254,7 @@ class LatentShape(Shape):
             return partial(np.multiply, 1 / Q.row_sums(Q.values)[:, None])
         if not sparse.issparse(Q.operator):
             return partial(linalg.cho_solve, linalg.cho_factor(Q.operator, check_finite=False), check_finite=False)
-        try:
-            return splu(Q.operator.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0).solve
-        except RuntimeError as error:
-            raise linalg.LinAlgError("A factor's precision is singular.") from error
+        return superlu(Q.operator).solve
 
     def __getstate__(self) -> dict[str, object]:
         # SuperLU's factors do not pickle.
@@ -266,7 +268,7 @@ class LatentShape(Shape):
         if Q.is_diagonal:
             return L.row_sums(L.values**2 / Q.row_sums(Q.values)[L.columns])
         if L.is_diagonal:
-            return L.row_sums(L.values**2) * factorise(Q.operator).inverse_diagonal()
+            return L.row_sums(L.values**2) * cholesky(Q.operator).inverse_diagonal()
         panels = (dense(L.operator[first : first + 256]).T for first in range(0, self.size, 256))
         return np.concatenate([(panel * self._solve_core(panel)).sum(axis=0) for panel in panels])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.shape import TINY, DiagonalShape, Shape
 
@@ -111,16 +111,23 @@ class Structure:
         return degrees
 
     def report(self, theta: Array) -> list[tuple[str, Reported]]:
-        """Natural parameters, each with its factor's name. The first factor absorbs the whole scale."""
+        """The rows of `varcomp`, each with its factor's name."""
+        return self._scaled(theta, lambda factor, part: factor.report(part))
+
+    def natural(self, theta: Array) -> list[tuple[str, Reported]]:
+        """The natural parameters, each with its factor's name."""
+        return self._scaled(theta, lambda factor, part: factor.natural(part))
+
+    def _scaled(self, theta: Array, describe: Callable[[Factor, Array], list[Reported]]) -> list[tuple[str, Reported]]:
+        """The first factor that has parameters absorbs the whole scale, and the others are relative to one level."""
         (_, (sigma2,)), *shaping = self.split(theta)
-        # A trailing or leading `ism` has nothing to say, so the scale goes to the first factor that does.
         shaping = [(factor, part) for factor, part in shaping if len(part)]
         if not shaping:
             return [("", Reported("sigma2", sigma2, 1))]
         corners = [_reference_variance(factor, part) for factor, part in shaping]
         rows = []
         for position, (factor, part) in enumerate(shaping):
-            values = factor.report(part)
+            values = describe(factor, part)
             scale = sigma2 * prod(corners[1:]) if position == 0 else 1 / corners[position]
             if position == 0 and not any(value.degree for value in values):
                 values = [Reported(factor.scale_name, corners[0], 1), *values]
@@ -128,6 +135,30 @@ class Structure:
                 relative = "relative_" if position > 0 and degree else ""
                 rows.append((factor.name, Reported(relative + name, value * scale**degree, degree)))
         return rows
+
+    def from_natural(self, values: Array) -> Array:
+        """A θ that has these natural parameters."""
+        theta = self.start
+        theta[0] = 1.0
+        remaining = values
+        for factor, part in list(zip(self.factors, self.slices))[:0:-1]:  # from the last, since σ² may lead the values
+            remaining, own = np.split(remaining, [len(remaining) - len(factor.natural(factor.start))])
+            theta[part] = _with_unit_reference(factor, factor.from_natural(own))
+        unscaled = [reported for _, reported in self.natural(theta)]
+        absorbing = [i for i, (name, _, degree) in enumerate(unscaled) if degree and not name.startswith("relative_")]
+        largest = max(absorbing, key=lambda i: abs(unscaled[i].value))
+        _, value, degree = unscaled[largest]
+        scale = abs(values[largest] / value) ** (1 / degree) if value else 1.0
+        return theta * scale ** self.scale_degrees()
+
+
+def _with_unit_reference(factor: Factor, theta: Array) -> Array:
+    """θ on the scale at which a normalised factor holds its reference. At a zero scale any ratios will do."""
+    degrees = np.array([p.degree for p in factor.parameters])
+    for parameter, value in zip(factor.parameters, theta):
+        if parameter.reference and parameter.fixed:
+            return theta / value ** (degrees / parameter.degree) if value else np.where(degrees, factor.start, theta)
+    return theta
 
 
 def _reference_variance(factor: Factor, theta: Array) -> float:

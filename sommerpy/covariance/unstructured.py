@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.arguments import positive_definite, require_dense, require_levels, square, text, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import lower_root, root_curvature
@@ -76,7 +76,7 @@ class Unstructured(Factor):
 
 
 @dataclass(frozen=True, eq=False)
-class Cholesky(Factor):
+class UnstructuredRoot(Factor):
     """K = LL', with L by rows."""
 
     @cached_property
@@ -95,9 +95,14 @@ class Cholesky(Factor):
     def released(self) -> Factor:
         return Unstructured.starting_like(self)
 
-    def report(self, theta: Array) -> list[Reported]:
+    def natural(self, theta: Array) -> list[Reported]:
         K = self.at(theta).matrix()
         return [Reported(name, K[i, j], 1) for name, i, j in _entries(self.levels)]
+
+    def from_natural(self, values: Array) -> Array:
+        K = np.zeros((self.size, self.size))
+        K[np.triu_indices(self.size)] = values
+        return self._nearest(K + np.triu(K, 1).T)
 
     def _nearest(self, K: Array) -> Array:
         return lower_root(K)[self._cells]
@@ -126,4 +131,4 @@ def usm(levels: pd.Index, theta: Any = None, fixed: Any = None) -> Factor:
         for i in range(q)
         for j in range(i + 1)
     ]
-    return Cholesky(levels, with_fixed(parameters, fixed))
+    return UnstructuredRoot(levels, with_fixed(parameters, fixed))

@@ -12,22 +12,22 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.structure import Scale, Structure
-from sommerpy.design.doubts import doubts
-from sommerpy.design.encoder import Encoder, variables_of
-from sommerpy.design.fixed import FixedDesign, Response, parse_fixed
+from sommerpy.design.fixed.formula import FixedDesign, Response, parse_fixed
 from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Term
-from sommerpy.design.random import RandomTerm, random_terms
-from sommerpy.design.recipes import Product, RandomRecipe, Recipe, Sections, read_random, read_residual
-from sommerpy.design.records import Records, Rule, select_records
-from sommerpy.design.residual import residual_terms
+from sommerpy.design.records import MissingRule, Records, select_records
 from sommerpy.design.scope import Scope, naming
+from sommerpy.design.slips import likely_slips
 from sommerpy.design.table import ROW, Table
+from sommerpy.design.terms.encoder import Encoder, variables_of
+from sommerpy.design.terms.random import RandomTerm, random_terms
+from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, Sections, read_random, read_residual
+from sommerpy.design.terms.residual import residual_terms
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
-from sommerpy.messages import ModelWarning
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,10 +163,10 @@ def build_design(
         residual = replace(residual, label=f"{residual.label} (residual)")
     weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
     rules = [
-        Rule("naMethodY", naMethodY, formula.response_columns),
-        Rule("naMethodX", naMethodX, [*formula.predictor_columns, *([] if offset is None else [offset])]),
-        Rule("naMethodRandom", naMethodRandom, _variables(recipes), _only_factors(recipes)),
-        Rule("naMethodR", naMethodR, [*_variables([residual]), *([] if weights is None else [weights])]),
+        MissingRule("naMethodY", naMethodY, formula.response_columns),
+        MissingRule("naMethodX", naMethodX, [*formula.predictor_columns, *([] if offset is None else [offset])]),
+        MissingRule("naMethodRandom", naMethodRandom, _variables(recipes), _only_factors(recipes)),
+        MissingRule("naMethodR", naMethodR, [*_variables([residual]), *([] if weights is None else [weights])]),
     ]
     records = select_records(
         scope.table, rules[0], rules[1:], None if weights is None else zero_weights(weights, scope.table)
@@ -188,7 +188,7 @@ def build_design(
     U = weight_root(W, records.table) if W is not None else None if diagonal is None else _diagonal(np.sqrt(diagonal))
     if W is not None and U is not None and U.nnz == len(frame):
         diagonal = U.diagonal() ** 2
-    notes = (*records.notes, *doubts([*recipes, residual], fixed_design, records.table))
+    notes = (*records.notes, *likely_slips([*recipes, residual], fixed_design, records.table))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
     arguments = {

@@ -11,15 +11,15 @@ import pandas as pd
 from numpy.polynomial import legendre
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix, Sparse, dense
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators
+from sommerpy.base.labels import locate
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
 from sommerpy.design.scope import RowMatrix
 from sommerpy.design.table import ROW, UNITS, Column, Table, number_cells, recode, union
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
-from sommerpy.relationship.labels import locate
 
 
-class Strangers(NamedTuple):
+class UnseenLevels(NamedTuple):
     """The entries of a design at levels that the coding does not have."""
 
     rows: Array
@@ -29,14 +29,7 @@ class Strangers(NamedTuple):
 
 class Coded(NamedTuple):
     Z: Sparse
-    strangers: tuple[Strangers, ...] = ()
-
-
-def indicators(codes: Array, size: int, values: Array | None = None) -> Sparse:
-    """One entry in each row, and none where the code is negative."""
-    has = codes >= 0
-    data = np.ones(np.count_nonzero(has)) if values is None else values[has]
-    return sparse.csr_array((data, codes[has], np.append(0, np.cumsum(has))), shape=(len(codes), size))
+    unseen_levels: tuple[UnseenLevels, ...] = ()
 
 
 def row_kronecker(left: Sparse, right: Sparse) -> Sparse:
@@ -137,13 +130,13 @@ class Groups(Coding):
         slope = np.ones(len(table))
         for name in self.slopes:
             slope = slope * np.nan_to_num(table.numbers(name))
-        parts, strangers = [], []
+        parts, unseen_levels = [], []
         for column, weight in zip(self.columns(table), self.weights):
             codes = self.codes(column)
             parts.append(indicators(codes, len(self.levels), weight * slope))
             if len(rows := np.flatnonzero((codes < 0) & (column.codes >= 0))):
-                strangers.append(Strangers(rows, column.values[column.codes[rows]], weight * slope[rows]))
-        return Coded(sum(parts[1:], parts[0]), tuple(strangers))
+                unseen_levels.append(UnseenLevels(rows, column.values[column.codes[rows]], weight * slope[rows]))
+        return Coded(sum(parts[1:], parts[0]), tuple(unseen_levels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,7 +264,7 @@ class Points(Coding):
         new = np.flatnonzero(codes < 0)
         labels = pd.Index([str(tuple(row)) for row in rows[new].tolist()])
         return Coded(
-            indicators(codes, len(self.points)), (Strangers(new, labels, np.ones(len(new))),) if len(new) else ()
+            indicators(codes, len(self.points)), (UnseenLevels(new, labels, np.ones(len(new))),) if len(new) else ()
         )
 
 

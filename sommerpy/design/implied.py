@@ -13,16 +13,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
-from sommerpy.design.aliasing import Aliasing, find_aliasing
-from sommerpy.design.codings import indicators
-from sommerpy.design.encoder import Encoder, Member
-from sommerpy.design.fixed import FixedDesign, FixedTerm
-from sommerpy.design.random import RandomTerm
-from sommerpy.design.recipes import RandomRecipe
-from sommerpy.design.splines import Surfaces
+from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.base.labels import require_levels
+from sommerpy.design.fixed.aliasing import Aliasing, find_aliasing
+from sommerpy.design.fixed.formula import FixedDesign, FixedTerm
 from sommerpy.design.table import Table
-from sommerpy.relationship.labels import require_levels
+from sommerpy.design.terms.encoder import Encoder, Member
+from sommerpy.design.terms.random import RandomTerm
+from sommerpy.design.terms.recipes import RandomRecipe
+from sommerpy.design.terms.splines import Surfaces
 
 
 class Implied(NamedTuple):

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.arguments import numbers
 from sommerpy.covariance.factor import Parameter
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Term
-from sommerpy.messages import few, suggestion
 
 
 class Slot(NamedTuple):

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Structure
 from sommerpy.linalg.least_squares import LeastSquares

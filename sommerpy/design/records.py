@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import choice
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice
+from sommerpy.base.messages import few
 from sommerpy.design.table import Table
-from sommerpy.messages import few
 
 METHODS = {"exclude": "exclude", "omit": "exclude", "fail": "fail", "include": "include", "pass": "include"}
 
 
-class Rule(NamedTuple):
+class MissingRule(NamedTuple):
     """What a missing value in one of `variables` does. Under "include", only the `optional` ones may be missing."""
 
     argument: str
@@ -48,7 +48,9 @@ class Records:
     notes: tuple[str, ...]
 
 
-def select_records(table: Table, response: Rule, others: Sequence[Rule], weightless: Array | None) -> Records:
+def select_records(
+    table: Table, response: MissingRule, others: Sequence[MissingRule], weightless: Array | None
+) -> Records:
     silent = _missing(table, response)
     loud = {reason: rows for rule in others for reason, rows in _missing(table, rule).items()}
     if weightless is not None and weightless.any():
@@ -72,7 +74,7 @@ def select_records(table: Table, response: Rule, others: Sequence[Rule], weightl
     return Records(table.take(used), table.take(wider), used, reasons, optional, tuple(notes))
 
 
-def _missing(table: Table, rule: Rule) -> dict[str, Array]:
+def _missing(table: Table, rule: MissingRule) -> dict[str, Array]:
     """The rows that each variable takes out, under the reason to give."""
     method, found = METHODS[choice(rule.argument, rule.method, list(METHODS))], {}
     for name in rule.variables:

@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix
+from sommerpy.base.arrays import Array, Matrix
+from sommerpy.base.messages import few, suggestion
 from sommerpy.design.table import ROW, UNITS, Table
 from sommerpy.formula.arguments import evaluate
 from sommerpy.formula.tree import Name, Node
-from sommerpy.messages import few, suggestion
 from sommerpy.relationship.base import Relationship
-from sommerpy.relationship.known import as_relationship
+from sommerpy.relationship.given import as_relationship
 
 BUILT_IN = {"T": True, "F": False, "pi": math.pi}
 

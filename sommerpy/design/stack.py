@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from sommerpy.design.fixed_factors import NUMBERS
+from sommerpy.base.labels import keys
+from sommerpy.base.messages import few
+from sommerpy.design.fixed.factors import NUMBERS
 from sommerpy.design.scope import naming
 from sommerpy.design.table import Table, text_among
-from sommerpy.messages import few
-from sommerpy.relationship.labels import keys
 
 
 def stackTraits(

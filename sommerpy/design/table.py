@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
-from sommerpy.arrays import Array
-from sommerpy.messages import few, suggestion
-from sommerpy.relationship.labels import coded, comparable, keys
+from sommerpy.base.arrays import Array
+from sommerpy.base.labels import coded, comparable, keys
+from sommerpy.base.messages import few, suggestion
 
 UNITS = "(units)"  # the built-in factor with a level for each row
 ROW = "(row)"  # a column of a design's own data, by which matrices follow their rows into a subset
@@ -45,7 +45,7 @@ def recode(codes: Array, positions: Array) -> Array:
     return np.append(positions, -1)[codes]
 
 
-def factorise(series: pd.Series | pd.Index) -> Column:
+def as_column(series: pd.Series | pd.Index) -> Column:
     """Declared categories in their order, and anything else sorted. 7, 7.0 and "7" are one value."""
     declared = series.array if isinstance(series.array, pd.Categorical) else None
     codes, distinct = coded(series) if declared is None else (declared.codes.astype(np.intp), declared.categories)
@@ -82,7 +82,7 @@ def union(levels: Sequence[pd.Index]) -> pd.Index:
     """All the labels once, sorted unless every set is the same."""
     if all(other.equals(levels[0]) for other in levels[1:]):
         return levels[0]
-    return factorise(pd.Index(np.concatenate([part.to_numpy(dtype=object) for part in levels]), dtype=object)).values
+    return as_column(pd.Index(np.concatenate([part.to_numpy(dtype=object) for part in levels]), dtype=object)).values
 
 
 def number_cells(codes: Sequence[Array]) -> Array:
@@ -158,7 +158,7 @@ class Table:
             if len(names) > 1:
                 self._columns[names] = cross([self._whole((name,)) for name in names])
             else:
-                self._columns[names] = self._units() if names == (UNITS,) else factorise(self.series(names[0]))
+                self._columns[names] = self._units() if names == (UNITS,) else as_column(self.series(names[0]))
         return self._columns[names]
 
     def _units(self) -> Column:

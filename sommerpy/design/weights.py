@@ -13,12 +13,12 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import symmetric
 from sommerpy.design.scope import RowMatrix, Scope, naming, numeric_matrix
 from sommerpy.design.table import Table
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
 
 
 def vector_column(argument: str, value: Any, scope: Scope) -> str | None:

@@ -13,20 +13,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
 from sommerpy.linalg.least_squares import LeastSquares
 
-PANEL_BYTES = 2**26
 ITERATIONS = 7  # of a typical fit, over which a cost that is paid once is spread
+
+Determinant = Literal["exact", "approximate", "absent"]
 
 
 class Ineligible(ValueError):
@@ -38,6 +40,17 @@ class Cost(NamedTuple):
 
     flops: float
     bytes: float
+
+
+class SolveCounts(NamedTuple):
+    """The work of an iterative route. `residual` is the relative one of the last solve for y, where it is known."""
+
+    seed: int
+    solves: int
+    iterations: int
+    unconverged: int
+    probes: int
+    residual: float | None = None
 
 
 class Diagonals(NamedTuple):
@@ -68,7 +81,7 @@ class Engine(ABC):
     control: Control
 
     name: ClassVar[str]
-    determinant: ClassVar[Literal["exact", "approximate", "absent"]] = "exact"
+    determinant: ClassVar[Determinant] = "exact"
 
     @property
     def solver(self) -> str:
@@ -84,6 +97,10 @@ class Engine(ABC):
     def refine_start(self, theta: Array) -> Array:
         """A better start than the default θ, if the route can find one for much less than an iteration costs."""
         return theta
+
+    def running(self) -> AbstractContextManager[None]:
+        """The span of a fit, during which a slow route shows its progress."""
+        return nullcontext()
 
     @abstractmethod
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
@@ -113,8 +130,12 @@ class Evaluation(ABC):
         """The random terms' û for y, the first system solved, if the route knows them better than GZ'Py does."""
         return []
 
-    def diagnostics(self) -> dict[str, Any]:
-        """What this route has to add to `engineDiagnostics`."""
+    def solve_counts(self) -> SolveCounts | None:
+        """None on an exact route."""
+        return None
+
+    def counters(self) -> dict[str, dict[str, Any]]:
+        """What this route has to add to `engineDiagnostics`, for show only."""
         return {}
 
     def fixed_covariance(self, F: Array) -> Array:
@@ -183,15 +204,3 @@ def fitted_exactly(X: Sparse) -> Array:
     """The records that have a fixed effect to themselves, so that P_ii = 0. Least squares leaves them no residual."""
     probes = np.random.default_rng(0).normal(size=(X.shape[0], 2))
     return np.abs(LeastSquares(X).residuals(probes)).max(axis=1) < 1e-7
-
-
-def panels(count: int, height: int) -> Iterator[Array]:
-    """Split `count` columns of this height into runs of bounded memory."""
-    width = max(1, PANEL_BYTES // (8 * max(height, 1)))
-    return (np.arange(first, min(first + width, count)) for first in range(0, count, width))
-
-
-def unit_columns(size: int, positions: Array) -> Array:
-    columns = np.zeros((size, len(positions)))
-    columns[positions, np.arange(len(positions))] = 1.0
-    return columns

@@ -17,10 +17,10 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import blas, lapack
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
-from sommerpy.engines.kernels import DenseKernel, SparseKernel, halved, kernel_of
+from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved, kernel_of
 from sommerpy.engines.krylov import krylov_variances
 
 KRYLOV_RECORDS = 1500  # below this, a Krylov pass costs as much as the iteration that it saves

@@ -20,12 +20,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly
-from sommerpy.engines.latent import LatentTerm, Size, Unknowns
-from sommerpy.engines.residual import Grid, Residual
-from sommerpy.engines.storage import MOSTLY_ZERO, DenseStorage, FullCholmodStorage, SparseStorage, System
+from sommerpy.engines.equations.latent import Size
+from sommerpy.engines.equations.layout import EquationLayout
+from sommerpy.engines.equations.residual import GridPrecision
+from sommerpy.engines.equations.storage import MOSTLY_ZERO, DenseStorage, Equations, FullCholmodStorage, SparseStorage
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
 # What work outside BLAS costs in one iteration, in flops of a dense product.
@@ -45,36 +46,20 @@ class Henderson(Engine):
         return "cholmod" if self.control.solve.method == "cholmod" else "ldlt"
 
     @cached_property
-    def residual(self) -> Residual:
-        return Residual(self.problem.residual)
-
-    @cached_property
-    def unknowns(self) -> Unknowns:
-        terms = [LatentTerm(term, term.template) for term in self.problem.random]
-        return Unknowns(self.problem.X.shape[1] + self.residual.holes, terms)
-
-    def _expected_size(self, settled: bool) -> Size:
-        n, flat = self.problem.X.shape[0], self.unknowns.flat
-        sizes = [
-            Size(flat, flat, flat, self.problem.X.nnz, 0),
-            *(t.expected_size(settled) for t in self.unknowns.terms),
-        ]
-        size = Size(*np.sum(sizes, axis=0, dtype=float).tolist())
-        # Records that share a residual block couple all their effects.
-        per_block = self.residual.entries / (n + self.residual.holes) * size.in_design / n
-        return size._replace(in_C=min(size.in_C + min(per_block, size.order) ** 2, size.order**2))
+    def layout(self) -> EquationLayout:
+        return EquationLayout(self.problem)
 
     @property
     def _is_dense(self) -> bool:
-        return _suits_dense(self._expected_size(settled=True))
+        return _suits_dense(self.layout.expected_size(settled=True))
 
     def _assembly_cost(self, size: Size) -> Cost:
         """All but a sparse factor, which only the symbolic analysis can tell."""
-        (order, width, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.residual.entries
+        (order, width, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.layout.residual.entries
         # A design that is mostly zeros multiplies as a sparse matrix, at a far lower speed.
         is_full = _suits_dense(size) and in_W > MOSTLY_ZERO * n * width
         gram = (2 * n * width**2 if is_full else SPARSE_PRODUCT * in_W**2 / n) + in_R * min(in_R / n, order)
-        products = gram / ITERATIONS if self.residual.is_scaled_constant else 2 * gram
+        products = gram / ITERATIONS if self.layout.residual.is_scaled_constant else 2 * gram
         if _suits_dense(size):
             flops = 1.5 * order**3 + 1000 * max(order, width) ** 2 + products + DENSE_ENTRY * (in_W + 5 * in_R)
             return Cost(flops, 48 * max(order, width) ** 2 + 40 * (in_W + in_R))
@@ -82,44 +67,37 @@ class Henderson(Engine):
         return Cost(flops, 100 * (in_C + in_R) + 40 * in_W)
 
     def least_cost(self) -> Cost:
-        size = self._expected_size(settled=False)
+        size = self.layout.expected_size(settled=False)
         flops, memory = self._assembly_cost(size)
         return Cost(flops + (not _suits_dense(size)) * size.in_dense_blocks**1.5 / 4, memory)
 
     def cost(self) -> Cost:
-        assembly = self._assembly_cost(self._expected_size(settled=True))
+        assembly = self._assembly_cost(self.layout.expected_size(settled=True))
         if assembly.bytes > self.control.execution.memory() or isinstance(self.storage, DenseStorage):
             return assembly
         analysis, factors = self.storage.analysis(), 1 if self.reml else 2
         return Cost(assembly.flops + 4 * analysis.flops, assembly.bytes + factors * analysis.bytes)
 
     @cached_property
-    def _design(self) -> Sparse:
-        """W₀, with a row for each record and each hole."""
-        X, *Z = (self._with_holes(part) for part in [self.problem.X, *(term.design() for term in self.unknowns.terms)])
-        return sparse.hstack([X, self.residual.dummies(), *Z], format="csr")
-
-    def _with_holes(self, part: Sparse) -> Sparse:
-        return sparse.vstack([part, sparse.csr_array((self.residual.holes, part.shape[1]))], format="csr")
-
-    @cached_property
     def storage(self) -> DenseStorage | SparseStorage:
-        prior = self.unknowns.prior_pattern
+        prior = self.layout.unknowns.prior_pattern
         if self._is_dense:
             return (
-                FullCholmodStorage(prior) if self.solver == "cholmod" and self.unknowns.terms else DenseStorage(prior)
+                FullCholmodStorage(prior)
+                if self.solver == "cholmod" and self.layout.unknowns.terms
+                else DenseStorage(prior)
             )
         # Positive values cannot cancel, so this is the structural pattern. Λ'Λ adds what PEV needs.
-        W0, root = self._design.copy(), self.unknowns.root_pattern.ones()
+        W0, root = self.layout.design.copy(), self.layout.unknowns.root_pattern.ones()
         W0.data[:] = 1.0
-        gram = W0.T.tocsr() @ (self.residual.pattern.ones() @ W0) + sparse.eye_array(W0.shape[1], format="csr")
+        gram = W0.T.tocsr() @ (self.layout.residual.pattern.ones() @ W0) + sparse.eye_array(W0.shape[1], format="csr")
         pattern = root.T.tocsr() @ gram @ root + prior.ones()
         pattern.sort_indices()
         return SparseStorage(prior, pattern, self.solver)
 
     @cached_property
     def W0(self) -> Matrix:
-        return self.storage.operand(self._design)
+        return self.storage.operand(self.layout.design)
 
     @cached_property
     def _W0_transposed(self) -> Matrix:
@@ -130,15 +108,15 @@ class Henderson(Engine):
         return self._weigh((self.problem.residual[0].structure.at(np.ones(1)),))[:3]
 
     def _weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
-        values, log_det, traces = self.residual.invert(covariances)
-        R_inverse = self.residual.pattern.matrix(values)
+        values, log_det, traces = self.layout.residual.invert(covariances)
+        R_inverse = self.layout.residual.pattern.matrix(values)
         if R_inverse.nnz > MOSTLY_ZERO * R_inverse.shape[0] ** 2:
             R_inverse = self.storage.operand(R_inverse)
         return R_inverse, log_det, self._W0_transposed @ (R_inverse @ self.W0), traces
 
     def weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
         """R⁻¹, log|R|, W₀'R⁻¹W₀ and the residual's trace function, which a mere scale does not need."""
-        if not self.residual.is_scaled_constant:
+        if not self.layout.residual.is_scaled_constant:
             return self._weigh(covariances)
         (R_inverse, log_det, gram), scale = self._unit_residual, covariances[0].shapes[0].diagonal()[0]
         return R_inverse / scale, log_det + R_inverse.shape[0] * np.log(scale), gram / scale, None
@@ -150,25 +128,25 @@ class Henderson(Engine):
 class HendersonEvaluation(Evaluation):
     def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...]) -> None:
         self.engine, self.problem, self.covariances = engine, engine.problem, covariances
-        storage, unknowns = engine.storage, engine.unknowns
+        storage, unknowns = engine.storage, engine.layout.unknowns
         root, self.prior, log_det_prior = unknowns.at(covariances)
         self.root = storage.operand(unknowns.root_pattern.matrix(root))
         self.R_inverse, log_det_R, gram, self._residual_traces = engine.weigh(covariances[len(unknowns.terms) :])
 
         self._half_whitened = gram @ self.root  # W₀'R⁻¹W
         transposed = self.root.T.tocsr() if sparse.issparse(self.root) else self.root.T
-        self.system = System(engine, storage, transposed @ self._half_whitened, self.prior)
+        self.system = Equations(engine, storage, transposed @ self._half_whitened, self.prior)
         self.log_det = self.system.objective.log_det + log_det_R - log_det_prior
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         (n, p), W0 = self.problem.X.shape, self.engine.W0
-        if self.engine.residual.holes:
-            B = np.pad(B, ((0, self.engine.residual.holes), (0, 0)))
+        if self.engine.layout.residual.holes:
+            B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
         x = self.system.solve(self.root.T @ (W0.T @ (self.R_inverse @ B)), F)
         return (self.R_inverse @ (B - W0 @ (self.root @ x)))[:n], x[:p]
 
     def traces(self) -> Array:
-        storage, unknowns = self.engine.storage, self.engine.unknowns
+        storage, unknowns = self.engine.storage, self.engine.layout.unknowns
         S = self.system.objective_inverse()
         at_prior = storage.at_prior(S)
         random = unknowns.traces(
@@ -184,14 +162,14 @@ class HendersonEvaluation(Evaluation):
 
     def _fitted_covariances(self, S: Matrix) -> Array:
         """W S W' on the pattern of R⁻¹."""
-        W, pattern = self.engine.W0 @ self.root, self.engine.residual.pattern
+        W, pattern = self.engine.W0 @ self.root, self.engine.layout.residual.pattern
         return self.engine.storage.sample(W, S, W, pattern.rows, pattern.columns)
 
     def diagonals(self) -> Diagonals:
         """With S = W C⁻¹ W': P = R⁻¹ − R⁻¹SR⁻¹, the leverages are diag(SR⁻¹), and RPR = R − S."""
-        residual, n, R_inverse = self.engine.residual, len(self.problem.y), self.R_inverse
+        residual, n, R_inverse = self.engine.layout.residual, len(self.problem.y), self.R_inverse
         S = self.engine.storage.operand(residual.pattern.matrix(self._fitted_covariances(self.system.inverse)))
-        if any(isinstance(section, Grid) for section in residual.sections):
+        if any(isinstance(section, GridPrecision) for section in residual.sections):
             explained = self._row_variances(R_inverse @ (self.engine.W0 @ self.root))
         else:
             explained = ((R_inverse @ S) * R_inverse).sum(axis=1)
@@ -212,7 +190,7 @@ class HendersonEvaluation(Evaluation):
             S = storage.inverse(storage.factorise(storage.assemble(self.root.T @ self._half_whitened, self.prior)))
         return storage.sample(M, S, M, rows, rows)
 
-    def diagnostics(self) -> dict[str, Any]:
+    def counters(self) -> dict[str, dict[str, Any]]:
         if isinstance(storage := self.engine.storage, DenseStorage):
             return {}
         return {"factor": {"flops": float(storage.analysis().flops), "entries": int(storage.analysis().entries)}}
@@ -224,9 +202,9 @@ class HendersonEvaluation(Evaluation):
         return self.system.inverse.diagonal()[: self.problem.X.shape[1]]
 
     def pev(self, position: int) -> Array:
-        latent = self.engine.unknowns.terms
+        latent = self.engine.layout.unknowns.terms
         if position >= len(latent) or latent[position].known.root is not None:
             return super().pev(position)
-        first = self.engine.unknowns.flat + sum(term.root_pattern.shape[0] for term in latent[:position])
+        first = self.engine.layout.unknowns.flat + sum(term.root_pattern.shape[0] for term in latent[:position])
         rows = first + np.arange(latent[position].root_pattern.shape[0])
         return self.engine.storage.sample(self.root, self.system.inverse, self.root, rows, rows)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from scipy.sparse.linalg import SuperLU, splu
 
-from sommerpy.arrays import Array, Sparse
-from sommerpy.engines.base import Engine, Evaluation, Ineligible
-from sommerpy.linalg.conjugate import Solution
-from sommerpy.messages import ConvergenceWarning, progress_bar
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import ConvergenceWarning, progress_bar
+from sommerpy.engines.base import Determinant, Engine, Evaluation, Ineligible, SolveCounts
+from sommerpy.linalg.randomised.conjugate import Solution
 
 MOST_PEV = 5000  # effects, at one solve each
 
@@ -30,14 +31,6 @@ def require_reml(engine: Engine, route: str) -> None:
 def probe_generator(seed: int) -> np.random.Generator:
     """A stream of its own, so that data simulated from the same seed are independent of the probes."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2**31,)))
-
-
-def factorise(matrix: Sparse) -> SuperLU:
-    """The factor of a sparse positive-definite matrix, such as the block of the fixed effects."""
-    try:
-        return splu(matrix.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0)
-    except RuntimeError as error:
-        raise np.linalg.LinAlgError("The block of the fixed effects is singular.") from error
 
 
 @dataclass
@@ -68,16 +61,33 @@ class Ledger:
             message = f"{failures} solves reached solve.maxIters, so these values are inaccurate. Refit with more."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
-    def close(self) -> dict[str, Any]:
+    def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-        self.closed, self.bar = True, None
-        return {
-            "seed": self.seed,
-            "solves": self.solves,
-            "iterations": self.iterations,
-            "unconverged": self.unconverged,
-        }
+        self.bar = None
+        self.closed = True
+
+    def counts(self, probes: int, residual: float | None = None) -> SolveCounts:
+        return SolveCounts(self.seed, self.solves, self.iterations, self.unconverged, probes, residual)
+
+
+@dataclass(frozen=True, eq=False)
+class IterativeEngine(Engine):
+    determinant: ClassVar[Determinant] = "approximate"
+    route: ClassVar[str]
+
+    @property
+    def solver(self) -> str:
+        return "pcg"
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.route, self.control.execution.seed)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with closing(self.ledger):
+            yield
 
 
 class IterativeEvaluation(Evaluation):
@@ -96,9 +106,6 @@ class IterativeEvaluation(Evaluation):
 
     def trace_covariance(self) -> Array:
         return np.atleast_2d(np.cov(self._samples)) / self._samples.shape[1]
-
-    def diagnostics(self) -> dict[str, Any]:
-        return {"iterative": self.ledger.close()}
 
     def pev(self, position: int) -> Array:
         term = self.problem.terms[position]

@@ -6,9 +6,9 @@ orthogonal to X, gives y'Py and the log-determinant as functions of h, and the p
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.design.problem import Problem
-from sommerpy.linalg.traces import lanczos_rules, rademacher
+from sommerpy.linalg.randomised.traces import lanczos_rules, rademacher
 
 PROBES, STEPS = 15, 20
 SHARES = np.linspace(0.005, 0.995, 496)[:, None, None]

@@ -18,55 +18,50 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import Cost, Evaluation
-from sommerpy.engines.henderson import Henderson
-from sommerpy.engines.iterative import IterativeEvaluation, Ledger, factorise, probe_generator, require_reml
-from sommerpy.engines.latent import LatentTerm
-from sommerpy.engines.patterns import Pattern, kronecker_values
-from sommerpy.linalg.conjugate import Solution, conjugate_gradients
+from sommerpy.engines.base import Cost, Evaluation, SolveCounts
+from sommerpy.engines.equations.latent import LatentTerm
+from sommerpy.engines.equations.layout import EquationLayout
+from sommerpy.engines.equations.patterns import Pattern, kronecker_values
+from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
 from sommerpy.linalg.operators import column_dots
-from sommerpy.linalg.traces import log_det_samples, rademacher
+from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
+from sommerpy.linalg.randomised.traces import log_det_samples, rademacher
+from sommerpy.linalg.sparse.superlu import superlu
 
 MOST_STEPS = 10_000
 WIDEST_BLOCK = 40  # a term with more coordinates, such as a spatial one, is preconditioned by its diagonal
 
 
 @dataclass(frozen=True, eq=False)
-class Iterative(Henderson):
-    determinant: ClassVar[Any] = "approximate"
+class PCG(IterativeEngine):
+    name = "henderson"
+    route = "pcg"
 
-    @property
-    def solver(self) -> str:
-        return "pcg"
+    @cached_property
+    def layout(self) -> EquationLayout:
+        return EquationLayout(self.problem)
 
     def least_cost(self) -> Cost:
         require_reml(self, "solve.method='pcg'")
         return self._cost_of(self.control.score.traceProbes * len(self.problem.terms))
 
     def _cost_of(self, systems: int) -> Cost:
-        size = self._expected_size(settled=True)
-        entries = size.in_design + self.residual.entries + size.order
+        size = self.layout.expected_size(settled=True)
+        entries = size.in_design + self.layout.residual.entries + size.order
         return Cost(2e4 * entries * systems, 100 * entries + 30 * systems * (size.order + len(self.problem.y)))
-
-    def cost(self) -> Cost:
-        return self.least_cost()
-
-    @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger("pcg", self.control.execution.seed)
 
     @cached_property
     def probes(self) -> list[Array]:
         """Signs over each term's effects, and last over the equations."""
         rng, count = probe_generator(self.control.execution.seed), self.control.score.traceProbes
-        sizes = [*(term.Z.shape[1] for term in self.problem.terms), self.unknowns.root_pattern.shape[1]]
+        sizes = [*(term.Z.shape[1] for term in self.problem.terms), self.layout.unknowns.root_pattern.shape[1]]
         return [rademacher(size, count, rng).astype(np.int8) for size in sizes]
 
     @cached_property
@@ -79,7 +74,7 @@ class Iterative(Henderson):
 
 
 @dataclass(frozen=True, eq=False)
-class SolveOnly(Iterative):
+class SolveOnly(PCG):
     """One solve at known covariances, with no probes."""
 
     determinant = "absent"
@@ -123,23 +118,23 @@ class TensorPrior:
 
 
 class PCGEvaluation(IterativeEvaluation):
-    def __init__(self, engine: Iterative, covariances: tuple[Kronecker, ...]) -> None:
+    def __init__(self, engine: PCG, covariances: tuple[Kronecker, ...]) -> None:
         self.engine, self.problem, self.covariances, self.ledger = engine, engine.problem, covariances, engine.ledger
-        self.priors, flat = list[TensorPrior](), engine.unknowns.flat
-        for term, covariance in zip(engine.unknowns.terms, covariances):
+        self.priors, flat = list[TensorPrior](), engine.layout.unknowns.flat
+        for term, covariance in zip(engine.layout.unknowns.terms, covariances):
             self.priors.append(TensorPrior(term, covariance, self.priors[-1].span.stop if self.priors else flat))
-        values, log_det_R, _ = engine.residual.invert(covariances[len(self.priors) :])
-        self.R_inverse = engine.residual.pattern.matrix(values)
+        values, log_det_R, _ = engine.layout.residual.invert(covariances[len(self.priors) :])
+        self.R_inverse = engine.layout.residual.pattern.matrix(values)
 
         roots = np.concatenate([np.ones(flat), *(prior.root for prior in self.priors)])
-        W = engine._design @ engine.unknowns.root_pattern.matrix(roots)
+        W = engine.layout.design @ engine.layout.unknowns.root_pattern.matrix(roots)
         diagonal = W.multiply(self.R_inverse @ W).sum(axis=0)
         diagonal += np.concatenate([np.zeros(flat), *(prior.diagonal() for prior in self.priors)])
         self.scales = 1 / np.sqrt(diagonal)[:, None]
         self.W = W @ sparse.diags_array(self.scales[:, 0], format="csr")
         self.RW = self.R_inverse @ self.W
 
-        self._flat_factor = factorise(self.W[:, :flat].T @ self.RW[:, :flat])
+        self._flat_factor = superlu(self.W[:, :flat].T @ self.RW[:, :flat])
         wide = [prior for prior in self.priors if 1 < prior.rank <= WIDEST_BLOCK]
         self._blocks = [(prior, prior.inverse_blocks(self.W, self.RW, self.scales[:, 0])) for prior in wide]
         self.solution_for_y: Solution | None = None
@@ -156,7 +151,7 @@ class PCGEvaluation(IterativeEvaluation):
         return image
 
     def _precondition(self, V: Array) -> Array:
-        Z, flat = V.copy(), self.engine.unknowns.flat
+        Z, flat = V.copy(), self.engine.layout.unknowns.flat
         Z[:flat] = self._flat_factor.solve(V[:flat])
         for prior, inverses in self._blocks:
             by_level = V[prior.span].reshape(prior.rank, prior.levels, -1).swapaxes(0, 1)
@@ -172,7 +167,7 @@ class PCGEvaluation(IterativeEvaluation):
 
     def solve(self, B: Array, F: Array | None = None, kind: Hashable = None) -> tuple[Array, Array]:
         (n, p), settings, kind = self.problem.X.shape, self.engine.control.solve, (kind, B.shape[1])
-        B = np.pad(B, ((0, self.engine.residual.holes), (0, 0)))
+        B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
         right = self.RW.T @ B
         if F is not None:
             right[:p] -= self.scales[:p] * F
@@ -191,7 +186,7 @@ class PCGEvaluation(IterativeEvaluation):
         """u = (L ⊗ B) v. Going through GZ'Py would multiply the solver's error by the largest eigenvalues of A."""
         assert self.solution_for_y is not None
         v, effects = (self.scales * self.solution_for_y.x)[:, 0], []
-        for term, prior in zip(self.engine.unknowns.terms, self.priors):
+        for term, prior in zip(self.engine.layout.unknowns.terms, self.priors):
             table = (term.root_pattern.matrix(prior.root) @ v[prior.span]).reshape(-1, prior.levels)
             effects.append((table if term.known.root is None else table @ term.known.root.T).ravel())
         return effects
@@ -220,7 +215,7 @@ class PCGEvaluation(IterativeEvaluation):
         ).T
 
     def sample_traces(self) -> Array:
-        scale_only, (n, p) = self.engine.residual.is_scaled_constant, self.problem.X.shape
+        scale_only, (n, p) = self.engine.layout.residual.is_scaled_constant, self.problem.X.shape
         tables = [self._term_samples(position) for position in range(len(self.problem.terms) - scale_only)]
         rows = [table[:-1] for table in tables]
         if scale_only:  # tr(PV) = n − p gives the residual's trace with no solve
@@ -233,9 +228,13 @@ class PCGEvaluation(IterativeEvaluation):
             raise ValueError("covPar with solve.method='pcg' only solves, and gives no PEV. Use an exact route for it.")
         return super().pev(position)
 
-    def diagnostics(self) -> dict[str, Any]:
-        probes = self.engine.control.score.traceProbes * (self.engine.determinant != "absent")
+    def _residual_history(self) -> list[float]:
         assert self.solution_for_y is not None
-        residuals = self.solution_for_y.residuals[0].tolist()
-        solve = {"probes": probes, "residual": residuals[-1], "residualHistory": residuals}
-        return {"iterative": self.ledger.close() | solve}
+        return self.solution_for_y.residuals[0].tolist()
+
+    def solve_counts(self) -> SolveCounts:
+        probes = 0 if self.engine.determinant == "absent" else self.engine.control.score.traceProbes
+        return self.ledger.counts(probes, self._residual_history()[-1])
+
+    def counters(self) -> dict[str, dict[str, Any]]:
+        return {"iterative": {"residualHistory": self._residual_history()}}

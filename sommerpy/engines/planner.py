@@ -3,32 +3,54 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from sommerpy.base.memory import size_text
 from sommerpy.control import Control
 from sommerpy.design.problem import Problem
-from sommerpy.engines.base import Cost, Engine, Ineligible
+from sommerpy.engines.base import Cost, Determinant, Engine, Ineligible
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.henderson import Henderson
-from sommerpy.engines.pcg import Iterative, SolveOnly
+from sommerpy.engines.pcg import PCG, SolveOnly
 from sommerpy.engines.reductions import Reduced, reductions
 from sommerpy.engines.schur import Schur
 from sommerpy.engines.sketch import Sketch
 from sommerpy.engines.spectral import Spectral
-from sommerpy.memory import size_text
 
 ROUTES: dict[str, type[Engine]] = {"henderson": Henderson, "direct": Direct, "spectral": Spectral, "schur": Schur}
-ROUTES |= {"pcg": Iterative, "solve-only": SolveOnly, "sketch": Sketch}  # only on request
+ROUTES |= {"pcg": PCG, "solve-only": SolveOnly, "sketch": Sketch}  # only on request
+
+
+class Route(NamedTuple):
+    """The way to the likelihood that a fit took. `flops` is the estimate for one iteration."""
+
+    name: str
+    engine: str
+    solver: str
+    determinant: Determinant
+    flops: float
+
+    @property
+    def is_exact(self) -> bool:
+        return self.determinant == "exact"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The chosen engine, ready for the problem as it was given, and the record of the choice."""
+    """The chosen engine, ready for the problem as it was given. `counters` show the user how it was chosen."""
 
     engine: Engine
-    determinant: str
-    flops: float
-    diagnostics: dict[str, Any]
+    route: Route
+    counters: dict[str, Any]
+
+    @classmethod
+    def requested(cls, engine: Engine) -> Plan:
+        """For an engine that the caller has set up."""
+        return cls(engine, _route(engine.name, engine, engine.least_cost().flops), {})
+
+
+def _route(name: str, engine: Engine, flops: float) -> Route:
+    return Route(name, engine.name, engine.solver, engine.determinant, flops)
 
 
 def plan(problem: Problem, reml: bool, control: Control, known: bool = False) -> Plan:
@@ -41,9 +63,8 @@ def plan(problem: Problem, reml: bool, control: Control, known: bool = False) ->
     for step in reversed(steps):
         wrapped = Reduced(step.problem, reml, control, wrapped, step)
     reason = "requested" if len(engines) == 1 else "the fewest estimated flops among the routes that fit in memory"
-    record = {"route": route, "reason": reason, "estimates": estimates, "records": len(reduced.y)}
-    diagnostics = {"engine": engine.name, "solver": engine.solver, "determinant": engine.determinant, "plan": record}
-    return Plan(wrapped, engine.determinant, estimates[route]["flops"], diagnostics)
+    counters = {"reason": reason, "estimates": estimates, "records": len(reduced.y)}
+    return Plan(wrapped, _route(route, engine, estimates[route]["flops"]), counters)
 
 
 def _allowed_routes(control: Control, known: bool) -> list[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import tee
@@ -17,11 +18,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, unit_columns
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
-from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, unit_columns
-from sommerpy.engines.patterns import count_within, number_rows
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, SolveCounts
+from sommerpy.engines.equations.patterns import count_within, number_rows
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
 
@@ -55,6 +56,9 @@ class Reduced(Engine):
     def least_cost(self) -> Cost:
         return self.inner.least_cost()
 
+    def running(self) -> AbstractContextManager[None]:
+        return self.inner.running()
+
     def refine_start(self, theta: Array) -> Array:
         # Cell means alone would lose what the replicates say about the residual.
         return self.inner.refine_start(theta) if len(self.inner.problem.y) == len(self.problem.y) else theta
@@ -78,8 +82,11 @@ class Wrapped(Evaluation):
     def random_effects(self) -> list[Array]:
         return self.inner.random_effects()
 
-    def diagnostics(self) -> dict[str, Any]:
-        return self.inner.diagnostics()
+    def solve_counts(self) -> SolveCounts | None:
+        return self.inner.solve_counts()
+
+    def counters(self) -> dict[str, dict[str, Any]]:
+        return self.inner.counters()
 
     def fixed_covariance(self, F: Array) -> Array:
         return self.inner.fixed_covariance(F)

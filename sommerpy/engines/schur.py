@@ -18,22 +18,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.memory import require_memory
 from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.shape import LatentShape
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
-from sommerpy.engines.kernels import DenseKernel, SparseKernel, kernel_of
-from sommerpy.engines.latent import LatentTerm, Unknowns
-from sommerpy.engines.patterns import Pattern, determines, independent_groups
-from sommerpy.engines.storage import DenseStorage, System
+from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel_of
+from sommerpy.engines.equations.latent import LatentTerm, Unknowns
+from sommerpy.engines.equations.patterns import Pattern, determines, independent_groups
+from sommerpy.engines.equations.storage import DenseStorage, Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
 from sommerpy.linalg.threads import share_out
-from sommerpy.memory import require_memory
-from sommerpy.relationship.base import Independent
 
 
 class Role(NamedTuple):
@@ -77,7 +76,7 @@ def _role(term: Term, environment: Array) -> Role:
     return Role(local=axis is not None, shared=True, axis=axis)
 
 
-class Block(NamedTuple):
+class EnvironmentBlock(NamedTuple):
     records: Array
     kernels: dict[int, SparseKernel | DenseKernel]  # by the position of the term
     W0: Sparse  # the block's rows, on the columns that it touches
@@ -90,8 +89,8 @@ class Block(NamedTuple):
         return np.add.outer(self.columns * order, self.columns)
 
 
-class Factored(NamedTuple):
-    block: Block
+class FactoredBlock(NamedTuple):
+    block: EnvironmentBlock
     inverse: Array  # V_e⁻¹
     W: Sparse
 
@@ -114,7 +113,7 @@ class Schur(Engine):
         """The block of each record: its level in the first factor of a related term that can be split."""
         for term in self.problem.random:
             record = np.repeat(np.arange(term.Z.shape[0]), np.diff(term.Z.indptr))
-            for _, index in () if isinstance(term.relationship, Independent) else _splits(term):
+            for _, index in () if term.relationship.is_identity else _splits(term):
                 if determines(record, index):
                     environment = np.full(term.Z.shape[0], -1)
                     environment[record] = index
@@ -147,19 +146,19 @@ class Schur(Engine):
         return Cost(blocks.sum() + 8 * w**3 + 1000 * w**2 + solves, 8 * (5 * sizes @ sizes + 7 * w**2))
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[EnvironmentBlock]:
         W0 = sparse.hstack([self.problem.X, *(term.design() for term in self.unknowns.terms)], format="csr")
         order = np.argsort(self.environment, kind="stable")
         return [self._block(rows, W0[rows]) for rows in np.split(order, np.cumsum(np.bincount(self.environment))[:-1])]
 
-    def _block(self, records: Array, W0: Sparse) -> Block:
+    def _block(self, records: Array, W0: Sparse) -> EnvironmentBlock:
         local = {i: replace(t, Z=t.Z[records]) for i, t in enumerate(self.problem.terms) if self.roles[i].local}
         root, touched = self.unknowns.root_pattern, np.unique(W0.indices)
         entries = np.flatnonzero(np.isin(root.rows, touched))
         columns, column_of = np.unique(root.columns[entries], return_inverse=True)
         pattern = Pattern(np.searchsorted(touched, root.rows[entries]), column_of, (len(touched), len(columns)))
         kernels = {position: kernel_of(term) for position, term in local.items() if term.Z.nnz}
-        return Block(records, kernels, W0[:, touched], pattern, entries, columns)
+        return EnvironmentBlock(records, kernels, W0[:, touched], pattern, entries, columns)
 
     def to_latent(self, M: Array) -> Array:
         """Rows over the border's levels to rows over its latent effects: diag(I, I ⊗ B)' M."""
@@ -202,15 +201,15 @@ class SchurEvaluation(Evaluation):
         root, prior, log_det_prior = engine.unknowns.at(self.shared)
         self.log_det, self.order = -log_det_prior, engine.unknowns.root_pattern.shape[1]
 
-        def factorise(block: Block) -> tuple[Factored, float, Array, Array]:
+        def factorise(block: EnvironmentBlock) -> tuple[FactoredBlock, float, Array, Array]:
             V = np.zeros((len(block.records), len(block.records)))
             for position, kernel in block.kernels.items():
                 kernel.add_to(V, self.local[position])
             factor, W = DenseCholesky(V, overwrite=True), block.W0 @ block.root.matrix(root[block.entries])
             inverse = factor.inverse()
-            return Factored(block, inverse, W), factor.log_det, block.within(self.order), W.T @ (W.T @ inverse).T
+            return FactoredBlock(block, inverse, W), factor.log_det, block.within(self.order), W.T @ (W.T @ inverse).T
 
-        self.blocks: list[Factored] = []
+        self.blocks: list[FactoredBlock] = []
         gram = np.zeros((self.order, self.order))
         for factored, log_det, positions, part in share_out(factorise, engine.blocks):
             np.add.at(gram.ravel(), positions.ravel(), part.ravel())
@@ -218,7 +217,7 @@ class SchurEvaluation(Evaluation):
             self.blocks.append(factored)
 
         storage = DenseStorage(engine.unknowns.prior_pattern)
-        self.system = System(engine, storage, engine.to_latent(engine.to_latent(gram).T), prior)
+        self.system = Equations(engine, storage, engine.to_latent(engine.to_latent(gram).T), prior)
         self.log_det += self.system.objective.log_det
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
@@ -227,7 +226,7 @@ class SchurEvaluation(Evaluation):
             right[factored.block.columns] += part
         x, r = self.engine.to_levels(self.system.solve(self.engine.to_latent(right), F)), np.empty(B.shape)
 
-        def fill(e: Factored) -> None:
+        def fill(e: FactoredBlock) -> None:
             r[e.block.records] = e.inverse @ (B[e.block.records] - e.W @ x[e.block.columns])
 
         list(share_out(fill, self.blocks))
@@ -250,7 +249,7 @@ class SchurEvaluation(Evaluation):
         S = np.ascontiguousarray(engine.to_levels(engine.to_levels(latent).T))
         traces, at_root = np.zeros(len(self.problem.parameters)), np.zeros(len(engine.unknowns.root_pattern))
 
-        def contract(factored: Factored) -> tuple[Block, Array, dict[int, Array]]:
+        def contract(factored: FactoredBlock) -> tuple[EnvironmentBlock, Array, dict[int, Array]]:
             block, (P, Y) = factored.block, factored.projection(S)
             local = {position: k.traces(P, self.local[position]) / 2 for position, k in block.kernels.items()}
             return block, (block.W0.T @ Y)[block.root.rows, block.root.columns], local

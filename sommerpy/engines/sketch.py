@@ -20,16 +20,16 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import SuperLU
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Engine, Ineligible
-from sommerpy.engines.iterative import IterativeEvaluation, Ledger, factorise, probe_generator, require_reml
-from sommerpy.linalg.low_rank import LowRank, NystromPreconditioner, nystrom, rpchol
-from sommerpy.linalg.operators import Operator, Readable, column_dots
-from sommerpy.linalg.subspace import Subspace, System
-from sommerpy.linalg.traces import draw_probes, trace_samples
-from sommerpy.relationship.base import Independent, Relationship
+from sommerpy.engines.base import Cost, Ineligible, SolveCounts
+from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
+from sommerpy.linalg.operators import Operator, column_dots
+from sommerpy.linalg.randomised.low_rank import LowRank, NystromPreconditioner, nystrom, rpchol
+from sommerpy.linalg.randomised.subspace import ShiftedSystem, Subspace
+from sommerpy.linalg.randomised.traces import draw_probes, trace_samples
+from sommerpy.linalg.sparse.superlu import superlu
 
 KRYLOV_ROOM, RESERVE = 600, 250  # columns of the subspace, beside those that it starts from
 PRODUCTS, MOST_STEPS = 40, 1000
@@ -51,27 +51,7 @@ class Kernel(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Levels(Readable):
-    """Any relationship, as `rpchol` reads it."""
-
-    relationship: Relationship
-
-    @property
-    def size(self) -> int:
-        return self.relationship.size
-
-    def multiply(self, V: Array) -> Array:
-        return self.relationship.multiply(V)
-
-    def diagonal(self) -> Array:
-        return self.relationship.diagonal()
-
-    def submatrix(self, index: Array) -> Array:
-        return self.relationship.submatrix(index)
-
-
-@dataclass(frozen=True, eq=False)
-class Sketch(Engine):
+class Sketch(IterativeEngine):
     """The fields are those of `reml_sketch`. Without `m`, it spends two products on each of score.traceProbes."""
 
     rank: int = 100
@@ -80,11 +60,7 @@ class Sketch(Engine):
     estimator: str = "xtrace"
 
     name = "sketch"
-    determinant = "approximate"
-
-    @property
-    def solver(self) -> str:
-        return "pcg"
+    route = "sketch"
 
     @property
     def freedom(self) -> int:
@@ -117,13 +93,9 @@ class Sketch(Engine):
         return min(first + int(share * KRYLOV_ROOM), n), min(int(share * RESERVE) + self._products, n)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger("sketch", self.control.execution.seed)
-
-    @cached_property
     def normal(self) -> SuperLU:
         """The factor of X'X."""
-        return factorise(self.problem.X.T @ self.problem.X)
+        return superlu(self.problem.X.T @ self.problem.X)
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -144,9 +116,9 @@ class Sketch(Engine):
         term, seed = kernel.term, self.control.execution.seed
         A = term.relationship
         try:
-            if self.approx == "nystrom" or isinstance(A, Independent) or term.shape[0] > 1:
+            if self.approx == "nystrom" or A.is_identity or term.shape[0] > 1:
                 return nystrom(kernel, min(self.rank, *term.Z.shape), seed=seed).F
-            return term.Z @ rpchol(A if isinstance(A, Readable) else Levels(A), self.rank, seed=seed).F
+            return term.Z @ rpchol(A, self.rank, seed=seed).F
         except ValueError as error:
             raise ValueError(f"{term.label}: {error}") from None
 
@@ -174,7 +146,7 @@ class SketchEvaluation(IterativeEvaluation):
             raise linalg.LinAlgError("The residual variance is zero.")
         low_rank = LowRank(np.hstack([np.sqrt(weight) * F for weight, F in zip(weights, engine.factors)]))
         tol, limit = engine.control.solve.tol, engine.control.solve.maxIters or MOST_STEPS
-        self.system = System(np.array(weights), shift, NystromPreconditioner(low_rank, shift), tol, limit)
+        self.system = ShiftedSystem(np.array(weights), shift, NystromPreconditioner(low_rank, shift), tol, limit)
         # y rides along with the probes, so that one block Krylov space grows for all of them.
         images = np.hstack(engine.probe_images)
         try:
@@ -227,8 +199,9 @@ class SketchEvaluation(IterativeEvaluation):
     def _after_kernel(self, kernel: Kernel, V: Array) -> Array:
         return self._solve(kernel.multiply(V))[0]
 
-    def diagnostics(self) -> dict[str, Any]:
-        engine = self.engine
-        ranks = [F.shape[1] for F in engine.factors]
-        sketch = {"probes": engine.probes.shape[1], "rank": ranks, "subspace": engine.subspace.dimension}
-        return {"iterative": self.ledger.close() | sketch}
+    def solve_counts(self) -> SolveCounts:
+        return self.ledger.counts(self.engine.probes.shape[1])
+
+    def counters(self) -> dict[str, dict[str, Any]]:
+        ranks = [F.shape[1] for F in self.engine.factors]
+        return {"iterative": {"rank": ranks, "subspace": self.engine.subspace.dimension}}

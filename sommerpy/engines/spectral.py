@@ -19,20 +19,25 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import blas
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
-from sommerpy.engines.latent import LatentTerm, Unknowns
-from sommerpy.engines.patterns import count_within, determines, independent_groups, number_rows, single_entries
-from sommerpy.engines.storage import DenseStorage, System
+from sommerpy.engines.equations.latent import LatentTerm, Unknowns
+from sommerpy.engines.equations.patterns import (
+    count_within,
+    determines,
+    independent_groups,
+    number_rows,
+    single_entries,
+)
+from sommerpy.engines.equations.storage import DenseStorage, Equations
 from sommerpy.linalg.products import gram, product
-from sommerpy.relationship.base import Independent
 
 EIGH = 10  # an eigendecomposition takes as long as this many times m³ flops of a product
 
 
-class Member(NamedTuple):
+class GridTerm(NamedTuple):
     """A term on the grid. `coordinate` and `z` are given for each record, or for each class."""
 
     position: int
@@ -56,21 +61,21 @@ class Layout(NamedTuple):
     levels: Array  # those of the main term that have records
     cells: Array  # for each record, level · t + class
     t: int
-    members: list[Member]
+    members: list[GridTerm]
 
 
-def _member(position: int, term: Term, main: Term, level: Array) -> Member | None:
+def _member(position: int, term: Term, main: Term, level: Array) -> GridTerm | None:
     if not (entries := single_entries(term.Z)):
         return None
     (coordinate, own), z = np.divmod(entries[0], term.shape[1]), entries[1]
     own, level = own[z != 0], level[z != 0]
     if term.relationship is main.relationship:
-        return Member(position, True, True, coordinate, z) if np.array_equal(own, level) else None
-    if not isinstance(term.relationship, Independent):
+        return GridTerm(position, True, True, coordinate, z) if np.array_equal(own, level) else None
+    if not term.relationship.is_identity:
         return None
     if np.bincount(independent_groups(term, term.Z.indices)).max(initial=0) <= 1:
-        return Member(position, False, False, coordinate, z)
-    return Member(position, False, True, coordinate, z) if determines(own, level) and determines(level, own) else None
+        return GridTerm(position, False, False, coordinate, z)
+    return GridTerm(position, False, True, coordinate, z) if determines(own, level) and determines(level, own) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +85,7 @@ class Spectral(Engine):
     @cached_property
     def layout(self) -> Layout:
         problem = self.problem
-        mains = [
-            t
-            for t in problem.random
-            if not isinstance(t.relationship, Independent) and (np.diff(t.Z.indptr) == 1).all()
-        ]
+        mains = [t for t in problem.random if not t.relationship.is_identity and (np.diff(t.Z.indptr) == 1).all()]
         if not mains:
             raise Ineligible(
                 "The spectral engine needs a random term with Gu that gives each record exactly one effect."
@@ -179,7 +180,7 @@ class SpectralEvaluation(Evaluation):
         self.root: sparse.csr_array = unknowns.root_pattern.matrix(root)
         self.W0 = (self.whitener @ engine.W0).reshape(variances.size, -1)
         self._half_whitened = gram(self.W0) @ self.root
-        self.system = System(engine, DenseStorage(unknowns.prior_pattern), self.root.T @ self._half_whitened, prior)
+        self.system = Equations(engine, DenseStorage(unknowns.prior_pattern), self.root.T @ self._half_whitened, prior)
         log_det_grid = np.log(variances).sum() + len(d) * np.linalg.slogdet(total)[1]
         self.log_det = log_det_grid + self.system.objective.log_det - log_det_prior
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+from sommerpy.base.messages import few, suggestion
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node
-from sommerpy.messages import few, suggestion
 
 MAX_VALUES = 100_000  # in a vector that the formula itself makes
 

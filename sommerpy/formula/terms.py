@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.catalogue import ALIASES, CONSTRUCTORS
 from sommerpy.formula.parser import parse
 from sommerpy.formula.tree import Call, Chain, Constant, Node, joined_by
-from sommerpy.messages import few, suggestion
 
 MAX_TERMS = 500
 

@@ -18,14 +18,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.memory import require_memory
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
 from sommerpy.design.implied import GroupEffects
-from sommerpy.engines.base import panels
 from sommerpy.inference.terms import effect_labels
-from sommerpy.memory import require_memory
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 MANY_ROWS = 200  # from here on, all of a term's PEV costs less than a solve for each row
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.memory import require_memory
+from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.problem import Problem, Term
-from sommerpy.memory import require_memory
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 # A reported value takes the first of these that any parameter behind it has.
 STATUS_ORDER = ("unestimable", "boundary", "tied", "free")
@@ -30,18 +31,22 @@ def variance_components(estimate: Estimate) -> Components:
         J = jacobian(estimate, position, lambda theta, term=term: _reported_values(term, theta))  # type: ignore[misc]
         jacobians.append(J)
         for (name, value), gradient in zip(_named_values(term, estimate.theta[part]), J):
-            behind = set(estimate.uncertainty.status[part][gradient != 0])
-            status = next((status for status in STATUS_ORDER if status in behind), "fixed")
+            status = status_behind(estimate.uncertainty.status[part][gradient != 0])
             rows.append((term.label, term.section, name, np.nan if status == "unestimable" else value, status))
     J = linalg.block_diag(*jacobians)
     covariance = J @ estimate.uncertainty.covariance @ J.T
     table = pd.DataFrame(rows, columns=["term", "section", "parameter", "estimate", "status"])
     errors = np.sqrt(np.maximum(covariance.diagonal(), 0.0))
     table.insert(4, "std_error", np.where(table["status"].isin(STATUS_ORDER[:2]), np.nan, errors))
-    if estimate.control.stochastic and estimate.dimension:
+    if not estimate.route.is_exact and estimate.dimension:
         monte_carlo = np.sqrt(np.maximum((J * np.dot(J, estimate.uncertainty.monte_carlo)).sum(axis=1), 0.0))
         table.insert(5, "mc_error", np.where(table["std_error"].isna(), np.nan, monte_carlo))
     return Components(table.drop(columns=["section"] * bool(table["section"].isna().all())), covariance)
+
+
+def status_behind(statuses: Array) -> str:
+    """The status of a value that depends on parameters with these."""
+    return next((status for status in STATUS_ORDER if status in statuses), "fixed")
 
 
 def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Array]) -> Array:
@@ -72,11 +77,11 @@ def _named_values(term: Term, theta: Array) -> list[tuple[str, float]]:
     return [(name if uses[name] == 1 else f"{name}[{factor}]", float(value)) for factor, (name, value, _) in report]
 
 
-def history_table(estimate: Estimate) -> pd.DataFrame:
+def history_table(problem: Problem, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     """A row for each accepted iterate: the optimizer's record, then the natural parameters."""
     return pd.DataFrame(
-        {name: value for name, value in row.items() if name != "theta"} | _all_values(estimate.problem, row["theta"])
-        for row in estimate.history
+        {name: value for name, value in row.items() if name != "theta"} | _all_values(problem, row["theta"])
+        for row in rows
     ).set_index("iter")
 
 
@@ -99,5 +104,4 @@ def covariance_table(estimate: Estimate, positions: Sequence[int]) -> pd.DataFra
             [(term.section, label) for term, _ in terms for label in term.structure.coordinates()]
         )
     matrix = linalg.block_diag(*(term.structure.at(theta).matrix() for term, theta in terms))
-    # Roots hold a zero variance as a tiny one.
-    return pd.DataFrame(np.where(np.abs(matrix) < 1e-50, 0.0, matrix), labels, labels)
+    return pd.DataFrame(np.where(has_vanished(matrix), 0.0, matrix), labels, labels)

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array, dense
+from sommerpy.base.arrays import Array, dense
+from sommerpy.base.messages import few, suggestion
 from sommerpy.inference.small_sample import Denominators, f_pvalue
-from sommerpy.messages import few, suggestion
 
 
 def t_test(denominators: Denominators, L: Array, values: Array, method: str) -> Any:

@@ -17,19 +17,18 @@ studentised residual of least squares.
 
 from __future__ import annotations
 
-from numbers import Real
-
 import numpy as np
 import pandas as pd
 from scipy import special
-from scipy.sparse.linalg import splu
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.checks import fraction
 from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
 from sommerpy.engines.base import Diagonals, Evaluation, fitted_exactly
 from sommerpy.engines.reductions import Wrapped
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.linalg.sparse.superlu import superlu
+from sommerpy.optimize.outcome import Estimate
 
 # These take a solve or two for each record.
 MOST_RECORDS_UNDER_W = 20_000
@@ -43,7 +42,7 @@ class Unweighted(Wrapped):
 
     def __init__(self, inner: Evaluation, U: Sparse) -> None:
         super().__init__(inner.problem, inner)
-        self.U, self.factor = U, splu(U.tocsc())
+        self.U, self.factor = U, superlu(U)
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         r, b = self.inner.solve(self.U @ B, F)
@@ -101,7 +100,7 @@ def _refuse_dear(design: Design, estimate: Estimate, generalised: bool) -> None:
             f"Where W is not diagonal, leverages take two solves for each record. The limit is "
             f"{MOST_RECORDS_UNDER_W:,} records, and this fit has {n:,}. Fit with diagonal weights. {still}"
         )
-    if estimate.control.stochastic and n > MOST_RECORDS_ITERATIVE:
+    if not estimate.route.is_exact and n > MOST_RECORDS_ITERATIVE:
         raise ValueError(
             f"On an iterative route, leverages take a solve for each record. The limit is {MOST_RECORDS_ITERATIVE:,} "
             f"records, and this fit has {n:,}. Evaluate it exactly with fit.model.fit(covPar=fit). {still}"
@@ -115,13 +114,13 @@ def outlier_df(estimate: Estimate) -> int:
 
 def outlier_limit(table: pd.DataFrame, estimate: Estimate, alpha: float) -> float:
     """The |t| beyond which Bonferroni's test rejects."""
-    require_level(alpha)
+    fraction("alpha", alpha)
     return float(-special.stdtrit(outlier_df(estimate), alpha / 2 / max(table["outlier_t"].count(), 1)))
 
 
 def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha: float) -> pd.DataFrame:
     """The records that Bonferroni's test rejects, worst first, beside the model's variables."""
-    require_level(alpha, one=True)
+    fraction("alpha", alpha, allow_one=True)
     t = table["outlier_t"].abs().to_numpy()
     p = 2 * special.stdtr(outlier_df(estimate), -t)
     tests = table.assign(p_value=p, p_adjusted=np.minimum(p * table["outlier_t"].count(), 1.0))
@@ -130,8 +129,3 @@ def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha
     variables = design.data.drop(columns=ROW, errors="ignore").iloc[np.flatnonzero(design.used)[rows]]
     variables = variables.rename(columns={name: f"{name}_data" for name in tests.columns})
     return variables.assign(**{name: values.to_numpy()[rows] for name, values in tests.items()})
-
-
-def require_level(alpha: float, one: bool = False) -> None:
-    if not (isinstance(alpha, Real) and (0 < alpha < 1 or (one and alpha == 1))):
-        raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")

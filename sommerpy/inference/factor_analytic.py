@@ -16,11 +16,12 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import choice
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice
+from sommerpy.base.messages import few
+from sommerpy.covariance.shape import has_vanished
 from sommerpy.inference.terms import TermKey, find_term
-from sommerpy.messages import few
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,7 +91,7 @@ def _parts(estimate: Estimate, position: int) -> tuple[Array, Array] | None:
             loadings, specific = parts
             total = np.square(loadings).sum() + specific.sum()
             scale = structure.at(theta).diagonal().sum() / total if total > 0 else 0.0
-            return loadings * np.sqrt(scale), np.where(specific > 1e-50, specific * scale, 0.0)
+            return loadings * np.sqrt(scale), np.where(has_vanished(specific), 0.0, specific * scale)
     return None
 
 

@@ -15,18 +15,18 @@ import numpy as np
 import pandas as pd
 from scipy import fft
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.design.build import Design
-from sommerpy.design.splines import Block
 from sommerpy.design.table import ROW
-from sommerpy.messages import few, suggestion
+from sommerpy.design.terms.splines import SplineBlock
 
 MOST_FIELDS = 100
 SPARSEST_GRID = 5  # steps for each position in use, beyond which the records are mere points in a plane
 
 
-class Axis(NamedTuple):
+class FieldAxis(NamedTuple):
     """Positions as `origin` + `step` · `cell`. That is exact on a regular axis, and rounded on any other."""
 
     name: str
@@ -44,8 +44,8 @@ class Axis(NamedTuple):
 class Field(NamedTuple):
     label: str
     records: Array  # positions among the records used
-    row: Axis
-    column: Axis
+    row: FieldAxis
+    column: FieldAxis
 
 
 def fields(
@@ -121,7 +121,7 @@ def _spatial_variables(design: Design) -> Iterator[list[str]]:
         families = [CONSTRUCTORS.get(factor.name.partition("(")[0]) for factor in term.structure.factors[1:]]
         yield [name for f, names in zip(families, variables) if f and f.argument != "levels" for name in names]
     for encoder in design.encoders:
-        if isinstance(spline := encoder.members[0].main, Block):
+        if isinstance(spline := encoder.members[0].main, SplineBlock):
             yield [spline.first.name, spline.second.name]
 
 
@@ -154,7 +154,7 @@ def _separating(variables: pd.DataFrame, cells: Array, design: Design) -> list[s
     return next((list(names) for names in roomy if not _repeats(variables, names, cells)), [])
 
 
-def _axis(name: str, values: Array) -> Axis:
+def _axis(name: str, values: Array) -> FieldAxis:
     distinct = np.unique(values)
     gaps, offsets = np.diff(distinct), values - distinct[0]
     step = gaps.min() if len(gaps) else 1.0
@@ -163,7 +163,7 @@ def _axis(name: str, values: Array) -> Axis:
     steps = offsets / step
     regular = bool(np.abs(steps - steps.round()).max() < 0.01 and steps.max() < SPARSEST_GRID * len(distinct))
     step = float(step if regular else offsets.max() / np.ceil(np.sqrt(len(values))))
-    return Axis(name, values, np.round(offsets / step).astype(np.intp), distinct[0], step, regular)
+    return FieldAxis(name, values, np.round(offsets / step).astype(np.intp), distinct[0], step, regular)
 
 
 def variogram(field: Field, residuals: Array) -> tuple[Array, Array]:

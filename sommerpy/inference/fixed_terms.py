@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.design.build import Design
-from sommerpy.design.fixed_design import FixedDesign
+from sommerpy.design.fixed.matrix import FixedDesign
 
 
 def formula_of(design: Design) -> FixedDesign:

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
+from sommerpy.covariance.shape import has_vanished
 from sommerpy.inference.components import Components, covariance_table, jacobian
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 MAX_LENGTH = 10_000  # characters
 
@@ -109,7 +110,7 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
     require_memory(size, f"The errors of the covariance of {term.label}", "Those of its parameters are in varcomp.")
     sigma = term.structure.at(estimate.theta[own]).matrix()
     J = jacobian(estimate, position, lambda theta: term.structure.at(theta).matrix()).reshape(*sigma.shape, -1)
-    vanished = sigma.diagonal() < 1e-50
+    vanished = has_vanished(sigma.diagonal())
     variances = np.where(vanished, np.nan, sigma.diagonal())
     pinned = vanished[:, None] | vanished
     if correlations:

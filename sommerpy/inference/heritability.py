@@ -14,14 +14,14 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import choice
+from sommerpy.base.arrays import Array, indicators
+from sommerpy.base.checks import choice
+from sommerpy.base.memory import require_memory
+from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
-from sommerpy.design.codings import indicators
-from sommerpy.design.splines import Block
+from sommerpy.design.terms.splines import SplineBlock
 from sommerpy.inference.combination import Combination, coordinate_pairs, entries_of
-from sommerpy.memory import require_memory
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 NEGLIGIBLE = 1e-8  # an eigenvalue, beside the largest
 
@@ -45,7 +45,7 @@ def heritability(design: Design, estimate: Estimate, position: int, method: str,
 def _ratios(design: Design, estimate: Estimate, position: int) -> list[tuple[float, float]]:
     """Known matrices count as having a unit diagonal, and a spline surface as a trend that is removed."""
     term, terms = design.random[position], design.random + design.residual
-    trends = [i for i, encoder in enumerate(design.encoders) if isinstance(encoder.members[0].main, Block)]
+    trends = [i for i, encoder in enumerate(design.encoders) if isinstance(encoder.members[0].main, SplineBlock)]
     if position in trends or not np.all(term.Z.data == 1) and term.shape[0] > 1:
         raise ValueError(
             f"The variance of {term.label} changes with a covariate, so it has no one ratio. Write it at a chosen "
@@ -89,7 +89,7 @@ def _generalised(estimate: Estimate, position: int, method: str) -> list[float]:
     observed, results = np.unique(term.Z.indices[term.Z.data != 0]), []
     for c, variance in enumerate(variances):
         columns = observed[observed // term.shape[1] == c]
-        if len(columns) < 2 or variance < 1e-50:
+        if len(columns) < 2 or has_vanished(variance):
             results.append(np.nan if len(columns) < 2 else 0.0)
         elif pev is None:
             results.append(_oakey(estimate, position, columns, variance))

@@ -15,34 +15,33 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
-from sommerpy.engines.base import panels
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.base.arrays import Array, panels
+from sommerpy.optimize.outcome import Estimate
 
 STEP = 1e-4  # of a standard error
 DENSE_ENTRIES = 2e7  # parameters × records², up to which the traces are taken from P itself
 
 
-class Root(NamedTuple):
+class InformationRoot(NamedTuple):
     directions: Array  # R
     information: str  # observed, expected or average
 
 
-def information_root(estimate: Estimate, kind: str) -> Root:
+def information_root(estimate: Estimate, kind: str) -> InformationRoot:
     """Falls back on the average information where the one asked for is out of reach or not positive definite."""
     R = _average_root(estimate)
     if not R.shape[1]:
-        return Root(R, kind)
+        return InformationRoot(R, kind)
     try:
         information = (
-            None if estimate.control.stochastic else (_expected if kind == "expected" else _observed)(estimate, R)
+            None if not estimate.route.is_exact else (_expected if kind == "expected" else _observed)(estimate, R)
         )
         if information is not None:
             lower = linalg.cholesky((information + information.T) / 2, lower=True)
-            return Root(linalg.solve_triangular(lower, R.T, lower=True).T, kind)
+            return InformationRoot(linalg.solve_triangular(lower, R.T, lower=True).T, kind)
     except np.linalg.LinAlgError:
         pass
-    return Root(R, "average")
+    return InformationRoot(R, "average")
 
 
 def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | None = None) -> Array:

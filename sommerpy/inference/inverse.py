@@ -12,12 +12,12 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.arrays import PANEL_BYTES, panels, unit_columns
+from sommerpy.base.memory import size_text
 from sommerpy.control import Control
 from sommerpy.design.build import Design
-from sommerpy.engines.base import PANEL_BYTES, panels, unit_columns
 from sommerpy.inference.terms import effect_labels
-from sommerpy.memory import size_text
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 ITERATIVE_ORDER = 2000  # each column costs an iterative solve
 

@@ -15,12 +15,11 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, special
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.design.build import Design
-from sommerpy.engines.base import panels
 from sommerpy.linalg.least_squares import LeastSquares
-from sommerpy.memory import require_memory
-from sommerpy.messages import ConvergenceWarning, ModelWarning
 
 SLACK = 2e-3  # by which a statistic may fall below zero between converged fits
 
@@ -38,7 +37,7 @@ def likelihood_ratios(fits: Sequence[Any]) -> pd.DataFrame:
 def _require_likelihood(number: int, fit: Any) -> None:
     if fit.family is not None:
         raise ValueError(f"Fit {number} is by PQL, which has no likelihood to compare. Use wald() or f_test().")
-    if (determinant := fit.engineDiagnostics["determinant"]) != "exact" or np.isnan(fit.llf):
+    if (determinant := fit.estimate.route.determinant) != "exact" or np.isnan(fit.llf):
         state = "missing" if np.isnan(fit.llf) else determinant
         raise ValueError(f"The likelihood of fit {number} is {state}. Fit it with an exact engine to compare it.")
     if not fit.converged:

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import fraction
+from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
-from sommerpy.messages import ModelWarning, few
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 
 def fitted_predictor(design: Design, estimate: Estimate, random: bool) -> pd.Series:
@@ -87,8 +88,7 @@ class Prediction:
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Normal intervals, in columns 0 and 1. A generalised model's are found on the scale of its link."""
-        if not 0 < alpha < 1:
-            raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+        fraction("alpha", alpha)
         margin = special.ndtri(1 - alpha / 2) * self._errors
         ends = [self._mean(self._linear + sign * margin).to_numpy() for sign in (-1, 1)]
         return pd.DataFrame(np.sort(ends, axis=0).T, self._linear.index)

@@ -15,21 +15,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
-from scipy.sparse.linalg import splu, spsolve_triangular
+from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.arrays import Array, Matrix
+from sommerpy.base.arrays import Array, Matrix, panels
+from sommerpy.base.checks import whole_number
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import panels
+from sommerpy.glmm.family import Observations, is_a
 from sommerpy.inference.diagnostics import has_weight_matrix
 from sommerpy.inference.predict import fitted_predictor
-from sommerpy.linalg.cholesky import DenseCholesky, factorise
-from sommerpy.linalg.operators import whole_number
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
-from sommerpy.optimize.estimate import Estimate
-from sommerpy.optimize.family import Observations, is_a
+from sommerpy.linalg.cholesky import DenseCholesky, cholesky
+from sommerpy.linalg.sparse.superlu import superlu
+from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.pedigree import Pedigree
 from sommerpy.relationship.roots import sparse_root
@@ -38,7 +38,7 @@ from sommerpy.relationship.roots import sparse_root
 Observe = Callable[[Array, np.random.Generator], Array]
 
 
-class Root(NamedTuple):
+class CovarianceRoot(NamedTuple):
     """A matrix F with FF' = K, as its number of columns and its product."""
 
     order: int
@@ -47,7 +47,7 @@ class Root(NamedTuple):
 
 def simulate(design: Design, estimate: Estimate, family: Any, nsim: int, seed: Any, conditional: bool) -> pd.DataFrame:
     """One column for each replicate. With a `family`, its distribution at g⁻¹(η*) replaces the residuals."""
-    nsim, n = whole_number(nsim, "nsim", 1), len(design.index)
+    nsim, n = whole_number("nsim", nsim), len(design.index)
     if not isinstance(conditional, bool | np.bool_):
         raise ValueError(f"conditional must be True or False, not {conditional!r}.")
     require_memory(8.0 * n * nsim, f"Simulating {nsim:,} responses", "Ask for fewer at a time, from one Generator.")
@@ -72,7 +72,7 @@ def _generator(seed: Any) -> np.random.Generator:
 def _normal(design: Design, covariances: Sequence[Kronecker]) -> Observe:
     """Residuals are drawn for the weighted rows Uy, and brought back by U⁻¹."""
     sections, U = list(map(_sampler, design.residual, covariances)), design.weight_root
-    unweight = splu(U.tocsc()).solve if U is not None and has_weight_matrix(design) else None
+    unweight = superlu(U).solve if U is not None and has_weight_matrix(design) else None
 
     def observe(mean: Array, rng: np.random.Generator) -> Array:
         errors = sum((draw(mean.shape[1], rng) for draw in sections), np.zeros(mean.shape))
@@ -146,31 +146,31 @@ def _sampler(term: Term, covariance: Kronecker) -> Callable[[int, np.random.Gene
     return draw
 
 
-def _relationship_root(A: Relationship) -> Root:
+def _relationship_root(A: Relationship) -> CovarianceRoot:
     if isinstance(A, Pedigree):
         return _gene_flow(A)
     B, Q, _ = A.latent()
     return _root(A.size if B is None else B.shape[1], B, Q)
 
 
-def _root(order: int, L: Matrix | None, Q: Matrix | None) -> Root:
+def _root(order: int, L: Matrix | None, Q: Matrix | None) -> CovarianceRoot:
     """Of L Q⁻¹ L'. None stands for the identity."""
     whiten = np.asarray if Q is None else _inverse_root(sparse.csr_array(Q))
-    return Root(order, whiten if L is None else lambda z: L @ whiten(z))
+    return CovarianceRoot(order, whiten if L is None else lambda z: L @ whiten(z))
 
 
 def _inverse_root(Q: Matrix) -> Callable[[Array], Array]:
     """Q⁻¹F z, where FF' = Q."""
     if Q.count_nonzero() == Q.shape[0]:
         return partial(np.multiply, Q.diagonal()[:, None] ** -0.5)
-    factor = factorise(Q)
+    factor = cholesky(Q)
     if isinstance(factor, DenseCholesky):
         return partial(linalg.solve_triangular, factor.L, lower=True, trans="T", check_finite=False)
     F: Matrix = sparse_root(Q)
     return lambda z: factor.solve(F @ z)
 
 
-def _gene_flow(pedigree: Pedigree) -> Root:
+def _gene_flow(pedigree: Pedigree) -> CovarianceRoot:
     """Each individual is the mean of its parents plus its Mendelian sample. A factor of A⁻¹ would fill in."""
     order, rank = pedigree.order, np.argsort(pedigree.order)
     role, child = np.nonzero(pedigree.parents >= 0)
@@ -178,4 +178,4 @@ def _gene_flow(pedigree: Pedigree) -> Root:
     halves = sparse.csr_array((np.full(len(child), 0.5), places), (pedigree.size,) * 2)
     mendelian = np.sqrt(np.maximum(1 - halves @ pedigree.variances[order] / 2, 0.0))[:, None]
     flow = sparse.eye_array(pedigree.size, format="csr") - halves
-    return Root(pedigree.size, lambda z: spsolve_triangular(flow, mendelian * z, unit_diagonal=True)[rank])
+    return CovarianceRoot(pedigree.size, lambda z: spsolve_triangular(flow, mendelian * z, unit_diagonal=True)[rank])

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special
 
-from sommerpy.arrays import Array
-from sommerpy.covariance.arguments import choice
-from sommerpy.inference.information import Root, derivatives_times, information_root
-from sommerpy.memory import require_memory
-from sommerpy.messages import ModelWarning
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import ModelWarning
+from sommerpy.inference.information import InformationRoot, derivatives_times, information_root
+from sommerpy.optimize.outcome import Estimate
 
 INFORMATION = {"satterthwaite": "observed", "kr": "expected"}
 METHODS = ("none", "residual", *INFORMATION)
@@ -46,14 +46,14 @@ class Denominators:
 
     estimate: Estimate
     gaussian: bool
-    roots: dict[str, Root] = field(default_factory=dict)
+    roots: dict[str, InformationRoot] = field(default_factory=dict)
 
     def constant(self, method: str) -> float | None:
         """The degrees of freedom, if the method gives all contrasts the same."""
         n, p = self.estimate.problem.X.shape
         return {"none": np.inf, "residual": float(n - p)}.get(choice("denDF", method, METHODS))
 
-    def root(self, method: str) -> Root:
+    def root(self, method: str) -> InformationRoot:
         if not self.gaussian:
             raise ValueError(f'{method!r} needs a Gaussian fit: PQL has no likelihood. Use "none" or "residual".')
         if not self.estimate.reml:

@@ -7,10 +7,10 @@ from numbers import Integral
 
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
-from sommerpy.messages import few, suggestion
 
 TermKey = str | int
 

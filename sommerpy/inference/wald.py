@@ -18,17 +18,16 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.arrays import Array, Sparse
-from sommerpy.covariance.arguments import choice
-from sommerpy.design.aliasing import find_aliasing
+from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.checks import choice
+from sommerpy.base.memory import require_memory
 from sommerpy.design.build import Design
-from sommerpy.engines.base import panels
+from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.inference.fixed_terms import formula_of, full_columns, records_of
 from sommerpy.inference.small_sample import Denominators, f_pvalue
 from sommerpy.inference.terms import find_label
 from sommerpy.linalg.least_squares import LeastSquares, conditioning
-from sommerpy.memory import require_memory
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 
 FEW_COLUMNS = 50  # for each term: up to here U costs no more solves than conjugate gradients do
 MAX_ITERATIONS = 500

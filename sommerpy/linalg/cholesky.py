@@ -13,12 +13,11 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from sommerpy.arrays import Array, Matrix, Sparse, dense
-from sommerpy.memory import require_memory
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense
+from sommerpy.base.memory import require_memory
 
 if TYPE_CHECKING:
-    from sommerpy.linalg.sparse_cholesky import Analysis as Analysis
-    from sommerpy.linalg.sparse_cholesky import Cholesky as Cholesky
+    from sommerpy.linalg.sparse.factor import Analysis, SparseCholesky
 
 SMALL_ORDER = 600
 MOSTLY_FULL = 0.25  # the share of entries beyond which the factor fills in anyway
@@ -104,20 +103,20 @@ def shared_analyses() -> Iterator[None]:
 
 def _analysis(pattern: Sparse, method: str) -> "Analysis":
     if method == "cholmod":
-        from sommerpy.linalg.cholmod import CholmodAnalysis
+        from sommerpy.linalg.sparse.cholmod import CholmodAnalysis
 
         return CholmodAnalysis(pattern)
     if method != "ldlt":
         raise ValueError(f"The sparse solvers are 'ldlt' and 'cholmod', not {method!r}.")
-    from sommerpy.linalg.sparse_cholesky import Analysis
+    from sommerpy.linalg.sparse.factor import Analysis
 
     return Analysis(pattern)
 
 
-def factorise(matrix: Matrix) -> "Cholesky | DenseCholesky":
+def cholesky(matrix: Matrix) -> "SparseCholesky | DenseCholesky":
     """The factor of one symmetric matrix, dense or sparse as suits it; `LinAlgError` unless it is positive definite.
 
-    >>> factorise(4 * sparse.eye_array(2)).solve(np.array([4.0, 2.0]))
+    >>> cholesky(4 * sparse.eye_array(2)).solve(np.array([4.0, 2.0]))
     array([1. , 0.5])
     """
     n = matrix.shape[0]

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
-from sommerpy.linalg.elimination import Elimination, placement
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.linalg.sparse.elimination import Elimination, placement
 
 ROUNDING = 1e-13  # of the summed lengths of the columns that cancel
 MAX_PASSES = 30

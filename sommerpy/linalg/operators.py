@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix, dense
-from sommerpy.memory import require_memory
+from sommerpy.base.arrays import Array, Matrix, dense
+from sommerpy.base.checks import whole_number
+from sommerpy.base.memory import require_memory
 
 Product = Callable[[Array], Array]  # a block of columns to its image
 
@@ -64,7 +64,7 @@ class Readable(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Readable):
+class MatrixOperator(Readable):
     """A dense or a sparse matrix."""
 
     matrix: Matrix
@@ -87,7 +87,7 @@ class Stored(Readable):
 
 
 @dataclass(frozen=True, eq=False)
-class Function(Operator):
+class FunctionOperator(Operator):
     """The user's own product, checked at every call."""
 
     product: Product
@@ -116,9 +116,9 @@ def as_operator(A: Any, n: int | None = None, name: str = "A") -> Operator:
         if shape[0] is None:
             raise ValueError(f"{name} is a function, so its order must be given as n=.")
         _require_square(shape, name)
-        operator = Function(A, whole_number(shape[0], "n", 1), name)
+        operator = FunctionOperator(A, whole_number("n", shape[0]), name)
     else:
-        operator = Stored(_checked_matrix(A, name))
+        operator = MatrixOperator(_checked_matrix(A, name))
     if n is not None and operator.size != n:
         raise ValueError(f"{name} has {operator.size} rows, but {n} are needed.")
     return operator
@@ -138,19 +138,6 @@ def _checked_matrix(A: Any, name: str) -> Matrix:
 def _require_square(shape: tuple[Any, ...], name: str) -> None:
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"{name} must be a square matrix, not of shape {shape}.")
-
-
-def whole_number(value: Any, name: str, least: int, most: float = np.inf) -> int:
-    """The value, if it is a whole number within these limits."""
-    if not isinstance(value, Integral) or not least <= int(value) <= most:
-        limits = f"from {least} to {most}" if np.isfinite(most) else f"of at least {least}"
-        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
-    return int(value)
-
-
-def require_choice(value: Any, name: str, *choices: str) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def column_dots(A: Array, B: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
-from sommerpy.arrays import Array, Matrix
+from sommerpy.base.arrays import Array, Matrix
 
 
 def product(A: Matrix, B: Array) -> Array:

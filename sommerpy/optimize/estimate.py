@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
 from sommerpy.engines.planner import Plan, plan
@@ -15,6 +14,7 @@ from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.loop import maximise
+from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.pilot import piloted_start
 from sommerpy.optimize.search import best_of, spare_starts
 from sommerpy.optimize.space import Space
@@ -24,129 +24,110 @@ from sommerpy.optimize.uncertainty import Uncertainty
 PILOT_ITERATIONS = 2
 
 
-@dataclass(frozen=True, eq=False)
-class Estimate:
-    """The numerical outcome of a fit.
-
-    Attributes
-    ----------
-    effects
-        The predictions û of each term, in the order of its columns.
-    sizes
-        The typical size of each parameter in θ.
-    dimension
-        The number of covariance parameters that were estimated.
-    """
-
-    problem: Problem
-    reml: bool
-    control: Control
-    theta: Array
-    llf: float
-    beta: Array
-    effects: list[Array]
-    converged: bool
-    uncertainty: Uncertainty
-    sizes: Array
-    dimension: int
-    history: list[dict[str, Any]]
-    diagnostics: dict[str, Any]
-    notes: tuple[str, ...] = ()
-    _point: Point | None = field(default=None, repr=False)
-
-    @property
-    def point(self) -> Point:
-        """The engine's state at the estimates. It is not pickled, but factorised again when next needed."""
-        if self._point is None:
-            chosen = plan(self.problem, self.reml, self.control, known=self.diagnostics["determinant"] == "absent")
-            point = Likelihood(chosen.engine).at(self.theta)
-            point.evaluation.diagnostics()  # ends an iterative route's progress bar
-            object.__setattr__(self, "_point", point)
-            return point
-        return self._point
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {item.name: getattr(self, item.name) for item in fields(self)} | {"_point": None}
-
-
 def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None, starts: int = 1) -> Estimate:
     """Maximise the likelihood from θ, in which NaN means the default start, and from `starts` − 1 random ones."""
     chosen = plan(problem, reml, control)
-    with blas_threads(chosen.flops):
-        start, likelihood = default_start(problem), Likelihood(chosen.engine)
+    return climb(Likelihood(chosen.engine), chosen, theta, starts)
+
+
+def climb(
+    likelihood: Likelihood, chosen: Plan, theta: Array | None = None, starts: int = 1, line_search: bool = True
+) -> Estimate:
+    """`estimate`, on a route that is already planned. Only an exact route can have a line search."""
+    problem = likelihood.problem
+    control = chosen.engine.control
+    with blas_threads(chosen.route.flops), chosen.engine.running():
+        start = default_start(problem)
         space = Space(problem, start.theta, start.units, control.execution.inverseTol)
         absorbed = unestimable_levels(space)
         space = _holding(space, tuple(absorbed))
-        unguided, theta = theta is None, np.full(len(start.theta), np.nan) if theta is None else theta
-        if np.isnan(theta).any():
-            piloted = piloted_start(problem, start.theta, lambda pilot: _rough_fit(pilot, likelihood, control))
-            theta = np.where(np.isnan(theta), chosen.engine.refine_start(piloted), theta)
-        optimum = maximise(likelihood, space, theta, control, chosen.determinant == "exact")
-        if starts == 1 and unguided:
-            starts += spare_starts(optimum, control, chosen.flops)
-        optimum, survey = best_of(optimum, space, control, starts)
-    return _estimate(
-        optimum.point,
-        chosen,
-        optimum.diagnostics() | {"starts": survey},
-        converged=optimum.converged,
+        exact = line_search and chosen.route.is_exact
+        first = maximise(likelihood, space, _completed(theta, start.theta, likelihood), control, exact)
+        if starts == 1 and theta is None:
+            starts += spare_starts(first, control, chosen.route)
+        optimum, ascent = best_of(first, space, control, starts)
+    outcome = _at_point(optimum.point, chosen)
+    return replace(
+        outcome,
+        converged=optimum.converged and outcome.converged,
         uncertainty=optimum.uncertainty,
         sizes=start.units,
         dimension=len(space) - space.symmetries(optimum.point.theta).shape[1],
+        ascent=ascent,
         history=optimum.history,
+        counters={**outcome.counters, **optimum.record.counters()},
         notes=tuple(absorbed.values()),
     )
 
 
 def evaluate(problem: Problem, reml: bool, control: Control, theta: Array) -> Estimate:
     """The model at known covariances."""
-    chosen, count = plan(problem, reml, control, known=True), len(theta)
-    with blas_threads(chosen.flops):
+    chosen = plan(problem, reml, control, known=True)
+    with blas_threads(chosen.route.flops), chosen.engine.running(), np.errstate(divide="ignore", invalid="ignore"):
         try:
-            with np.errstate(divide="ignore", invalid="ignore"):
-                point = Likelihood(chosen.engine).at(theta)
+            point = Likelihood(chosen.engine).at(theta)
         except np.linalg.LinAlgError:
             raise ValueError("covPar leaves the records with a singular covariance. Check the residual.") from None
-    known = Uncertainty(np.full(count, "fixed", dtype=object), np.zeros((count, count)), np.zeros((count, 0)))
-    history = [{"iter": 0, "LogLik": point.llf, "theta": theta}]
-    return _estimate(
-        point, chosen, {}, converged=True, uncertainty=known, sizes=np.abs(theta), dimension=0, history=history
-    )
+    return _at_point(point, chosen)
 
 
-def _estimate(point: Point, chosen: Plan, diagnostics: dict[str, Any], **outcome: Any) -> Estimate:
-    engine, diagnostics = chosen.engine, chosen.diagnostics | diagnostics | point.evaluation.diagnostics()
-    outcome["converged"] &= not diagnostics.get("iterative", {}).get("unconverged")
+def _at_point(point: Point, chosen: Plan) -> Estimate:
+    """The outcome if the covariances were known to be these."""
+    solves = point.evaluation.solve_counts()
     effects = point.evaluation.random_effects()
     return Estimate(
         problem=point.problem,
-        reml=engine.reml,
-        control=engine.control,
+        reml=chosen.engine.reml,
+        control=chosen.engine.control,
         theta=point.theta,
         llf=point.llf,
         beta=point.beta,
         effects=effects + point.effects[len(effects) :],
-        diagnostics=diagnostics,
+        converged=solves is None or not solves.unconverged,
+        uncertainty=Uncertainty.of_known(len(point.theta)),
+        sizes=np.abs(point.theta),
+        dimension=0,
+        route=chosen.route,
+        ascent=None,
+        solves=solves,
+        history=[{"iter": 0, "LogLik": point.llf, "theta": point.theta}],
+        counters={"plan": chosen.counters, **point.evaluation.counters()},
         _point=point,
-        **outcome,
     )
+
+
+def _completed(theta: Array | None, default: Array, likelihood: Likelihood) -> Array:
+    """θ, with the best cheap start wherever it has NaN."""
+    if theta is None:
+        theta = np.full(len(default), np.nan)
+    if not np.isnan(theta).any():
+        return theta
+    piloted = piloted_start(likelihood.problem, default, lambda pilot: _rough_fit(pilot, likelihood))
+    return np.where(np.isnan(theta), likelihood.engine.refine_start(piloted), theta)
 
 
 def _holding(space: Space, held: tuple[int, ...]) -> Space:
     """Drop the random levels that the fixed effects absorb. Residual ones keep their starts, since R⁻¹ must exist."""
-    anchor, first_residual = space.anchor.copy(), space.problem.slices[len(space.problem.random)].start
+    if not held:
+        return space
+    first_residual = space.problem.slices[len(space.problem.random)].start
+    anchor = space.anchor.copy()
     anchor[[i for i in held if i < first_residual]] = 0.0
-    return replace(space, anchor=anchor, held=held) if held else space
+    return replace(space, anchor=anchor, held=held)
 
 
-def _rough_fit(problem: Problem, main: Likelihood, control: Control) -> Point:
+def _rough_fit(problem: Problem, main: Likelihood) -> Point:
     """A few iterations on the pilot model, whose work counts as that of the main one."""
-    update = Update(control.update.blendWeight or 0.0)
-    control = replace(control, convergence=Convergence(PILOT_ITERATIONS), update=update, diagnostics=Diagnostics())
-    chosen, start = plan(problem, main.engine.reml, control), default_start(problem)
-    space, likelihood = (
-        Space(problem, start.theta, start.units, control.execution.inverseTol),
-        Likelihood(chosen.engine),
+    control = replace(
+        main.engine.control,
+        convergence=Convergence(PILOT_ITERATIONS),
+        update=Update(main.engine.control.update.blendWeight or 0.0),
+        diagnostics=Diagnostics(),
     )
+    chosen = plan(problem, main.engine.reml, control)
+    start = default_start(problem)
+    space = Space(problem, start.theta, start.units, control.execution.inverseTol)
+    likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
-    return maximise(likelihood, space, start.theta, control, chosen.determinant == "exact").point
+    with chosen.engine.running():
+        return maximise(likelihood, space, start.theta, control, chosen.route.is_exact).point

@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few
 from sommerpy.design.problem import Problem
-from sommerpy.messages import few
 from sommerpy.optimize.space import Space
 
 

@@ -14,8 +14,8 @@ from functools import cached_property
 
 import numpy as np
 
-from sommerpy.arrays import Array
-from sommerpy.engines.base import Engine, panels
+from sommerpy.base.arrays import Array, panels
+from sommerpy.engines.base import Engine
 
 
 class Likelihood:

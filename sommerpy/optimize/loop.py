@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.observed import differenced, observed_information
-from sommerpy.optimize.probe import slide, wake
-from sommerpy.optimize.proposal import FAR, Model, Secant
+from sommerpy.optimize.probe import revive_vanished_terms, step_along_face
+from sommerpy.optimize.proposal import FAR, QuadraticModel, Secant
 from sommerpy.optimize.record import Record
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.steps import Step, Stepper, attempt, blend_weight
@@ -40,7 +40,7 @@ class Optimum:
     """Where a climb ended. `point` is the model's, or lies a last short step beyond it."""
 
     point: Point
-    model: Model
+    model: QuadraticModel
     stop: str
     record: Record
 
@@ -52,9 +52,6 @@ class Optimum:
     def history(self) -> list[dict[str, Any]]:
         return self.record.history
 
-    def diagnostics(self) -> dict[str, Any]:
-        return self.record.diagnostics(self.stop, self.model.certificate)
-
     @cached_property
     def uncertainty(self) -> Uncertainty:
         return uncertainty(self.model, self.converged)
@@ -63,7 +60,7 @@ class Optimum:
 def maximise(likelihood: Likelihood, space: Space, theta: Array, control: Control, exact: bool = True) -> Optimum:
     """Climb from θ. Without an `exact` determinant there is no line search, and the score alone is brought to zero."""
     began = time.perf_counter()
-    model = Model(space, likelihood.at(space.nearest(theta)))
+    model = QuadraticModel(space, likelihood.at(space.nearest(theta)))
     climb = Climb(model, control, Record(model.point, control, began), exact, likelihood.work["likelihoodEvaluations"])
     del model  # its factorisation may be large
     stop = None
@@ -77,7 +74,7 @@ def maximise(likelihood: Likelihood, space: Space, theta: Array, control: Contro
 class Climb:
     """The state of one ascent."""
 
-    model: Model
+    model: QuadraticModel
     control: Control
     record: Record
     exact: bool
@@ -94,7 +91,7 @@ class Climb:
 
     @property
     def _is_flat(self) -> bool:
-        return self.model.promise <= self.control.convergence.likelihoodTol
+        return self.model.predicted_gain <= self.control.convergence.likelihoodTol
 
     def iterate(self) -> str | None:
         """Take one step, or give the reason to stop."""
@@ -118,7 +115,11 @@ class Climb:
             # A floor that costs this much may be hiding a residual variance that is small but not zero.
             self.model, self.settled = _below_floor(self.model, 0.01), False
             return None
-        point = (wake(self.model) or slide(self.model)) if self.exact and not self.control.blends else None
+        point = (
+            (revive_vanished_terms(self.model) or step_along_face(self.model))
+            if self.exact and not self.control.blends
+            else None
+        )
         if point is None:
             return "converged"
         if self.record.iteration > self.control.convergence.maxIters:
@@ -158,7 +159,7 @@ class Climb:
         if weight > 0:
             return stepper.blended(weight), self.policy
         slow = self.record.iteration % SLOW == 0 or self.record.history[-1]["update"] == "probe"
-        if slow and self.exact and (point := slide(self.model)):
+        if slow and self.exact and (point := step_along_face(self.model)):
             return Step(point, "probe", np.nan), self.policy
         if self._is_flat:
             return stepper.ai(trials=1), self.policy
@@ -191,32 +192,36 @@ class Climb:
         old, point = self.model, step.point
         self.settled = not self.exact and self._is_still()
         learns = weight < 1 and step.update != "probe"
-        self.model = Model(old.space, point, _secants(old, point), old.observed) if learns else Model(old.space, point)
+        self.model = (
+            QuadraticModel(old.space, point, _secants(old, point), old.observed)
+            if learns
+            else QuadraticModel(old.space, point)
+        )
         self.record.work["acceptedStates"] += 1
         self.record.blend["weights"].append(1.0 if step.update in ("EM", "PXEM") else weight)
         self.record.blend["stepNorms"].append(float(np.linalg.norm((self.model.phi - old.phi) / old.sizes)))
-        change = point.llf - old.point.llf if self.exact else old.promise
+        change = point.llf - old.point.llf if self.exact else old.predicted_gain
         self.record.add(
             point, deltaLL=change, update=step.update, policy=policy, trust=step.trust, line=step.line, notPD=step.notPD
         )
 
 
-def _secants(model: Model, point: Point) -> list[Secant]:
-    if model.promise > FAR:
+def _secants(model: QuadraticModel, point: Point) -> list[Secant]:
+    if model.predicted_gain > FAR:
         return []
     secant = model.space.phi(point.theta) - model.phi, model.g - model.space.T.T @ point.score
     return [*model.secants, secant][-SECANTS:]
 
 
-def _below_floor(model: Model, factor: float) -> Model:
+def _below_floor(model: QuadraticModel, factor: float) -> QuadraticModel:
     return replace(model, space=replace(model.space, floor=max(model.space.floor * factor, LOWEST_FLOOR)))
 
 
-def _floor_cost(model: Model) -> float:
-    return _below_floor(model, 0.0).promise - model.promise
+def _floor_cost(model: QuadraticModel) -> float:
+    return _below_floor(model, 0.0).predicted_gain - model.predicted_gain
 
 
-def _leave_floor(model: Model) -> Point:
+def _leave_floor(model: QuadraticModel) -> Point:
     """Take the last step towards a zero residual on the likelihood alone, since the score loses its digits there."""
     cost = _floor_cost(model)
     if cost < 1e-6:

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from sommerpy.arrays import Array
-from sommerpy.optimize.proposal import Model
+from sommerpy.base.arrays import Array
+from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.steps import attempt
 
 NUDGE = 1e-5  # in standard errors
 
 
-def differenced(model: Model) -> Array:
+def differenced(model: QuadraticModel) -> Array:
     """The coordinates off their bounds. Those of a cone enter Σ linearly, so they keep the average information."""
     lower, upper = model.space.bounds
     return np.flatnonzero((lower < model.phi) & (model.phi < upper) & ~model.space.in_cone)
 
 
-def observed_information(model: Model) -> Array:
+def observed_information(model: QuadraticModel) -> Array:
     """−∂²ℓ, with the sign of any negative eigenvalue turned, so that a step leads away from a saddle."""
     space, columns = model.space, differenced(model)
     H = model.information.copy()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Problem
 from sommerpy.optimize.likelihood import Point

@@ -1,11 +1,11 @@
 """Two ways up that the quadratic model cannot see.
 
 Where a term's variance is zero, its correlations have no effect, and the score says only that the variance should stay
-at zero *for these* correlations. `wake` tries others.
+at zero *for these* correlations. `revive_vanished_terms` tries others.
 
 Where a matrix is singular, the model charges for turning its null vectors, since a straight step leaves the cone. When
-the likelihood is steep there it may refund nearly all of that charge, which AI cannot show. `slide` moves along the
-face of the cone without paying it.
+the likelihood is steep there it may refund nearly all of that charge, which AI cannot show. `step_along_face` does not
+pay it.
 """
 
 from __future__ import annotations
@@ -13,20 +13,20 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.optimize.likelihood import Point
-from sommerpy.optimize.proposal import Model
+from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 from sommerpy.optimize.steps import attempt
-from sommerpy.optimize.uncertainty import uncertainty
+from sommerpy.optimize.uncertainty import face_at
 
 PROBES = 10  # for each hidden parameter, up to three
 CORRECTIONS = 4
 WAKING = 1e-4  # the variance with which a term is probed, as a share of its typical size
 
 
-def wake(model: Model) -> Point | None:
+def revive_vanished_terms(model: QuadraticModel) -> Point | None:
     """A higher point that the score could not see, at other values of the parameters that have no effect."""
     space, rng = model.space, np.random.default_rng(0)
     degrees = np.array([p.degree for p in space.parameters])
@@ -45,26 +45,26 @@ def wake(model: Model) -> Point | None:
     return best
 
 
-def slide(model: Model) -> Point | None:
+def step_along_face(model: QuadraticModel) -> Point | None:
     """A higher point with the same ranks, by a step along the face and a few more that return to the ridge."""
     nullities = [cone.null_space(model.phi).shape[1] for cone in model.space.cones]
-    if not any(nullities) or model.g @ (step := _face_step(model)) < max(1e-4, 10 * model.promise):
+    if not any(nullities) or model.g @ (step := _face_step(model)) < max(1e-4, 10 * model.predicted_gain):
         return None
     for length in 0.25 ** np.arange(5):
         trial, move = model, length * step
         for _ in range(CORRECTIONS):
             if (point := attempt(model, _on_face(model.space, trial.phi + move, nullities))) is None:
                 break
-            if point.llf - model.point.llf > max(model.promise, 0.1 * length * model.g @ step):
+            if point.llf - model.point.llf > max(model.predicted_gain, 0.1 * length * model.g @ step):
                 return point
-            trial = Model(model.space, point)
+            trial = QuadraticModel(model.space, point)
             move = _face_step(trial, damping=1 / length)
     return None
 
 
-def _face_step(model: Model, damping: float = 0.0) -> Array:
+def _face_step(model: QuadraticModel, damping: float = 0.0) -> Array:
     """The AI step along the face. Damping leaves only its steep directions."""
-    D = model.space.phi(uncertainty(model, converged=False).directions)
+    D = face_at(model, model.phi).directions
     H = model.information + np.diag(100 * damping / model.sizes**2)
     return D @ linalg.pinvh(D.T @ H @ D, rtol=1e-13) @ (D.T @ model.g)
 

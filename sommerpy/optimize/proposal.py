@@ -18,7 +18,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.quadratic import MatrixBound, best_step
 from sommerpy.optimize.space import Space
@@ -31,7 +31,7 @@ Secant = tuple[Array, Array]  # a step in φ, and the fall of the score over it
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class QuadraticModel:
     """ℓ(φ + d) ≈ ℓ + g'd − ½ d'Hd."""
 
     space: Space
@@ -80,19 +80,19 @@ class Model:
         return constrained_step(self.space, self.phi, self.g, self.H, *self.space.bounds)
 
     @cached_property
-    def promise(self) -> float:
+    def predicted_gain(self) -> float:
         """What the full step should gain. A loss shows that rounding has spoilt it, and certifies nothing."""
         return abs(float(self.g @ self.full_step - self.full_step @ self.H @ self.full_step / 2))
 
     @property
     def certificate(self) -> float:
         """The projected score in standard errors: zero exactly at a maximum, on the boundary too."""
-        return float(np.sqrt(2 * self.promise))
+        return float(np.sqrt(2 * self.predicted_gain))
 
     def step(self, ridge: float = 0.0) -> Array:
         """The model's maximum within the caps. A ridge, relative to the caps, turns it towards the score."""
         self.point.likelihood.work["aiSolves"] += 1
-        far = self.promise > FAR
+        far = self.predicted_gain > FAR
         lower, upper = self._caps(far)
         target = self.phi + self.full_step
         if not far and not ridge and ((lower <= target) & (target <= upper)).all():

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 
 GAP = 1e-13  # the duality gap for each constraint at which the path ends
 SNAP = 1e-6  # a coordinate this near its bound, in standard errors, is on it

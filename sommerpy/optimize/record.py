@@ -55,12 +55,11 @@ class Record:
         if self._verbose:
             print(*(_cell(row, key, form).rjust(width) for key, _, width, form in COLUMNS), flush=True)
 
-    def diagnostics(self, stop: str, certificate: float) -> dict[str, Any]:
+    def counters(self) -> dict[str, dict[str, Any]]:
         blend, recovery, direct = ({name: self.work[name] for name in group} for group in COUNTERS)
         return {
             "blend": {"method": self._method, "likelihoodMode": self._mode, **blend, **self.blend},
-            "recovery": {"method": self._method, **recovery, **self.recovery}
-            | {"stopReason": stop, "scoreCertificate": certificate},
+            "recovery": {"method": self._method, **recovery, **self.recovery},
             "direct": direct,
         }
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.control import Control
+from sommerpy.engines.planner import Route
 from sommerpy.optimize.loop import Optimum, maximise
+from sommerpy.optimize.outcome import Ascent, Maximum
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 
@@ -19,12 +19,12 @@ TIGHT, LOOSE = 0.05, 0.25  # standard errors of a correlation, or of the logarit
 DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
 
 
-def spare_starts(first: Optimum, control: Control, flops: float) -> int:
+def spare_starts(first: Optimum, control: Control, route: Route) -> int:
     """How many more starts a default fit takes: a few, if they are cheap and other maxima are likely."""
     space = first.model.space
     steered = control.update.blendWeight is not None or any(p.given for p in space.parameters)
-    dear = flops > CHEAP and len(space.problem.y) > FEW_RECORDS
-    if steered or control.stochastic or first.stop == "maxIters" or dear:
+    dear = route.flops > CHEAP and len(space.problem.y) > FEW_RECORDS
+    if steered or not route.is_exact or first.stop == "maxIters" or dear:
         return 0
     has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in space.problem.factors())
     singular_residual = any(cone.floor and cone.null_space(first.model.phi).size for cone in space.cones)
@@ -41,7 +41,7 @@ def _shape_errors(fit: Optimum) -> Array:
     return np.select([~is_shape | (status == "unestimable"), status == "boundary"], [np.nan, np.inf], errors)
 
 
-def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tuple[Optimum, dict[str, Any]]:
+def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tuple[Optimum, Ascent]:
     """The highest of a first climb and of seeded random ones, and a record of where they all ended."""
     best, ends = first, [(first.point.llf, first.converged)]
     rng = np.random.default_rng(control.execution.seed)
@@ -59,14 +59,14 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tupl
         ends.append((found.point.llf, found.converged))
         if found.point.llf + DISTINCT * found.converged > best.point.llf + DISTINCT * (best.converged + 0.1):
             best = found
-    return best, _survey(ends) | {"seed": control.execution.seed}
+    return best, Ascent(best.stop, len(best.history) - 1, best.model.certificate, len(ends), _maxima(ends))
 
 
-def _survey(ends: list[tuple[float, bool]]) -> dict[str, Any]:
-    """The distinct maxima from the highest down, each with the number of starts that reached it."""
-    maxima: list[dict[str, Any]] = []
+def _maxima(ends: list[tuple[float, bool]]) -> tuple[Maximum, ...]:
+    maxima: list[Maximum] = []
     for llf in sorted((llf for llf, converged in ends if converged), reverse=True):
-        if not maxima or maxima[-1]["llf"] - llf > DISTINCT:
-            maxima.append({"llf": llf, "starts": 0})
-        maxima[-1]["starts"] += 1
-    return {"tried": len(ends), "unconverged": sum(not converged for _, converged in ends), "maxima": maxima}
+        if maxima and maxima[-1].llf - llf <= DISTINCT:
+            maxima[-1] = Maximum(maxima[-1].llf, maxima[-1].starts + 1)
+        else:
+            maxima.append(Maximum(llf, 1))
+    return tuple(maxima)

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.space import Space
-from sommerpy.relationship.base import Independent
 
 
 class Start(NamedTuple):
@@ -40,7 +39,7 @@ def default_start(problem: Problem) -> Start:
 def _one_way_share(term: Term, r: Array, variance: float) -> float | None:
     """For a plain grouping factor, the one-way analysis-of-variance estimate as a share of the variance."""
     Z = term.Z
-    plain = term.shape[0] == 1 and isinstance(term.relationship, Independent)
+    plain = term.shape[0] == 1 and term.relationship.is_identity
     if not plain or Z.nnz != len(r) or (np.diff(Z.indptr) != 1).any() or (Z.data != 1).any():
         return None
     counts, totals = Z.sum(axis=0), Z.T @ r

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
+from sommerpy.base.memory import size_text
 from sommerpy.control import Control
-from sommerpy.memory import size_text
-from sommerpy.optimize.em import exact_axis, is_reduced_rank, m_step
-from sommerpy.optimize.expansion import regress
+from sommerpy.optimize.em.expansion import regress
+from sommerpy.optimize.em.m_step import exact_axis, is_reduced_rank, m_step
+from sommerpy.optimize.em.moments import Posterior
 from sommerpy.optimize.likelihood import Point
-from sommerpy.optimize.moments import Posterior
-from sommerpy.optimize.proposal import Model
+from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.record import Record
 from sommerpy.optimize.space import Space
 
@@ -44,7 +44,7 @@ def blend_weight(control: Control, iteration: int) -> float:
     return LAST_WEIGHT ** min((iteration - 1) / max(length - 1, 1), 1.0)
 
 
-def attempt(model: Model, phi: Array) -> Point | None:
+def attempt(model: QuadraticModel, phi: Array) -> Point | None:
     """The point at φ, or None where V is not positive definite."""
     try:
         point = model.point.likelihood.at(model.space.theta(np.clip(phi, *model.space.bounds)))
@@ -57,7 +57,7 @@ def attempt(model: Model, phi: Array) -> Point | None:
 class Stepper:
     """The ways to go on from one point. Each gives None if it finds no better one."""
 
-    model: Model
+    model: QuadraticModel
     control: Control
     record: Record
     exact: bool = True

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from sommerpy.arrays import Array, dense
-from sommerpy.optimize.proposal import Model
+from sommerpy.base.arrays import Array, dense
+from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 
 
@@ -22,13 +22,23 @@ class Uncertainty(NamedTuple):
 
     status: Array  # free, fixed, tied, boundary or unestimable
     covariance: Array
-    directions: Array  # columns span the face: for another information I, Ω = D (D'ID)⁻¹ D'
     monte_carlo: Array | float = 0.0  # the covariance that estimated traces add: Ω Var(score) Ω
 
+    @classmethod
+    def of_known(cls, count: int) -> Uncertainty:
+        return cls(np.full(count, "fixed", dtype=object), np.zeros((count, count)))
 
-def uncertainty(model: Model, converged: bool) -> Uncertainty:
-    """A converged fit is judged where its last, negligible step would take it."""
-    space, target = model.space, model.phi + model.full_step if converged else model.phi
+
+class Face(NamedTuple):
+    """The part of the feasible set's edge on which a point lies. All are over φ."""
+
+    directions: Array  # columns span it
+    flagged: Array  # marks the coordinates that it holds
+    unestimable: Array  # marks those that have no effect there
+
+
+def face_at(model: QuadraticModel, target: Array) -> Face:
+    space = model.space
     lower, upper = space.bounds
     at_bound = (target - lower <= 1e-12 * np.abs(model.phi)) | (upper - target <= 1e-12 * np.abs(model.phi))
     # A standard deviation reaches zero only in the limit, so a hundredth of a standard error counts as there.
@@ -52,16 +62,22 @@ def uncertainty(model: Model, converged: bool) -> Uncertainty:
         pinned.append(rows)
         flagged |= rows.any(axis=0)
 
-    directions = _face(model, np.vstack(pinned))
+    return Face(_face(model, np.vstack(pinned)), flagged, silent & is_shape)
+
+
+def uncertainty(model: QuadraticModel, converged: bool) -> Uncertainty:
+    """A converged fit is judged where its last, negligible step would take it."""
+    space = model.space
+    directions, flagged, unestimable = face_at(model, model.phi + model.full_step if converged else model.phi)
     covariance = directions @ linalg.pinvh(directions.T @ model.information @ directions, rtol=1e-12) @ directions.T
     T = space.T.toarray()
     status = np.where(space.is_free, "free", "fixed").astype(object)
     status[space.is_tied] = "tied"
     status[T[:, flagged].any(axis=1)] = "boundary"
-    status[T[:, silent & is_shape].any(axis=1)] = "unestimable"
+    status[T[:, unestimable].any(axis=1)] = "unestimable"
     status[list(space.held)] = "unestimable"
     omega = T @ covariance @ T.T
-    return Uncertainty(status, omega, T @ directions, omega @ model.point.evaluation.trace_covariance() @ omega / 4)
+    return Uncertainty(status, omega, omega @ model.point.evaluation.trace_covariance() @ omega / 4)
 
 
 def _collapsed_loadings(space: Space, theta: Array) -> Iterator[Array]:
@@ -85,7 +101,7 @@ def _touches(basis: Array, null: Array) -> Array:
     return (levels & vanished).any(axis=1) | ((levels & involved).sum(axis=1) > 1)
 
 
-def _face(model: Model, pinned: Array) -> Array:
+def _face(model: QuadraticModel, pinned: Array) -> Array:
     """A basis of the directions that keep the pinned combinations still and are not symmetries."""
     scales = 1 / np.sqrt(model.H.diagonal())
     normals = np.vstack([pinned * scales, model.space.symmetries(model.point.theta).T / scales])

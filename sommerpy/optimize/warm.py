@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
-from sommerpy.optimize.estimate import Estimate
+from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
 
 INWARD = 0.05  # the share of the way to the default start by which a start leaves the boundary

@@ -17,12 +17,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.labels import distinct_labels, require_levels
+from sommerpy.base.messages import few
 from sommerpy.linalg.cholesky import DenseCholesky
-from sommerpy.messages import few
 from sommerpy.relationship.base import Latent, LatentSize, Relationship
-from sommerpy.relationship.known import covariance
-from sommerpy.relationship.labels import distinct_labels, require_levels
+from sommerpy.relationship.given import covariance
 from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
 from sommerpy.relationship.stored import Stored, require_room, unit_columns
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.linalg.operators import Readable
 
 
 class Latent(NamedTuple):
@@ -27,15 +28,21 @@ class LatentSize(NamedTuple):
     dense: bool  # B or Q is a full matrix
 
 
-class Relationship(ABC):
+class Relationship(Readable):
     """A known positive-semidefinite covariance over labelled levels."""
 
     labels: pd.Index
     description: str  # how the input was read, for the summary: "pedigree of 1,309 individuals"
+    is_identity: ClassVar[bool] = False
 
     @property
     def size(self) -> int:
         return len(self.labels)
+
+    @property
+    def has_entries(self) -> bool:
+        """False where only products can be had."""
+        return True
 
     @abstractmethod
     def multiply(self, V: Array) -> Array:
@@ -68,6 +75,7 @@ class Independent(Relationship):
 
     labels: pd.Index
     description: str = "independent levels"
+    is_identity = True
 
     def multiply(self, V: Array) -> Array:
         return V

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 from sommerpy.linalg.operators import Operator, Readable, as_operator
-from sommerpy.linalg.traces import rademacher
+from sommerpy.linalg.randomised.traces import rademacher
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.lazy import LazyMatrix
 
@@ -27,6 +27,10 @@ class Implicit(LazyMatrix):
 
     def typical_variance(self) -> float:
         return self.mean_variance
+
+    @property
+    def has_entries(self) -> bool:
+        return isinstance(self.operator, Readable)
 
     def _entries(self) -> Readable:
         if not isinstance(self.operator, Readable):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.arrays import Array
+from sommerpy.base.arrays import Array
 
 INTERPRETED_SIZE = 20_000
 INTERPRETED_VISITS = 2 * 10**6  # about what compiling costs

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
-from sommerpy.linalg.operators import Readable, require_choice, whole_number
-from sommerpy.memory import require_memory
-from sommerpy.messages import few
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice, whole_number
+from sommerpy.base.labels import distinct_labels
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
+from sommerpy.genotypes.storage import Genotypes, is_missing, read_genotypes, spans, tally, tiles
+from sommerpy.linalg.operators import Readable
 from sommerpy.relationship.base import Latent, LatentSize, Relationship
-from sommerpy.relationship.genotypes import Genotypes, is_missing, read_genotypes, spans, tally, tiles
-from sommerpy.relationship.labels import distinct_labels
 from sommerpy.relationship.roots import dense_latent
 
 SLAB_CELLS = 2**22
@@ -239,7 +240,7 @@ def kernel_matrix(
     >>> kernel_matrix([0.0, 2.0], "laplace").toarray().round(3).tolist()
     [[1.0, 0.368], [0.368, 1.0]]
     """
-    require_choice(kernel, "kernel", *KERNELS)
+    choice("kernel", kernel, KERNELS)
     points = np.asarray(X, dtype=float)
     if points.ndim not in (1, 2) or not points.size or not np.isfinite(points).all():
         raise ValueError("kernel_matrix: X must hold one point in each row, with nothing missing.")
@@ -251,7 +252,7 @@ def kernel_matrix(
         raise ValueError(f"kernel_matrix: bandwidth must be a positive number, not {bandwidth!r}.")
     labels = X.index if labels is None and isinstance(X, pd.DataFrame | pd.Series) else labels
     description = f"{kernel} kernel of {len(points):,} points, bandwidth {bandwidth:.4g}"
-    labels, block = _checked_labels(labels, len(points), "kernel_matrix"), whole_number(block, "block", 1)
+    labels, block = _checked_labels(labels, len(points), "kernel_matrix"), whole_number("block", block)
     return KernelMatrix(labels, description, points, kernel, bandwidth, block)
 
 

@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
-from sommerpy.linalg.operators import require_choice
-from sommerpy.messages import few
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice
+from sommerpy.base.labels import distinct_labels, locate, near_misses
+from sommerpy.base.messages import few
+from sommerpy.genotypes.dosages import Dosages, as_table, read_dosages
 from sommerpy.relationship.base import Latent, LatentSize
-from sommerpy.relationship.dosages import Dosages, as_table, read_dosages
-from sommerpy.relationship.known import Covariance
-from sommerpy.relationship.labels import distinct_labels, locate, near_misses
+from sommerpy.relationship.given import GivenCovariance
 from sommerpy.relationship.roots import dense_latent
 from sommerpy.relationship.stored import Stored, require_room, slabs, take
 
@@ -215,7 +215,7 @@ def _additive(markers: Any, min_MAF: float, ploidy: int, coding: str | None, who
     return Genomic(used.labels, description, used, means[kept], dosages.names[~kept])
 
 
-def D_mat(markers: Any, nishio: bool = True, min_MAF: float = 0, coding: str | None = None) -> Covariance:
+def D_mat(markers: Any, nishio: bool = True, min_MAF: float = 0, coding: str | None = None) -> GivenCovariance:
     """The dominance relationship of diploids, for use as `Gu`.
 
     Parameters
@@ -231,7 +231,7 @@ def D_mat(markers: Any, nishio: bool = True, min_MAF: float = 0, coding: str | N
     [1.0, -1.0, -1.0, 1.0]
     """
     G = _additive(markers, min_MAF, 2, coding, "D_mat")
-    return Covariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, "D_mat"))
+    return GivenCovariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, "D_mat"))
 
 
 def _dominance(G: Genomic, nishio: bool, who: str) -> Array:
@@ -249,7 +249,7 @@ def _dominance(G: Genomic, nishio: bool, who: str) -> Array:
 
 def E_mat(
     markers: Any, nishio: bool = True, type: str = "A#A", min_MAF: float = 0.02, coding: str | None = None
-) -> Covariance:
+) -> GivenCovariance:
     """The epistatic relationship of diploids, an elementwise product that is not rescaled, for use as `Gu`.
 
     Parameters
@@ -264,10 +264,10 @@ def E_mat(
     >>> E_mat(pd.DataFrame([[0, 2], [2, 0]], index=["a", "b"])).to_frame().loc["a"].tolist()
     [4.0, 4.0]
     """
-    require_choice(type, "type", "A#A", "A#D", "D#D")
+    choice("type", type, ("A#A", "A#D", "D#D"))
     G = _additive(markers, min_MAF, 2, coding, "E_mat")
     kinds = type.split("#")
     parts = {
         kind: G.submatrix(np.arange(G.size)) if kind == "A" else _dominance(G, nishio, "E_mat") for kind in {*kinds}
     }
-    return Covariance(G.labels, f"epistatic ({type}) {G.description}", parts[kinds[0]] * parts[kinds[1]])
+    return GivenCovariance(G.labels, f"epistatic ({type}) {G.description}", parts[kinds[0]] * parts[kinds[1]])

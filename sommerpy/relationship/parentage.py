@@ -9,9 +9,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sommerpy.arrays import Array
-from sommerpy.messages import few
-from sommerpy.relationship.labels import as_index, distinct_labels, joint_codes, keys, locate, near_misses, plain
+from sommerpy.base.arrays import Array
+from sommerpy.base.labels import as_index, distinct_labels, joint_codes, keys, locate, near_misses, plain
+from sommerpy.base.messages import few
 
 PLACEHOLDER = r"[\W_]*|0+(\.0*)?|-(1|9+)(\.0*)?|<?na>?|n/a|nan|none|null|unk|unknown|missing"
 

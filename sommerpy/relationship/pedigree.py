@@ -21,8 +21,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.arrays import Array, Sparse
-from sommerpy.messages import ModelWarning
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.messages import ModelWarning
 from sommerpy.relationship.base import Latent, LatentSize
 from sommerpy.relationship.inbreeding import parents_first, self_relationships
 from sommerpy.relationship.parentage import read_parentage, refuse_loop

@@ -8,12 +8,12 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
-from scipy.sparse.linalg import splu
 
-from sommerpy.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.genotypes.storage import spans
 from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.sparse.superlu import superlu
 from sommerpy.relationship.base import Latent
-from sommerpy.relationship.genotypes import spans
 from sommerpy.relationship.stored import require_room
 
 EPSILON = float(np.finfo(float).eps)
@@ -77,8 +77,8 @@ def sparse_root(A: Sparse) -> Sparse | None:
     for lift in np.geomspace(8 * EPSILON, limit, 6):
         lifted = sparse.csc_array(A + sparse.diags_array(lift * A.diagonal()))
         try:
-            lu = splu(lifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-        except RuntimeError:  # a pivot of exactly zero
+            lu = superlu(lifted)
+        except np.linalg.LinAlgError:  # a pivot of exactly zero
             continue
         if np.array_equal(lu.perm_r, lu.perm_c) and ((pivots := lu.U.diagonal()) > 0).all():
             return sparse.csr_array(lu.L @ sparse.diags_array(np.sqrt(pivots)))[lu.perm_r]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.arrays import Array
-from sommerpy.linalg.operators import whole_number
-from sommerpy.relationship.genotypes import spans
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import whole_number
+from sommerpy.genotypes.storage import spans
 from sommerpy.relationship.lazy import grm_matrix
 
 
@@ -55,8 +55,8 @@ def sim_genomic(
     >>> data.M.shape, data.G.shape
     ((50, 200), (50, 50))
     """
-    n, p = whole_number(n, "n", 2), whole_number(p, "p", 1)
-    pop = np.arange(n) * whole_number(pops, "pops", 1, n) // n
+    n, p = whole_number("n", n, least=2), whole_number("p", p)
+    pop = np.arange(n) * whole_number("pops", pops, most=n) // n
     if not (0 <= h2 <= 1 and 0 < fst < 1):
         raise ValueError(f"h2 must lie in [0, 1] and fst strictly between 0 and 1, but they are {h2!r} and {fst!r}.")
     rng, spread = np.random.default_rng(seed), (1 - fst) / fst

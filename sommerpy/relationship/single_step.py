@@ -16,11 +16,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.labels import require_levels
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.relationship import pedigree as pedigrees
 from sommerpy.relationship.base import Latent, LatentSize, Relationship
-from sommerpy.relationship.labels import require_levels
 from sommerpy.relationship.pedigree import Pedigree
 from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
 from sommerpy.relationship.stored import Stored, require_room, slabs
@@ -98,7 +98,7 @@ def H_mat(
 
     Examples
     --------
-    >>> from sommerpy.relationship.known import covariance
+    >>> from sommerpy.relationship.given import covariance
     >>> sibs = pd.DataFrame({"id": ["a", "b"], "sire": "s", "dam": "d"})
     >>> G = covariance([[1.0, 0.7], [0.7, 1.0]], labels=["a", "b"])
     >>> H_mat(sibs, G, blend=0).to_frame().loc["a"].round(3).to_dict()

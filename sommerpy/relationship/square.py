@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.arrays import Array, Matrix, Sparse
-from sommerpy.messages import few
-from sommerpy.relationship.genotypes import spans
-from sommerpy.relationship.labels import distinct_labels, locate, require_levels
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.labels import distinct_labels, locate, require_levels
+from sommerpy.base.messages import few
+from sommerpy.genotypes.storage import spans
 from sommerpy.relationship.stored import require_room
 
 ASYMMETRY = 1e-5  # of √(m_ii m_jj): what single precision or a file with six digits leaves

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.arrays import Array
-from sommerpy.memory import require_memory
+from sommerpy.base.arrays import Array
+from sommerpy.base.memory import require_memory
+from sommerpy.genotypes.storage import spans
 from sommerpy.relationship.base import Relationship
-from sommerpy.relationship.genotypes import spans
 
 SLAB_CELLS = 2**22
 

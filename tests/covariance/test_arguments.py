@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
+from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.catalogue import CONSTRUCTORS
-from sommerpy.messages import ModelWarning
 
 LEVELS = pd.Index([1, 2, 3])
 POINTS = np.array([[0.0, 0], [1, 0], [0, 2], [3, 3]])

@@ -12,9 +12,10 @@ from scipy import sparse
 from scipy.linalg import toeplitz
 from scipy.special import gamma, kv
 
-from sommerpy.arrays import dense
+from sommerpy.base.arrays import dense
 from sommerpy.covariance import entries, neighbours
 from sommerpy.covariance.catalogue import CONSTRUCTORS
+from sommerpy.covariance.structure import Scale, Structure
 
 LEVELS, Q = pd.Index(list("abcde")), 5
 RNG = np.random.default_rng(1)
@@ -164,6 +165,18 @@ def factor(request, case):
 
 def test_every_constructor_has_a_case():
     assert {case.split()[0] for case in CASES} == set(CONSTRUCTORS)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-8, 7.0])
+@pytest.mark.parametrize("order", [1, -1])
+def test_natural_parameters_give_the_covariance_back(case, scale, order):
+    other = CONSTRUCTORS["dsm"].build(pd.Index(["a", "b"]), values=[1, 3])
+    declared = Structure((Scale.create(), *(build(case), other)[::order]))
+    for structure in (declared, declared.released(np.zeros(len(declared.parameters), dtype=bool))):
+        theta = structure.start * scale ** structure.scale_degrees()
+        values = np.array([reported.value for _, reported in structure.natural(theta)])
+        again = structure.at(structure.from_natural(values)).matrix()
+        assert_allclose(again, structure.at(theta).matrix(), rtol=1e-12, atol=1e-13 * scale + 1e-25)
 
 
 def test_the_start_is_the_textbook_matrix(case, factor):

@@ -117,7 +117,7 @@ def test_block_schur_follows_a_correlation_below_zero():
 def test_replicates_collapse_exactly(control, reml, rcov, weights):
     problem, theta, V, derivatives = witness("vsm(usm(env), ism(id), Gu=G)", rcov, "y ~ env", weights)
     chosen = plan(problem, reml, control)
-    assert chosen.diagnostics["plan"]["records"] == len(trials.trial().groupby(["env", "id"]))
+    assert chosen.counters["records"] == len(trials.trial().groupby(["env", "id"]))
     assert_matches_textbook(Likelihood(chosen.engine).at(theta), V, derivatives, reml)
 
 

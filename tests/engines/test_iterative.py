@@ -11,9 +11,9 @@ import trials
 from numpy.testing import assert_allclose
 
 import sommerpy as sp
+from sommerpy.base.messages import ConvergenceWarning
 from sommerpy.engines import iterative
 from sommerpy.engines.planner import plan
-from sommerpy.messages import ConvergenceWarning
 from sommerpy.optimize.likelihood import Likelihood
 
 PCG, SKETCH = {"solve": {"method": "pcg"}}, {"formulation": "sketch"}

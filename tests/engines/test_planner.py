@@ -28,9 +28,9 @@ def genomic(lines, markers, environments, random, rcov=None, share=1.0):
     ],
 )
 def test_each_route_is_chosen_where_it_is_far_cheaper(route, shape):
-    record = plan(genomic(*shape), True, sp.mmes_control()).diagnostics["plan"]
-    assert record["route"] == route
-    assert set(record["estimates"]) == {"henderson", "direct", "spectral", "schur"}
+    chosen = plan(genomic(*shape), True, sp.mmes_control())
+    assert chosen.route.name == route
+    assert set(chosen.counters["estimates"]) == {"henderson", "direct", "spectral", "schur"}
 
 
 def test_a_fit_too_large_for_memory_is_refused_with_its_size():

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from sommerpy.linalg import ordering, sparse_cholesky, symbolic
-from sommerpy.linalg.cholesky import DenseCholesky, analyse, factorise
-from sommerpy.linalg.ordering import minimum_degree
+from sommerpy.linalg.cholesky import DenseCholesky, analyse, cholesky
+from sommerpy.linalg.sparse import factor as sparse_cholesky
+from sommerpy.linalg.sparse import ordering, symbolic
+from sommerpy.linalg.sparse.ordering import minimum_degree
 
 
 def gram(W):
@@ -107,7 +108,7 @@ def test_matrices_that_are_not_positive_definite_are_refused(name, bad, method):
     with pytest.raises(np.linalg.LinAlgError):
         analyse(C, method).factorise(C.data)
     with pytest.raises(np.linalg.LinAlgError):
-        factorise(C)
+        cholesky(C)
 
 
 @pytest.mark.parametrize("pattern", [[[1, 1], [0, 1]], [[0, 1], [1, 1]], [[1, 0, 0], [0, 1, 0]]])
@@ -187,11 +188,11 @@ def test_dense_factor(n, layout):
 
 def test_one_off_factor_is_dense_only_when_small_or_full():
     for C, is_dense in [(grid(10), True), (grid(26), False), (sparse.csr_array(np.eye(650) + 0.1), True)]:
-        for factor in (factorise(C.tocoo()), factorise(C.toarray())):
+        for factor in (cholesky(C.tocoo()), cholesky(C.toarray())):
             assert isinstance(factor, DenseCholesky) == is_dense
             assert_factors(factor, C)
 
 
 def test_small_matrices_do_not_import_numba():
-    code = "from sommerpy.linalg.cholesky import *; import sys; factorise(np.eye(9)); assert 'numba' not in sys.modules"
+    code = "from sommerpy.linalg.cholesky import *; import sys; cholesky(np.eye(9)); assert 'numba' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,11 +5,11 @@ import pytest
 from scipy import linalg, sparse
 from scipy.sparse.linalg import aslinearoperator
 
-from sommerpy.linalg.conjugate import pcg
-from sommerpy.linalg.low_rank import effective_dim, nystrom, nystrom_precond, rpchol
-from sommerpy.linalg.subspace import Subspace, System
-from sommerpy.linalg.traces import log_det_samples, rademacher, trace_est, trace_samples
-from sommerpy.messages import ModelWarning
+from sommerpy.base.messages import ModelWarning
+from sommerpy.linalg.randomised.conjugate import pcg
+from sommerpy.linalg.randomised.low_rank import effective_dim, nystrom, nystrom_precond, rpchol
+from sommerpy.linalg.randomised.subspace import ShiftedSystem, Subspace
+from sommerpy.linalg.randomised.traces import log_det_samples, rademacher, trace_est, trace_samples
 
 N = 120
 FORMS = {"dense": np.asarray, "sparse": sparse.csr_array, "operator": aslinearoperator, "function": lambda A: A.dot}
@@ -116,7 +116,7 @@ def test_a_subspace_solves_for_every_weight(room):
     space.extend(B)
     for weights in ([1.0, 0.0], [0.5, 2.0], [0.0, 1.0], [0.4, 2.0]):
         V = weights[0] * DECAYING + weights[1] * other + 0.3 * np.eye(N)
-        solution, image = space.solve(System(np.array(weights), 0.3, np.asarray, 1e-10, 500), B, lambda: None)
+        solution, image = space.solve(ShiftedSystem(np.array(weights), 0.3, np.asarray, 1e-10, 500), B, lambda: None)
         assert solution.converged.all() and image == pytest.approx(V @ solution.x)
         assert solution.x == pytest.approx(linalg.pinvh(centre @ V @ centre, rtol=1e-10) @ B, abs=1e-8)
 
@@ -124,7 +124,9 @@ def test_a_subspace_solves_for_every_weight(room):
 def test_one_krylov_space_serves_every_shift():
     space = Subspace([with_spectrum(np.linspace(0, 3, N)).dot], np.asarray, N, N, 0)
     space.extend(B)
-    steps = [space.solve(System(np.ones(1), mu, np.asarray, 1e-6, 99), B, lambda: None)[0].iterations for mu in (1, 2)]
+    steps = [
+        space.solve(ShiftedSystem(np.ones(1), mu, np.asarray, 1e-6, 99), B, lambda: None)[0].iterations for mu in (1, 2)
+    ]
     assert steps[0].min() > 5 and not steps[1].any()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from sommerpy.linalg.sampled import on_pattern, sampled_triple
+from sommerpy.linalg.sparse.sampled import on_pattern, sampled_triple
 
 
 def design(seed, shape=(60, 25)):

@@ -8,8 +8,8 @@ from scipy import linalg
 
 import sommerpy as sp
 from sommerpy.engines.planner import plan
+from sommerpy.optimize.em.moments import Posterior, Regressor
 from sommerpy.optimize.likelihood import Likelihood
-from sommerpy.optimize.moments import Posterior, Regressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sommerpy.ConvergenceWarning")
 SETTINGS = [(engine, reml) for engine in ("henderson", "direct") for reml in (True, False)]

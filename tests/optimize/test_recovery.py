@@ -10,7 +10,7 @@ import sommerpy as sp
 from sommerpy.engines.direct import Direct, DirectEvaluation
 from sommerpy.optimize import loop, steps
 from sommerpy.optimize.likelihood import Point
-from sommerpy.optimize.proposal import Model
+from sommerpy.optimize.proposal import QuadraticModel
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +39,13 @@ def calls(monkeypatch):
 
 def spoil(monkeypatch, factor, times, ridged=False):
     """Multiply the first few AI steps by a factor."""
-    original, left = Model.step, [times]
+    original, left = QuadraticModel.step, [times]
 
     def step(self, ridge=0.0):
         left[0] -= 1
         return original(self, ridge) * (factor if left[0] >= 0 and (ridged or not ridge) else 1.0)
 
-    monkeypatch.setattr(Model, "step", step)
+    monkeypatch.setattr(QuadraticModel, "step", step)
     monkeypatch.setattr(loop.Climb, "_wants_observed", lambda self: False)
 
 
@@ -100,7 +100,7 @@ def test_an_ill_conditioned_system_is_regularised_first(calls):
 
 def test_em_follows_when_the_regularised_step_fails(model, calls, monkeypatch):
     spoil(monkeypatch, -1.0, len(steps.RIDGES), ridged=True)
-    monkeypatch.setattr(Model, "is_reliable", property(lambda self: calls["m_step"] > 0))
+    monkeypatch.setattr(QuadraticModel, "is_reliable", property(lambda self: calls["m_step"] > 0))
     fit = model.fit(control={"formulation": "direct"})
     assert fit.history.loc[1, ["update", "policy"]].tolist() == ["EM", "info-solve"] and fit.converged
     assert fit.engineDiagnostics["recovery"]["regularizedAttempts"] == len(steps.RIDGES)

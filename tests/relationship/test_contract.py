@@ -10,10 +10,11 @@ from numpy.linalg import inv
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from sommerpy import datasets, memory
-from sommerpy.arrays import dense
+from sommerpy import datasets
+from sommerpy.base import memory
+from sommerpy.base.arrays import dense
 from sommerpy.relationship.apy import APY
-from sommerpy.relationship.known import covariance, precision
+from sommerpy.relationship.given import covariance, precision
 from sommerpy.relationship.markers import A_mat
 from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.single_step import H_mat

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist, pdist
 
-from sommerpy.relationship import genotypes
+from sommerpy.genotypes import storage as genotypes
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
 from sommerpy.relationship.simulate import sim_genomic
 

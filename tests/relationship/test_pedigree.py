@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from sommerpy.messages import ModelWarning
+from sommerpy.base.messages import ModelWarning
 from sommerpy.relationship import inbreeding
 from sommerpy.relationship.pedigree import pedigree
 

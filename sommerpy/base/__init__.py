@@ -1,0 +1,1 @@
+"""Array types, messages, memory, argument checks and labels, for every layer."""

@@ -1,0 +1,190 @@
+"""Matching ids across the data, a relationship matrix and a pedigree.
+
+Ids match by value: 7, 7.0 and "7" are one id. Text is never altered, so "07", "7 " and "7.0" are three others.
+"""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few
+
+
+def keys(values: Any) -> pd.Index:
+    """The text by which each value is matched, or None where it is missing.
+
+    >>> keys([7, 7.0, "7", "07", 7.5, None]).tolist()
+    ['7', '7', '7', '07', '7.5', None]
+    """
+    return _as_text(comparable(values))
+
+
+def comparable(values: Any) -> pd.Index:
+    """Whole numbers as integers, which are much quicker to match than text, and anything else as its keys."""
+    index: Any = as_index(values)
+    if index.dtype.kind in "iuf":
+        return _from_numbers(index)
+    if isinstance(index.dtype, pd.CategoricalDtype):
+        index = index.remove_unused_categories()
+        return _spread(comparable(index.categories), index.codes)
+    if pd.api.types.infer_dtype(index) == "string":
+        return pd.Index(index.to_numpy(dtype=object, na_value=None), dtype=object)
+    codes, distinct = coded(index)
+    return _spread(pd.Index([_key(value) for value in distinct], dtype=object), codes)
+
+
+def coded(values: pd.Series | pd.Index) -> tuple[Array, pd.Index]:
+    """`pd.factorize`, for labels that come from the user."""
+    try:
+        return pd.factorize(values)
+    except TypeError:
+        nested = few((value for value in values if not pd.api.types.is_hashable(value)), 3)
+        owner = "" if values.name is None else f" in {values.name!r}"
+        raise ValueError(
+            f"each label{owner} must be a single value, but there are {nested:.100}. Unnest them."
+        ) from None
+
+
+def as_index(values: Any) -> pd.Index:
+    """A list keeps the type of each item: NumPy would round a long integer that stands beside a float."""
+    if isinstance(values, list | tuple):
+        index = pd.Index(values, dtype=object, tupleize_cols=False)
+        return index if index.hasnans or index.inferred_type.startswith("mixed") else index.infer_objects()
+    return values.to_flat_index() if isinstance(values, pd.Index) else pd.Index(values)
+
+
+def _on_common_terms(*columns: Any) -> list[pd.Index]:
+    """Each column in a form in which equal ids are equal across all of them."""
+    forms = [comparable(column) for column in columns]
+    return forms if all(form.dtype.kind == "i" for form in forms) else [_as_text(form) for form in forms]
+
+
+def joint_codes(*columns: Any) -> tuple[Array, pd.Index]:
+    """Codes for the columns end to end, in order of appearance and −1 where missing, and the ids they stand for."""
+    forms = _on_common_terms(*columns)
+    codes, distinct = pd.factorize(
+        pd.concat([pd.Series(form, dtype=form.dtype) for form in forms], ignore_index=True).array
+    )
+    return codes, pd.Index(np.asarray(distinct), dtype=np.int64 if forms[0].dtype.kind == "i" else object)
+
+
+def locate(values: Any, labels: Any) -> Array:
+    """The position of each value among the labels, or −1 where it is absent or missing.
+
+    >>> locate([7.0, 9.0], ["8", "7"]).tolist()
+    [1, -1]
+    """
+    wanted, known = _on_common_terms(values, labels)
+    if not known.is_unique:
+        raise ValueError(f"Labels must be distinct, but these repeat: {few(known[known.duplicated()].unique())}.")
+    positions = known.get_indexer(wanted)
+    return np.where(wanted.isna(), -1, positions) if known.hasnans else positions
+
+
+def require_levels(values: Any, labels: Any, who: str, what: str) -> Array:
+    """The position of each value among the labels; an absent one is an error.
+
+    `who` opens the message and `what` names the owner of the labels, as in "Gu". Pass a `Relationship` itself as
+    `labels`, and a transposed marker table is recognised.
+    """
+    markers, labels = getattr(labels, "marker_names", []), getattr(labels, "labels", labels)
+    positions = locate(values, labels)
+    if (positions >= 0).all():
+        return positions
+    absent = as_index(values)[positions < 0].unique()
+    advice = near_misses(absent, labels) or f"It has {few(labels, 3)}. Check the spelling, or add what it lacks."
+    if keys(absent).isin(keys(markers)).mean() > 0.5:
+        advice = "They name columns of the marker table, which looks transposed: individuals belong in its rows."
+    count = "1 level is" if len(absent) == 1 else f"{len(absent):,} levels are"
+    raise ValueError(f"{who}: {count} not in {what} ({few(absent)}). {advice}")
+
+
+def near_misses(absent: Any, labels: Any) -> str:
+    """A sentence that pairs absent ids with the labels that they nearly spell, or nothing."""
+    wanted, known = keys(absent).dropna().tolist(), keys(labels).dropna().tolist()
+    spelling = dict(zip(_loosely(known), known))
+    nearest = ((key, spelling.get(near, key)) for key, near in zip(wanted, _loosely(wanted)))
+    pairs = [f"{key!r} and {label!r}" for key, label in nearest if label != key]
+    if not pairs:
+        return ""
+    return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."
+
+
+def distinct_labels(labels: Any, size: int, who: str, what: str = "labels") -> pd.Index:
+    """The labels in the user's own values, checked to be complete, distinct and `size` in number."""
+    index = as_index(labels)
+    if len(index) != size:
+        raise ValueError(f"{who}: there are {len(index):,} {what}, where {size:,} are needed.")
+    form = comparable(index)
+    if form.hasnans:
+        raise ValueError(f"{who}: {np.sum(form.isna()):,} of the {what} are missing. Give each one a name.")
+    if not form.is_unique:
+        repeated = index[form.duplicated()].unique()
+        raise ValueError(f"{who}: {len(repeated):,} of the {what} repeat: {few(repeated)}. Keep one of each.")
+    return plain(index)
+
+
+def plain(index: pd.Index) -> pd.Index:
+    """A copy without categories, whose order would otherwise leak into results."""
+    return pd.Index(np.array(index), name=index.name) if index.dtype == "category" else index.copy(deep=True)
+
+
+def _from_numbers(index: pd.Index) -> pd.Index:
+    if index.dtype.kind == "i" and isinstance(index.dtype, np.dtype):
+        return index.astype(np.int64)
+    missing, numbers = np.asarray(index.isna()), np.asarray(index.dropna())
+    if numbers.dtype.kind == "f":
+        _require_exact(numbers)
+    if (numbers != numbers.round()).any() or (numbers >= 2**63).any():
+        codes, distinct = pd.factorize(numbers)
+        return _spread(pd.Index([_key(number) for number in distinct], dtype=object)[codes], _codes(missing))
+    return _spread(pd.Index(numbers.astype(np.int64)), _codes(missing))
+
+
+def _codes(missing: Array) -> Array:
+    return np.where(missing, -1, np.cumsum(~missing) - 1)
+
+
+def _spread(distinct: pd.Index, codes: Array) -> pd.Index:
+    """distinct[codes], where a code of −1 is missing."""
+    if (codes >= 0).all():
+        return distinct[codes]
+    if distinct.dtype.kind == "i":
+        return pd.Index(distinct.astype("Int64").array.take(codes, allow_fill=True))
+    return pd.Index(np.append(distinct.to_numpy(), np.array([None]))[codes], dtype=object)
+
+
+def _as_text(form: pd.Index) -> pd.Index:
+    if form.dtype.kind != "i":
+        return form
+    codes, distinct = form.factorize()
+    return _spread(pd.Index(list(map(str, distinct.tolist())), dtype=object), codes)
+
+
+def _key(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        _require_exact(np.array([value]))
+    whole = isinstance(value, float | np.floating | Decimal) and value == int(value)
+    return str(int(value) if whole else value)
+
+
+def _require_exact(numbers: Array) -> None:
+    """From 2⁵³ on (2²⁴ in single precision), neighbouring whole numbers share a float."""
+    rounded = numbers[np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)]
+    if len(rounded):
+        raise ValueError(
+            f"Ids such as {few(pd.unique(rounded), 3)} are too long to be exact as floating-point numbers, so "
+            "different ids may have merged. Read the column as text, as with pd.read_csv(..., dtype=str)."
+        )
+
+
+def _loosely(texts: list[str]) -> list[str]:
+    """Without case, spaces, leading zeros or a final ".0". One long string is much quicker than many short ones."""
+    joined = "".join(("\0".join(texts) + "\0").casefold().split()).replace(".0\0", "\0")
+    return re.sub(r"0(?<![\d.]0)0*(?=\d)", "", joined).split("\0")

@@ -1,0 +1,1 @@
+"""The fixed formula, from its text to the response and X."""

@@ -1,0 +1,121 @@
+"""Which columns of X the earlier ones already span, and which combinations of effects the data then determine.
+
+Column j is aliased exactly when some null vector of X has its last non-zero at j, so the aliased columns are the
+pivots of the null space in echelon form. A row l is estimable when l v = 0 for every null vector v.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.linalg.least_squares import ROUNDING, Basis, column_lengths, find_basis
+
+COLLINEAR = 1e-7  # the tolerance of R's lm, but of a covariate's spread, so that an offset does not count
+CANCELLED = 1e-9  # a sum this small beside its parts is zero
+
+
+@dataclass(frozen=True, eq=False)
+class Aliasing:
+    """Attributes
+    ----------
+    kept
+        A mask of the columns that are not aliased.
+    null
+        A basis of the null space of X.
+    slack
+        For each null vector v, the most by which a row of X itself misses x v = 0.
+    """
+
+    kept: Array
+    null: sparse.csc_array
+    slack: Array
+
+    def estimable(self, rows: Sparse) -> Array:
+        excess = sparse.coo_array(abs(rows @ self.null) - CANCELLED * (abs(rows) @ abs(self.null)))
+        estimable = np.ones(rows.shape[0], dtype=bool)
+        estimable[excess.row[excess.data > 4 * self.slack[excess.col]]] = False
+        return estimable
+
+
+def find_aliasing(X: Sparse) -> Aliasing:
+    """
+    >>> find_aliasing(sparse.csr_array([[1.0, 1, 0, 5], [1, 0, 1, 6], [1, 0, 1, 8]])).kept
+    array([ True,  True, False,  True])
+    """
+    basis = find_basis(X, COLLINEAR)
+    null = basis.T[:, ~basis.live]
+    if basis.live.all():
+        return Aliasing(basis.live, null, np.empty(0))
+    columns = sparse.csc_array(X)
+    lengths, misses = column_lengths(columns), columns @ null
+    kept = lengths > 0
+    if (entangled := kept[~basis.live]).any():
+        scaled = sparse.csc_array(sparse.diags_array(lengths) @ null[:, entangled])
+        noise = np.maximum(column_lengths(misses)[entangled], ROUNDING * abs(scaled).max(axis=0).toarray().ravel())
+        evened = sparse.csc_array(sparse.diags_array(1 / _amplification(basis, lengths)) @ scaled)
+        kept[_last_pivots(evened, noise)] = False
+        if kept.sum() != basis.live.sum() or not find_basis(columns[:, kept]).live.all():
+            raise ValueError(
+                "The fixed effects are so nearly collinear that the aliased ones cannot be told from the rest. "
+                "Centre the covariates, or use poly() for their powers."
+            )
+    return Aliasing(kept, null, abs(misses).max(axis=0).toarray().ravel())
+
+
+def _amplification(basis: Basis, lengths: Array) -> Array:
+    """How far past ROUNDING each column's entry in a null vector can be off: far, for a timestamp and its intercept."""
+    to_columns = sparse.diags_array(lengths) @ basis.T[:, basis.live] @ sparse.diags_array(1 / basis.lengths)
+    return np.maximum(1, column_lengths(sparse.csc_array(to_columns.T)) * 10 * np.finfo(float).eps / ROUNDING)
+
+
+@dataclass
+class _NullVector:
+    """Entries by column, in units that make them all as accurate. Those below `noise` are zero."""
+
+    entries: dict[int, float]
+    noise: float
+
+    def eliminate(self, column: int, pivot: _NullVector) -> None:
+        ratio = self.entries[column] / pivot.entries[column]
+        self.noise = float(np.hypot(self.noise, ratio * pivot.noise))
+        for j, value in pivot.entries.items():
+            before = self.entries.pop(j, 0.0)
+            if abs(after := before - ratio * value) > max(CANCELLED * abs(before), self.noise):
+                self.entries[j] = after
+
+
+def _last_pivots(null: sparse.csc_array, noises: Array) -> list[int]:
+    """Gaussian elimination from the last column backwards."""
+    ending: dict[int, list[_NullVector]] = defaultdict(list)
+    queue: list[int] = []
+
+    def file(vector: _NullVector) -> None:
+        if vector.entries:
+            if (last := max(vector.entries)) not in ending:
+                heapq.heappush(queue, -last)
+            ending[last].append(vector)
+
+    for start, stop, noise in zip(null.indptr, null.indptr[1:], noises):
+        columns, values = null.indices[start:stop], null.data[start:stop]
+        clear = abs(values) > noise
+        file(_NullVector(dict(zip(columns[clear].tolist(), values[clear].tolist())), noise))
+
+    pivots = []
+    while queue:
+        pivots.append(column := -heapq.heappop(queue))
+        vectors = ending.pop(column)
+        # Of the vectors whose entry is about the most accurate, the shortest causes the least fill.
+        accuracy = [abs(vector.entries[column]) / vector.noise for vector in vectors]
+        enough = max(accuracy) / 10
+        pivot = min((v for v, a in zip(vectors, accuracy) if a >= enough), key=lambda vector: len(vector.entries))
+        for vector in vectors:
+            if vector is not pivot:
+                vector.eliminate(column, pivot)
+                file(vector)
+    return pivots

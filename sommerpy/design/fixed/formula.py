@@ -1,0 +1,195 @@
+"""The fixed formula: from its text to the response and the design of the fixed effects."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few
+from sommerpy.design.fixed.factors import Expression, holds_numbers, per_record, require_finite
+from sommerpy.design.fixed.matrix import FixedDesign, FixedTerm, build_fixed
+from sommerpy.design.fixed.names import ALIAS, Binomial, Names
+from sommerpy.design.scope import Scope, naming
+from sommerpy.design.table import ROW, Table, text_among
+from sommerpy.formula.terms import from_bar
+
+__all__ = ["FixedDesign", "FixedFormula", "FixedTerm", "Response", "parse_fixed"]
+
+QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
+LME4_TERM = re.compile(r"(?<![\w.])\(((?:[^()|]|\([^()|]*\))+)(\|\|?)([^()|]+)\)")
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """For binm(), the `values` are proportions of the `trials`."""
+
+    values: Array
+    name: str
+    trials: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class FixedFormula:
+    """A parsed formula. Its methods take the retained records, which have no missing value in the columns it uses.
+
+    Attributes
+    ----------
+    outside
+        Copies of the caller's variables that the formula names.
+    extra_columns
+        Those of them that have a value for each record, on the data's index. They count among the columns that the
+        formula uses, so they must be added to the data.
+    """
+
+    left: Expression
+    expressions: tuple[Expression, ...]
+    terms: tuple[tuple[int, ...], ...]
+    outside: dict[str, Any]
+    extra_columns: dict[str, pd.Series]
+
+    @property
+    def response_columns(self) -> tuple[str, ...]:
+        return self.left.columns
+
+    @property
+    def predictor_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for expression in self.expressions for name in expression.columns))
+
+    def response(self, frame: pd.DataFrame) -> Response:
+        name = self.left.label
+        value = self.left.evaluate(frame, self.left.numeric_columns(frame), {})
+        if isinstance(value, Binomial):
+            response = self._proportions(value, frame)
+        else:
+            response = Response(self._numbers(value, frame), name)
+        if np.ptp(response.values) == 0:
+            raise ValueError(f"The response {name} is {response.values[0]:g} in every record, so it has no variance.")
+        return response
+
+    def design(self, frame: pd.DataFrame) -> FixedDesign:
+        return build_fixed(self.expressions, self.terms, frame)
+
+    def _numbers(self, value: Any, frame: pd.DataFrame) -> Array:
+        series = per_record(value, len(frame), f"The response {self.left.label}")
+        if not holds_numbers(series) and infer_dtype(series) != "boolean":
+            raise ValueError(
+                f"The response {self.left.label} must hold numbers, but is of type {series.dtype}, with "
+                f"{few(text_among(series))}. Convert it with pd.to_numeric, marking missing values as NaN."
+            )
+        values = series.to_numpy(dtype=float, copy=True)
+        require_finite(values, self.left, frame)
+        return values
+
+    def _proportions(self, counts: Binomial, frame: pd.DataFrame) -> Response:
+        name = self.left.label
+        if (counts.failures is None) == (counts.trials is None):
+            raise ValueError(f"{name} needs exactly one of failures and trials.")
+        successes, other = counts.successes, counts.trials if counts.failures is None else counts.failures
+        successes = self._numbers(successes, frame)
+        other = self._numbers(np.full(len(frame), other) if np.isscalar(other) else other, frame)
+        trials = other if counts.failures is None else successes + other
+        bad = (successes % 1 != 0) | (trials % 1 != 0) | (successes < 0) | (successes > trials) | (trials == 0)
+        if bad.any():
+            shown = ", ".join(f"{s:g} of {t:g}" for s, t in zip(successes[bad][:3], trials[bad]))
+            raise ValueError(
+                f"{name} needs whole numbers, with at least one trial and from none to all of them successes, but "
+                f"{bad.sum():,} records have counts such as {shown}. Correct or drop them."
+            )
+        return Response(successes / trials, name, trials)
+
+
+def parse_fixed(text: str, data: pd.DataFrame, context: Mapping[str, Any]) -> FixedFormula:
+    """Read a formula, whose names are columns of `data` or else entries of `context`.
+
+    >>> data = pd.DataFrame({"yield": [3.0, 4.5, 2.0, 6.0], "env": list("abab"), "x": [1, 2, 4, 3]})
+    >>> formula = parse_fixed("log(yield) ~ env + I(x^2)", data, {})
+    >>> formula.response(data).name, formula.design(data).names
+    ('log(yield)', ('Intercept', 'env[T.b]', 'I(x^2)'))
+    """
+    if not isinstance(text, str):
+        raise ValueError(f"The fixed formula must be text, as in 'y ~ env', not {type(text).__name__}.")
+    masked = QUOTED.sub(lambda quoted: "_" * len(quoted[0]), text)
+    if masked.count("~") != 1 or not all(side.strip() for side in masked.split("~")):
+        raise ValueError(f"The fixed formula needs a response, one ~ and terms, as in 'y ~ 1', but it is {text!r}.")
+    names, tilde, caret = Names(Scope(Table(data), context)), masked.index("~"), "^" in masked
+    with naming(f"The fixed formula {text!r}"):
+        _refuse_random_terms(text, masked)
+        left = Expression.of(_response_code(names.aliased(text[:tilde].strip())), names.meanings, caret)
+        right = _without_dot(names.aliased(text[tilde + 1 :]), names, left)
+        terms = _terms(right, names)
+    codes = list(dict.fromkeys(code for term in terms for code in term))
+    if left.code in codes:
+        raise ValueError(f"{left.label} is on both sides of {text!r}. Remove it from the right.")
+    return FixedFormula(
+        left,
+        tuple(Expression.of(code, names.meanings, caret) for code in codes),
+        tuple(tuple(map(codes.index, term)) for term in terms),
+        names.scope.used,
+        names.scope.table.added,
+    )
+
+
+def _refuse_random_terms(text: str, masked: str) -> None:
+    for bar in LME4_TERM.finditer(masked):
+        if masked[: bar.start()].rstrip()[-1:] not in "~+":
+            continue
+        spelling = from_bar(text[slice(*bar.span(1))], bar[2], text[slice(*bar.span(3))])
+        advice = " (for a factor, usm or dsm of it, without cbind)" * ("cbind" in spelling)
+        raise ValueError(
+            f"{text[slice(*bar.span())]} is a random term. Remove it, and pass random='~ {spelling}'{advice}."
+        )
+
+
+def _response_code(code: str) -> str:
+    try:
+        tree = ast.parse(code.removeprefix("{").removesuffix("}"), mode="eval").body
+    except SyntaxError:
+        raise ValueError("the response cannot be read. Put a name that holds spaces in back quotes.") from None
+    if (
+        isinstance(tree, ast.BinOp)
+        and isinstance(tree.op, ast.Add)
+        and not isinstance(tree.right, ast.Constant)
+        and code[0] != "{"
+    ):
+        raise ValueError("there can be one response. Stack several with stackTraits(), or write a sum as I(a + b).")
+    return ast.unparse(tree)
+
+
+def _without_dot(code: str, names: Names, left: Expression) -> str:
+    """A dot stands for every column that is not in the response."""
+
+    def others(match: re.Match[str]) -> str:
+        if match[0] != ".":
+            return match[0]
+        left_out = {*left.columns, ROW, "(weights)", "(offset)"}  # a design adds the last three to its own data
+        columns = [names.column(name) for name in names.scope.table.frame.columns if name not in left_out]
+        return f"({' + '.join(columns) or '1'})"
+
+    return re.sub(rf"{QUOTED.pattern}|(?<![\w)\]])\.(?!\w)", others, code)
+
+
+def _terms(code: str, names: Names) -> list[list[str]]:
+    """The code of each factor of each term, in formulaic's order."""
+    from formulaic import Formula, SimpleFormula
+    from formulaic.errors import FormulaicError
+
+    try:
+        formula = Formula(code)
+    except (FormulaicError, SyntaxError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
+        cause = ALIAS.sub(lambda alias: names.meanings[alias[0]].spelling, cause)
+        raise ValueError(f"it cannot be read. {cause}") from None
+    if not isinstance(formula, SimpleFormula):
+        raise ValueError("it cannot have parts separated by |. Random terms belong in random=.")
+    terms = [[factor.expr for factor in term.factors if factor.expr != "1"] for term in formula]
+    if constants := [code for term in terms for code in term if not ALIAS.search(code)]:
+        raise ValueError(f"{constants[0]} is a constant, not a variable. Put arithmetic inside I(), as in I(2 * x).")
+    return terms

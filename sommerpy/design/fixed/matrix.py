@@ -1,0 +1,193 @@
+"""The matrix X of the fixed effects, and its rows for new records.
+
+formulaic decides which factors of each term lose a level to the terms before. The columns themselves are row-wise
+Kronecker products of sparse codings, so that their cost is in the non-zeros and not in the levels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.messages import few, suggestion
+from sommerpy.design.codings import row_kronecker
+from sommerpy.design.fixed.aliasing import Aliasing, find_aliasing
+from sommerpy.design.fixed.factors import ContrastCoding, Expression, FixedFactor, learn
+from sommerpy.design.table import Table, as_column
+
+MAX_COLUMNS = 2_000_000
+NOT_ESTIMABLE = "not estimable from the fixed effects"
+
+Part = tuple[tuple[int, bool], ...]  # a product of factors: the position of each, and whether it loses a level
+
+
+@dataclass(frozen=True, eq=False)
+class FixedTerm:
+    """`variables` are the data columns that the term uses, and `columns` its positions in X."""
+
+    label: str
+    variables: frozenset[str]
+    columns: Array
+
+
+@dataclass(frozen=True, eq=False)
+class FixedEncoder:
+    """From the values of the factors to all the columns, aliased or not."""
+
+    factors: tuple[FixedFactor, ...]
+    codings: Mapping[tuple[int, bool], ContrastCoding]
+    parts: tuple[Part, ...]
+
+    def names(self, part: Part) -> list[str]:
+        cells = product(*(self.codings[key].names for key in reversed(part)))
+        return [":".join(reversed(cell)) or "Intercept" for cell in cells]
+
+    def matrix(self, values: Sequence[Array], count: int) -> Sparse:
+        coded = {key: coding.rows(values[key[0]]) for key, coding in self.codings.items()}
+        blocks = [
+            reduce(row_kronecker, [coded[key] for key in part[::-1]]) if part else sparse.csr_array(np.ones((count, 1)))
+            for part in self.parts
+        ]
+        return sparse.hstack(blocks, format="csr").sorted_indices() if blocks else sparse.csr_array((count, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class FixedDesign:
+    """Attributes
+    ----------
+    X, names
+        The columns that are not aliased with earlier ones.
+    aliased
+        The names of the others, empty cells included.
+    factors
+        The levels of each data column that is used as a factor.
+    covariates
+        The mean of each data column that is used only as a number.
+    """
+
+    X: Sparse
+    names: tuple[str, ...]
+    aliased: tuple[str, ...]
+    terms: tuple[FixedTerm, ...]
+    factors: dict[str, pd.Index]
+    covariates: dict[str, float]
+    _encoder: FixedEncoder
+    _aliasing: Aliasing
+
+    def full_rows(self, newdata: pd.DataFrame) -> tuple[Sparse, Array]:
+        """Rows over all the columns, aliased or not, and for each None or why it is empty and cannot be predicted."""
+        frame, reasons = self._complete_records(newdata)
+        complete = np.flatnonzero(pd.isna(reasons))
+        if not len(complete):
+            return sparse.csr_array((len(newdata), len(self._aliasing.kept))), reasons
+        values = []
+        for factor in self._encoder.factors:
+            if not factor.portable:
+                raise ValueError(
+                    f"{factor.expression.label} depends on the other records, so it has no value for new ones. Use "
+                    "center() or scale(), or compute it as a column of the data, and fit again."
+                )
+            value, why = factor.values(frame)
+            values.append(value)
+            reasons[complete] = np.where(pd.isna(reasons[complete]), why, reasons[complete])
+        good = np.flatnonzero(pd.isna(reasons[complete]))
+        place = sparse.csr_array((np.ones(len(good)), (complete[good], good)), shape=(len(newdata), len(complete)))
+        return place @ self._encoder.matrix(values, len(complete)), reasons
+
+    def restrict(self, full_rows: Sparse) -> tuple[Sparse, Array]:
+        """Full rows, or combinations of them, over the columns of X, and whether each is estimable."""
+        full_rows = sparse.csr_array(full_rows)
+        return full_rows[:, self._aliasing.kept], self._aliasing.estimable(full_rows)
+
+    def rows(self, newdata: pd.DataFrame) -> tuple[Sparse, Array]:
+        """Rows over the columns of X, and for each None or why it cannot be predicted."""
+        full_rows, reasons = self.full_rows(newdata)
+        rows, estimable = self.restrict(full_rows)
+        reasons[~estimable] = NOT_ESTIMABLE
+        return rows, reasons
+
+    def _complete_records(self, newdata: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
+        names = [*self.factors, *self.covariates]
+        if absent := [name for name in names if name not in newdata.columns]:
+            advice = suggestion(absent[0], newdata.columns.difference(names, sort=False))
+            raise ValueError(f"The fixed formula needs {few(absent)}, which the new data lack.{advice}")
+        table, reasons = Table(newdata), np.full(len(newdata), None)
+        for name in reversed(names):
+            reasons[table.missing(name)] = f"missing value of {name}"
+        return newdata.loc[pd.isna(reasons), names].reset_index(drop=True), reasons
+
+
+def build_fixed(
+    expressions: Sequence[Expression], terms: tuple[tuple[int, ...], ...], frame: pd.DataFrame
+) -> FixedDesign:
+    """Each of the `terms` holds positions among the `expressions`. The intercept holds none."""
+    learnt = [learn(expression, frame) for expression in expressions]
+    factors = tuple(factor for factor, _ in learnt)
+    parts = _parts(terms, tuple(factor.levels is not None for factor in factors))
+    codings = {key: factors[key[0]].coding(key[1]) for key in {key for term in parts for part in term for key in part}}
+    labels = [":".join(expressions[i].label for i in term) or "Intercept" for term in terms]
+    widths = [sum(math.prod(len(codings[key].names) for key in part) for part in term) for term in parts]
+    if sum(widths) > MAX_COLUMNS:
+        raise ValueError(
+            f"{labels[widths.index(max(widths))]} has {max(widths):,} columns, and the fixed formula may have "
+            f"{MAX_COLUMNS:,}. Make it random, or join its factors into one column of the cells that occur."
+        )
+    encoder = FixedEncoder(factors, codings, tuple(part for term in parts for part in term))
+    X = encoder.matrix([values for _, values in learnt], len(frame))
+    aliasing = find_aliasing(X)
+    kept = aliasing.kept
+    names = np.array([name for part in encoder.parts for name in encoder.names(part)], dtype=object)
+    if (repeated := pd.Index(names).duplicated()).any():
+        raise ValueError(
+            f"The fixed formula has two columns named {few(names[repeated])}. Rename one of the variables."
+        )
+    edges = np.r_[0, np.cumsum(kept)][np.cumsum([0, *widths])]
+    variables = [frozenset(name for i in term for name in expressions[i].columns) for term in terms]
+    return FixedDesign(
+        X if kept.all() else X[:, kept],
+        tuple(names[kept]),
+        tuple(names[~kept]),
+        tuple(map(FixedTerm, labels, variables, map(np.arange, edges[:-1], edges[1:]))),
+        *_roles(factors, frame),
+        encoder,
+        aliasing,
+    )
+
+
+@lru_cache(maxsize=64)
+def _parts(terms: tuple[tuple[int, ...], ...], categorical: tuple[bool, ...]) -> tuple[tuple[Part, ...], ...]:
+    """The products that make up each term, as formulaic settles them for two stand-in records."""
+    from formulaic import Formula
+
+    if not terms:
+        return ()
+    formula = Formula([":".join(f"f{i}" for i in term) or "1" for term in terms], _ordering="none")
+    columns = {f"f{i}": pd.Categorical([0, 1]) if levels else [0.0, 1.0] for i, levels in enumerate(categorical)}
+    spec = formula.get_model_matrix(pd.DataFrame(columns, range(2)), output="numpy", na_action="ignore").model_spec
+    return tuple(
+        tuple(tuple((int(f.factor.expr[1:]), f.reduced) for f in part.factors) for part in term.scoped_terms)
+        for term in spec.structure
+    )
+
+
+def _roles(factors: Sequence[FixedFactor], frame: pd.DataFrame) -> tuple[dict[Any, pd.Index], dict[Any, float]]:
+    """The levels of the columns that are factors, and the means of the rest."""
+    levels = {}
+    for factor in factors:
+        expression = factor.expression
+        for name in expression.columns:
+            if factor.levels is not None and expression.holds_labels_of(name):
+                levels[name] = factor.levels
+            elif name not in levels and (expression.categorises or name not in factor.numeric):
+                levels[name] = as_column(frame[name]).levels()
+    numeric = [name for factor in factors for name in factor.expression.columns if name not in levels]
+    return levels, {name: float(frame[name].to_numpy(dtype=float).mean()) for name in numeric}

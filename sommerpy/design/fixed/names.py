@@ -1,0 +1,208 @@
+"""What the names in a fixed formula stand for.
+
+Each is swapped for a plain alias before formulaic or Python sees the text, so that `yield`, `plant.height` or a column
+called `C` mean what they would in R. A name is a column, else a variable of the caller's. A name that is called is
+never a column, and is one of the formula language's own functions before it is the caller's.
+"""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.messages import few, suggestion
+from sommerpy.design.scope import Scope
+
+ALIAS = re.compile(r"_v\d+_")
+TOKEN = re.compile(
+    r"""(?P<plain>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|%in%|\^|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?<=[)\]`])\.[\w.]+)
+      | `(?P<quoted>[^`]+)` | Q\(\s*(?P<mark>["'])(?P<patsy>.+?)(?P=mark)\s*\)
+      | (?P<name>\.?[^\W\d][\w.]*)(?P<key>\[\s*(?:"[^"]*"|'[^']*')\s*\])?(?P<next>\s*\(|\s*=(?!=))?""",
+    re.VERBOSE,
+)
+ELSEWHERE = {
+    "offset": "Pass the offset as offset=, a column name or a vector.",
+    "cbind": "For several traits, stack them with stackTraits(). For counts of successes, use binm().",
+    "vsm": "Random terms belong in random=.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Categorised:
+    """The value of C(): what to treat as a factor, and how."""
+
+    values: Any
+    contrasts: Any = None
+    levels: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Binomial:
+    """The value of binm()."""
+
+    successes: Any
+    failures: Any = None
+    trials: Any = None
+
+
+def _combine(*values: Any) -> list[Any]:
+    return list(values)
+
+
+def _factor(values: Any, levels: Any = None) -> Categorised:
+    return Categorised(values, levels=levels)
+
+
+def _as_numeric(values: pd.Series) -> pd.Series:
+    return values.astype(float)
+
+
+@cache
+def built_in() -> dict[str, Any]:
+    from formulaic.transforms import TRANSFORMS
+
+    # Q is read as a quoted name, and the other two would give a record the values of another, or merge levels.
+    functions = {name: value for name, value in TRANSFORMS.items() if name not in ("Q", "lag", "hashed")}
+    functions |= {name: getattr(np, name) for name in ("sqrt", "abs", "log1p", "sin", "cos", "asin", "floor", "round")}
+    functions |= {"C": Categorised, "factor": _factor, "as.factor": _factor, "as.numeric": _as_numeric}
+    return functions | {"binm": Binomial, "c": _combine, "ifelse": np.where, "TRUE": True, "FALSE": False, "pi": np.pi}
+
+
+@dataclass(frozen=True, eq=False)
+class Meaning:
+    """A column, a matrix that is held as several columns under `labels`, or else a `value`."""
+
+    spelling: str
+    columns: tuple[Any, ...] = ()
+    labels: pd.Index | None = None
+    value: Any = None
+
+    def constant(self) -> Any:
+        """The language's own functions are held by name alone, since some of them do not pickle."""
+        return _find(self.spelling, built_in()) if self.value is None else self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Names:
+    """Collects the `meanings` of aliases. The caller's per-record vectors become added columns of the scope's table."""
+
+    scope: Scope
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    _aliases: dict[tuple[Any, ...], str] = field(default_factory=dict)
+
+    def aliased(self, text: str) -> str:
+        """The text with an alias for each name, and with ^ as a power."""
+        return TOKEN.sub(self._swap, text)
+
+    def column(self, name: Any) -> str:
+        self.scope.table.series(name)  # refuses a name that is absent or repeated
+        return self._alias(Meaning(str(name), (name,)))
+
+    def _alias(self, meaning: Meaning) -> str:
+        key = (
+            meaning.spelling,
+            meaning.columns,
+            meaning.value is None,
+        )  # C(C) and scale(x, scale) spell two things alike
+        alias = self._aliases.setdefault(key, f"_v{len(self._aliases)}_")
+        self.meanings[alias] = meaning
+        return alias
+
+    def _swap(self, token: re.Match[str]) -> str:
+        if token["plain"]:
+            return "**" if token[0] == "^" else token[0]
+        if quoted := token["quoted"] or token["patsy"]:
+            return self._variable(quoted, token)
+        name, key, after = token["name"], token["key"] or "", token["next"] or ""
+        if "=" in after or keyword.iskeyword(name) and (after or name not in self.scope.table) and self._nested(token):
+            return token[0]
+        if after:
+            return self._function(name) + key + "("
+        if key and name not in self.scope.table and (name + key in self.scope.table or name in self.scope.outside):
+            return self._item(name, key, token)
+        return self._variable(name, token) + key
+
+    @staticmethod
+    def _nested(token: re.Match[str]) -> bool:
+        """Whether the token is within Python code, where `and` and `True` are not names."""
+        return token["name"] != "yield" and bool(re.search(r"\w\s*\(|\{", token.string[: token.start()]))
+
+    def _function(self, name: str) -> str:
+        if callable(_find(name, built_in())):
+            return self._alias(Meaning(name))
+        if method := self._attribute_of_column(name):
+            return method
+        if callable(value := _find(name, self.scope.outside)):
+            self.scope.used[name] = value
+            return self._alias(Meaning(name, value=value))
+        known = [*built_in(), *(other for other, value in self.scope.outside.items() if callable(value))]
+        advice = f" {ELSEWHERE[name]}" if name in ELSEWHERE else suggestion(name, known)
+        raise ValueError(f"there is no function {name!r}.{advice or ' Define it, or pass it in context.'}")
+
+    def _attribute_of_column(self, name: str) -> str | None:
+        """As in x.mean or day.dt.month."""
+        for dot in reversed([dot.start() for dot in re.finditer(r"\.", name)]):
+            if (owner := name[:dot]) in self.scope.table:
+                found = _find(name, {owner: self.scope.table.series(owner)}) is not None
+                return self.column(owner) + name[dot:] if found else None
+        return None
+
+    def _variable(self, name: str, token: re.Match[str]) -> str:
+        table = self.scope.table
+        if name in table:
+            return self.column(name)
+        if numbered := [column for column in table.frame.columns if str(column) == name]:
+            return self.column(numbered[0])
+        if self._nested(token) and (attribute := self._attribute_of_column(name)):
+            return attribute
+        if (value := _find(name, self.scope.outside)) is not None and not callable(value):
+            return self._outside(name, value, token)
+        if self._nested(token) and _find(name, built_in()) is not None:
+            return self._alias(Meaning(name))
+        advice = suggestion(name, table.frame.columns) or f" They have {few(table.frame.columns, 12)}."
+        raise ValueError(f"the data have no column {name!r}.{advice}")
+
+    def _item(self, name: str, key: str, token: re.Match[str]) -> str:
+        """other["x"] stands for that column alone, so that the missing values of the rest drop no record."""
+        if name + key in self.scope.table or name + key in self.scope.outside:
+            return self._variable(name + key, token)
+        owner, item = self.scope.outside[name], key[1:-1].strip()[1:-1]
+        if item not in owner:
+            raise ValueError(f"{name} has no entry {item!r}.{suggestion(item, owner)}")
+        return self._outside(name + key, owner[item], token)
+
+    def _outside(self, name: str, value: Any, token: re.Match[str]) -> str:
+        if isinstance(value, ModuleType):
+            raise ValueError(f"{name!r} is a module, not a column of the data.")
+        scope, before = self.scope, token.string[: token.start()].rstrip()
+        value = scope.used[name] = deepcopy(value)
+        shape = np.shape(value) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        setting = bool(re.search(r"\w\s*=$", before)) and not re.search(r"(successes|failures|trials)\s*=$", before)
+        per_record = shape[:1] == (len(scope.table),) and not setting
+        if len(shape) == 1 and (per_record or isinstance(value, pd.Series) and not setting):
+            return self.column(scope.add_column(name, value, name))
+        if len(shape) == 2 and (per_record or f"{name}[0]" in scope.table or not self._nested(token)):
+            matrix = pd.DataFrame(value)
+            columns = tuple(f"{name}[{j}]" for j in range(matrix.shape[1]))
+            for column, (_, vector) in zip(columns, matrix.items()):
+                if column not in scope.table:
+                    scope.add_column(column, vector if isinstance(value, pd.DataFrame) else vector.to_numpy(), name)
+            return self._alias(Meaning(name, columns, matrix.columns))
+        return self._alias(Meaning(name, value=value))
+
+
+def _find(name: str, source: Mapping[str, Any]) -> Any:
+    """The value of a name, whose dots may also reach attributes, or None."""
+    if name in source:
+        return source[name]
+    owner, dot, attribute = name.rpartition(".")
+    return getattr(_find(owner, source), attribute, None) if dot else None

@@ -1,0 +1,1 @@
+"""The random and residual formulas, from their trees to terms."""

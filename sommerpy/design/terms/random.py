@@ -1,0 +1,106 @@
+"""Random terms over the records of a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import pandas as pd
+
+from sommerpy.base.labels import keys, require_levels
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
+from sommerpy.covariance.factor import Factor
+from sommerpy.covariance.structure import Scale, Structure
+from sommerpy.design.codings import Coding, Groups, constant
+from sommerpy.design.problem import Term
+from sommerpy.design.records import Records
+from sommerpy.design.table import UNITS, Table, union
+from sommerpy.design.terms.encoder import Encoder, Member
+from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe
+from sommerpy.design.terms.shaping import Shaped, shape
+from sommerpy.design.terms.splines import Surfaces
+from sommerpy.relationship.base import Independent, Relationship
+
+BYTES_PER_EFFECT = 100  # the least that any engine holds
+
+
+class RandomTerm(NamedTuple):
+    term: Term  # with the structure as declared
+    encoder: Encoder
+
+
+def random_terms(recipe: RandomRecipe, records: Records) -> Iterator[RandomTerm]:
+    if not isinstance(recipe, Surfaces):
+        yield _term(recipe, records)
+        return
+    for block, smooth in recipe.blocks(records.table):
+        if smooth:
+            encoder = Encoder(block.text, (Member((), (), block),), records.optional)
+            structure = Structure((Scale.create(),))
+            yield RandomTerm(
+                Term(block.text, encoder.design(records.table), structure, Independent(block.levels)), encoder
+            )
+
+
+def require_room(factors: Sequence[Factor], levels: int) -> None:
+    sizes = [*(factor.size for factor in factors if not isinstance(factor, Scale)), levels]
+    job = f"a term with {' × '.join(f'{size:,}' for size in sizes)} effects"
+    require_memory(
+        float(BYTES_PER_EFFECT) * prod(sizes),
+        job,
+        "Use fewer factors or levels, or number the levels within their groups.",
+    )
+
+
+def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
+    table, products = records.table, recipe.members if isinstance(recipe, Joint) else (recipe,)
+    shaped = [[shape(factor, table, records.wider) for factor in product.shaping] for product in products]
+    factors = [recipe.scale, *(part.factor for part in shaped[0])]
+    if isinstance(recipe, Joint):
+        _require_alike(shaped)
+        factors.insert(1, recipe.between.factor(recipe.between.coding.levels))
+    mains = [(product.main or constant()).trained(table) for product in products]
+    relationship = _relationship(recipe, mains, records)
+    require_room(factors, relationship.size)
+    members = tuple(
+        Member(
+            tuple(part.coding for part in parts),
+            tuple(part.partial for part in parts),
+            main if main.levels is relationship.labels else main.over(relationship.labels, table),
+            tuple(slope.trained(table) for slope in product.slopes),
+        )
+        for product, parts, main in zip(products, shaped, mains)
+    )
+    encoder = Encoder(recipe.label, members, records.optional)
+    return RandomTerm(Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship), encoder)
+
+
+def _relationship(recipe: Product | Joint, mains: list[Coding], records: Records) -> Relationship:
+    for main in mains:
+        if isinstance(main, Groups) and len(main.levels) < 2 and not main.slopes:
+            raise ValueError(
+                f"{main.text} has {'a single level' if len(main.levels) else 'no level'} among the records used "
+                f"({few(main.levels)}), so its variance cannot be estimated. Drop it from the model."
+            )
+        if recipe.Gu is not None:
+            require_levels(main.levels, recipe.Gu, recipe.label, "Gu")
+    if recipe.Gu is not None:
+        return recipe.Gu
+    return Independent(union([_predicted_levels(main, records.wider, records.table) for main in mains]))
+
+
+def _predicted_levels(main: Coding, wider: Table, table: Table) -> pd.Index:
+    """A level is predicted even if none of its records has a response. A record's own level would only be zero."""
+    if isinstance(main, Groups) and len(wider) > len(table) and UNITS not in main.members[0]:
+        return main.trained(wider).levels
+    return main.levels
+
+
+def _require_alike(shaped: list[list[Shaped]]) -> None:
+    """The members of a ``strm`` share one set of shaping factors."""
+    first, *others = ([(type(f), list(keys(f.levels)), f.parameters) for _, f, _ in parts] for parts in shaped)
+    if any(other != first for other in others):
+        names = [" ⊗ ".join(part.factor.name for part in parts) or "none" for parts in shaped]
+        raise ValueError(f"the terms must have the same shaping factors, levels and starts, but have {few(names)}.")

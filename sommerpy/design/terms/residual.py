@@ -1,0 +1,126 @@
+"""The residual: each record has one coordinate of Σ and lies in one of many independent blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.arrays import Array, indicators
+from sommerpy.base.labels import locate
+from sommerpy.base.messages import few
+from sommerpy.covariance.structure import Scale, Structure
+from sommerpy.design.codings import Coding, Groups, Points
+from sommerpy.design.problem import Term
+from sommerpy.design.scope import naming
+from sommerpy.design.table import UNITS, Table
+from sommerpy.design.terms.random import require_room
+from sommerpy.design.terms.recipes import Product, Sections
+from sommerpy.design.terms.shaping import Shaped, shape
+from sommerpy.relationship.base import Independent
+
+
+class ResidualTerm(NamedTuple):
+    term: Term  # with the structure as declared
+    variables: tuple[tuple[str, ...], ...]  # the columns that index each shaping factor
+
+
+def residual_terms(recipe: Product | Sections, table: Table) -> Iterator[ResidualTerm]:
+    """One term, or one for each section."""
+    _check(recipe if isinstance(recipe, Product) else recipe.term)
+    if isinstance(recipe, Product):
+        yield _section(recipe, table, np.ones(len(table), dtype=bool), None)
+        return
+    by = recipe.by.trained(table)
+    codes, listed = by.codes(by.columns(table)[0]), _listed(by, recipe.levels)
+    # Only the first section's variance is σ². The others are ratios to it, which start at one and are free.
+    sigma2 = recipe.term.scale.parameters[0]
+    for i, section in enumerate(by.levels.tolist()):
+        product = recipe.term if i in listed else replace(recipe.term, shaping=(), main=None)
+        scale = recipe.term.scale if i == 0 else Scale.create(sigma2.start if sigma2.given else None)
+        with naming(f"in section {section!r}"):
+            yield _section(replace(product, scale=scale), table, codes == i, section)
+
+
+def _listed(by: Groups, levels: pd.Index | None) -> set[int]:
+    at = np.arange(len(by.levels)) if levels is None else locate(levels, by.levels)
+    if levels is not None and (at < 0).any():
+        raise ValueError(f"levels names sections without a record ({few(levels[at < 0])}). There are {few(by.levels)}.")
+    return set(at.tolist())
+
+
+def _check(product: Product) -> None:
+    if product.Gu is not None or product.rotation:
+        raise ValueError("the residual takes neither Gu nor rotation. Move this term to random.")
+    for factor in product.shaping:
+        if factor.family == "rrm":
+            raise ValueError(f"{factor.text} is singular, which a residual cannot be. Use fam.")
+    for coding in product.codings:
+        if not (isinstance(coding, Points) or (isinstance(coding, Groups) and coding.is_indicator)):
+            raise ValueError(
+                f"a residual puts each record at one level, but {coding.text} is a design of values. "
+                "Write C(x) for the levels of a numeric column x, or move this term to random."
+            )
+
+
+def _section(product: Product, records: Table, inside: Array, section: str | None) -> ResidualTerm:
+    table = records.take(inside)
+    shaped = [shape(factor, table) for factor in product.shaping]
+    factors = [part.factor for part in shaped]
+    require_room(factors, 1)
+    coordinate = np.zeros(len(table), dtype=np.intp)
+    for part in shaped:
+        coordinate = coordinate * part.factor.size + _codes(part.coding, table)
+    block = _blocks(product.main, shaped, coordinate, table)
+    structure, count = Structure((product.scale, *factors)), int(block.max()) + 1
+    require_room(factors, count)
+    columns = np.full(len(records), -1)
+    columns[inside] = coordinate * count + block
+    Z = indicators(columns, structure.size * count)
+    term = Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section)
+    return ResidualTerm(term, tuple(part.coding.variables for part in shaped))
+
+
+def _codes(coding: Coding, table: Table) -> Array:
+    Z, unseen_levels = coding.encode(table)
+    for rows, labels, _ in unseen_levels:
+        raise ValueError(
+            f"{len(rows)} records are at levels of {coding.text} that have no residual variance "
+            f"({few(labels.unique())}). Use dsm, or dsumm with levels."
+        )
+    return Z.indices
+
+
+def _blocks(main: Coding | None, shaped: list[Shaped], coordinate: Array, table: Table) -> Array:
+    keyed = isinstance(main, Groups) and UNITS not in main.members[0]
+    key = _codes(main.trained(table), table) if main is not None and keyed else np.zeros_like(coordinate)
+    independent = all(factor.size == 1 or factor.at(factor.start).is_diagonal for _, factor, _ in shaped)
+    if keyed or not independent:
+        repeats = pd.Index(coordinate * (int(key.max()) + 1) + key).duplicated()
+        if repeats.any():
+            raise _repeated(main if keyed else None, shaped, table.take(repeats))
+    # Independent records may share a block, and as few blocks as possible keep the grid of coordinates × blocks full.
+    return _count_within(coordinate) if independent else key
+
+
+def _count_within(groups: Array) -> Array:
+    """0, 1, 2, … along the members of each group."""
+    order = np.argsort(groups, kind="stable")
+    counter = np.empty_like(order)
+    counter[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return counter
+
+
+def _repeated(key: Coding | None, shaped: list[Shaped], repeats: Table) -> ValueError:
+    names = [name for coding in (*(part.coding for part in shaped), key) if coding for name in coding.variables]
+    places = f"{':'.join(names)} ({few(repeats.column(*names).levels())})" if names else "coordinates"
+    advice = (
+        "Add the factor that tells them apart, or end with ism(units) if all records are independent."
+        if key
+        else "End with the column that pairs the records, as in ism(record); put dsm(trial) in front or use dsumm if "
+        "they come from several trials; or move this structure to random, with units as the residual (a nugget)."
+    )
+    return ValueError(f"{len(repeats)} records repeat the {places} of another, so their pairing is ambiguous. {advice}")

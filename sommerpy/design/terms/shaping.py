@@ -1,0 +1,169 @@
+"""Shaping factors: from a call such as ``ar1m(row, rho=0.5)`` to its levels, its coding and its `Factor`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.labels import locate
+from sommerpy.base.messages import few
+from sommerpy.covariance.catalogue import CONSTRUCTORS
+from sommerpy.covariance.factor import Factor
+from sommerpy.design.codings import Coding, Groups, Points
+from sommerpy.design.scope import Scope
+from sommerpy.design.table import Column, Table
+from sommerpy.design.terms.variables import read_variable, side_by_side
+from sommerpy.formula.arguments import as_list, bind
+from sommerpy.formula.terms import unknown_function
+from sommerpy.formula.tree import Call, Node
+
+MAX_GAPS = 1_000_000  # positions without a record, in the range of a serial factor
+
+
+@dataclass(frozen=True, eq=False)
+class Shaping:
+    """A constructor's call, with its variable read and its other arguments evaluated."""
+
+    text: str
+    family: str
+    coding: Coding
+    options: Mapping[str, Any]
+
+    def factor(self, levels: Any) -> Factor:
+        return replace(CONSTRUCTORS[self.family].build(levels, **self.options), name=self.text)
+
+
+class Shaped(NamedTuple):
+    coding: Coding
+    factor: Factor
+    partial: bool = False  # records at other levels have no effect, as under atm
+
+
+def read_shaping(node: Node, scope: Scope) -> Shaping:
+    if not isinstance(node, Call) or node.function in ("C", "factor", "cbind", "leg", "overlay"):
+        raise ValueError(f"each argument of vsm needs a structure around it. Write ism({node.text}), or another.")
+    if node.function not in CONSTRUCTORS:
+        raise unknown_function(node, CONSTRUCTORS)
+    build, argument = CONSTRUCTORS[node.function]
+    _, *parameters = inspect.signature(build).parameters.values()
+    names = [parameter.name for parameter in parameters]
+    coding: Coding
+    if argument == "coordinates":
+        bound = bind(node, None, ["x", *names])
+        axes = [*([bound.pop("x")] if "x" in bound else []), *node.arguments]
+        coding = Points(node.text, side_by_side(node.text, [(None, axis) for axis in axes], scope))
+    else:
+        bound = bind(node, ["x", *names], required=1 + sum(p.default is p.empty for p in parameters))
+        coding = read_variable(bound.pop("x"), scope)
+    return Shaping(node.text, node.function, coding, {name: scope.value(value) for name, value in bound.items()})
+
+
+def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
+    """The factor over the levels of the records in `table`. `wider` adds the rows that lack only a response."""
+    coding = shaping.coding.trained(table)
+    if isinstance(coding, Points):
+        coding = _measured(coding, shaping.options.get("distance"), table)
+        factor = shaping.factor(coding.points)
+        return Shaped(coding.over(factor.levels, table), factor)
+    if shaping.family == "atm":
+        levels = _chosen(coding, shaping.options["levs"])
+    elif not isinstance(coding, Groups):
+        levels = coding.levels
+    elif CONSTRUCTORS[shaping.family].argument == "serial":
+        return _serial(shaping, coding, table, wider)
+    elif "W" in shaping.options:
+        levels = _neighbourhood(coding, shaping.options["W"], table if wider is None else wider)
+    else:
+        _refuse_ambiguous(shaping, coding, table)
+        levels = coding.levels
+    coding = coding if levels is coding.levels else coding.over(levels, table)
+    return Shaped(coding, shaping.factor(levels), partial=shaping.family == "atm")
+
+
+def _refuse_ambiguous(shaping: Shaping, coding: Groups, table: Table) -> None:
+    if shaping.family == "ism" and not coding.declared and coding.columns(table)[0].kind == "whole":
+        x = coding.text
+        raise ValueError(
+            f"{x} holds whole numbers, so {shaping.text} could mean a factor or a slope. Write ism(C({x})) for a "
+            f"factor, or ism(cbind({x})) for a slope."
+        )
+
+
+def _chosen(coding: Coding, levs: Any) -> pd.Index:
+    wanted = pd.Index(as_list(levs))
+    at = locate(wanted, coding.levels)
+    if len(absent := wanted[at < 0]):
+        raise ValueError(
+            f"levs names {len(absent)} levels without a record ({few(absent)}). {coding.text} has {few(coding.levels)}."
+        )
+    if not len(at) or len(set(at)) < len(at):
+        raise ValueError(f"levs must name one or more levels, each once, not {few(wanted) or 'none'}.")
+    return coding.levels[at]
+
+
+def _measured(coding: Points, distance: Any, table: Table) -> Points:
+    """The user's distances are in order of first appearance in the data, which dropping a row must not change."""
+    if distance is None:
+        return coding
+    rows = replace(table, rows=None)
+    for name in coding.variables:
+        rows = rows.take(~rows.missing(name))
+    whole = coding.trained(rows)
+    return whole if np.shape(distance)[:1] == (len(whole.points),) else coding
+
+
+def _neighbourhood(coding: Groups, W: Any, table: Table) -> pd.Index:
+    """An area without a record still links its neighbours, so every row of W is a level."""
+    if isinstance(W, pd.DataFrame) and not W.index.equals(pd.RangeIndex(len(W))):
+        return coding.levels.append(W.index[locate(W.index, coding.levels) < 0])
+    candidates = (coding.trained(table).levels, coding.columns(table)[0].values)
+    return next((levels for levels in candidates if np.shape(W)[:1] == (len(levels),)), coding.levels)
+
+
+def _serial(shaping: Shaping, coding: Groups, table: Table, wider: Table | None) -> Shaped:
+    """Positions beyond the first and last record are kept, to be predicted, only if they cost no parameter."""
+    if not coding.is_indicator:
+        raise ValueError(f"{shaping.text} needs one ordered column, not {coding.text}.")
+    factor = shaping.factor(_span(coding.text, coding.columns(table)[0]))
+    if wider is not None:
+        with suppress(ValueError):  # arguments sized for the records' own range do not fit a wider one
+            column = coding.columns(wider)[0]
+            levels = column.values if column.kind == "ordered" else _span(coding.text, column)
+            if len(levels) > factor.size and len((longer := shaping.factor(levels)).parameters) == len(
+                factor.parameters
+            ):
+                factor = longer
+    return Shaped(coding.over(factor.levels, table), factor)
+
+
+def _span(name: str, column: Column) -> pd.Index:
+    """The levels from the first record's to the last's, with the gaps between them."""
+    levels = column.levels()
+    if column.kind == "ordered":
+        present = np.flatnonzero(column.present())
+        return column.values[present[0] : present[-1] + 1]
+    if levels.dtype.kind == "f":
+        if not np.allclose(steps := np.diff(levels := levels.sort_values()), steps[:1], atol=0.0, rtol=1e-3):
+            raise ValueError(
+                f"a serial structure counts lags in steps, but those of {name} are uneven ({few(levels)}). Number the "
+                "positions with integers, which keep their gaps, or use metricm for distances."
+            )
+        return levels
+    if levels.dtype.kind not in "iu":
+        raise ValueError(
+            f"a serial structure needs the order of the levels, and {name} has none ({few(levels)}). Give integers, "
+            "or an ordered categorical."
+        )
+    first, last = int(levels.min()), int(levels.max())
+    if (gaps := last - first + 1 - len(levels)) > MAX_GAPS:
+        raise ValueError(
+            f"{name} runs from {first:,} to {last:,}, which leaves {gaps:,} positions without a record; the limit is "
+            f"{MAX_GAPS:,}. Number the positions in steps of one, or use metricm({name}) for uneven distances."
+        )
+    return pd.Index(np.arange(first, last + 1))

@@ -1,0 +1,136 @@
+"""Reading the variable of a factor: a column, an interaction, `C`, `cbind`, `leg`, `overlay` or a matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import sqrt
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.checks import flag, whole_number
+from sommerpy.base.messages import few
+from sommerpy.covariance.arguments import vector
+from sommerpy.design.codings import Coding, Covariates, Given, Groups, Legendre, Numeric
+from sommerpy.design.scope import RowMatrix, Scope
+from sommerpy.formula.arguments import bind
+from sommerpy.formula.terms import unknown_function
+from sommerpy.formula.tree import Call, Chain, Constant, Name, Node, joined_by
+
+MAX_DEGREE = 50
+
+
+def read_variable(node: Node, scope: Scope, others: Sequence[str] = ()) -> Coding:
+    """`others` are the further functions allowed in this place, to offer for a misspelt one."""
+    if isinstance(node, Call):
+        if node.function not in DESIGNS:
+            raise unknown_function(node, [*DESIGNS, *others])
+        return DESIGNS[node.function](node, scope)
+    if isinstance(node, Name):
+        found = scope.variable(node)
+        if isinstance(found, RowMatrix):
+            return Given(node.text, found, levels=found.labels)
+        if scope.table.column(found).kind == "real":
+            return Covariates(node.text, ((found,),), levels=pd.Index([found]))
+        return Groups(node.text, ((found,),))
+    if isinstance(node, Chain) and node.operators[0] == ":":
+        return _interaction(node, scope)
+    raise ValueError(f"{node.text} is not a variable. Name a column, without quotes; compute new ones in the data.")
+
+
+def column_name(node: Node, scope: Scope) -> str:
+    if not isinstance(node, Name) or not isinstance(found := scope.variable(node), str):
+        raise ValueError(f"{node.text} must be the name of a column, without quotes. Compute new ones in the data.")
+    return found
+
+
+def read_grouping(node: Node, scope: Scope) -> Groups:
+    """A variable that can only be meant as a factor, whatever its type."""
+    if isinstance(node, Name):
+        return Groups(node.text, ((column_name(node, scope),),), declared=True)
+    if isinstance(node, Chain) and node.operators[0] == ":":
+        names = [name for part in joined_by(":", node) for name in read_grouping(part, scope).members[0]]
+        return Groups(node.text, (tuple(names),), declared=True)
+    if isinstance(node, Call) and node.function in ("C", "factor"):
+        return _factor(node, scope)
+    raise ValueError(f"{node.text} must be a column or an interaction of columns, without quotes.")
+
+
+def _factor(call: Call, scope: Scope) -> Groups:
+    return read_grouping(bind(call, ["x"], required=1)["x"], scope)
+
+
+def _interaction(chain: Chain, scope: Scope) -> Coding:
+    names: list[str] = []
+    slopes: list[str] = []
+    for node in joined_by(":", chain):
+        part = read_variable(node, scope)
+        if isinstance(part, Groups) and part.is_indicator:
+            names += part.members[0]
+        elif isinstance(part, Covariates) and len(part.parts) == 1 and isinstance(part.parts[0], tuple):
+            slopes += part.parts[0]
+        else:
+            raise ValueError(f"{node.text} cannot be part of an interaction. Write vsm(ism({node.text}), ism(group)).")
+    if not names:
+        return Covariates(chain.text, (tuple(slopes),), levels=pd.Index([":".join(slopes)]))
+    return Groups(chain.text, (tuple(names),), slopes=tuple(slopes), declared=True)
+
+
+def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Scope) -> Covariates:
+    """Numeric columns, each under its own name unless the item gives another."""
+    parts: list[float | tuple[str, ...] | Numeric] = []
+    labels: list[object] = []
+    for label, node in items:
+        if isinstance(node, Constant) and isinstance(node.value, Real) and np.isfinite(float(node.value)):
+            parts.append(float(node.value))
+            labels.append(label or node.text)
+        elif isinstance(node, Name) and isinstance(found := scope.variable(node), str):
+            parts.append((found,))
+            labels.append(label or found)
+        elif isinstance(part := read_variable(node, scope), Numeric):
+            parts.append(part)
+            labels += [f"{label}.{level}" for level in part.levels] if label else list(part.levels)
+        else:
+            raise ValueError(f"{node.text} is a factor, but {text} takes numbers.")
+    levels = pd.Index(labels)
+    if levels.has_duplicates or not parts:
+        raise ValueError(f"{text} must have one or more columns, with distinct names, but has {few(labels) or 'none'}.")
+    return Covariates(text, tuple(parts), levels=levels)
+
+
+def _cbind(call: Call, scope: Scope) -> Coding:
+    return side_by_side(call.text, [*((None, node) for node in call.arguments), *call.keywords], scope)
+
+
+def _leg(call: Call, scope: Scope) -> Coding:
+    bound = bind(call, ["x", "n", "u", "v", "intercept", "intercept1"], required=1)
+    name = column_name(bound.pop("x"), scope)
+    given = {key: scope.value(node) for key, node in bound.items()}
+    n = whole_number("n", given.get("n", 1), most=MAX_DEGREE, reason="the degree")
+    (u,), (v,) = (vector(end, given.get(end), default, [end]) for end, default in (("u", -1), ("v", 1)))
+    if u == v:
+        raise ValueError(f"u and v are the ends of an interval, and cannot both be {u:g}.")
+    degrees = range(0 if flag("intercept", given.get("intercept", True)) else 1, n + 1)
+    scale = sqrt(2) if flag("intercept1", given.get("intercept1", False)) else 1.0
+    return Legendre(call.text, name, degrees, (u, v), scale, levels=pd.Index([f"leg{j}" for j in degrees]))
+
+
+def _overlay(call: Call, scope: Scope) -> Coding:
+    given = {key: scope.value(node) for key, node in bind(call, None, ["rlist", "prefix"]).items()}
+    if not call.arguments:
+        raise ValueError("overlay needs the columns to lay over each other, as in overlay(female, male).")
+    members = tuple(read_grouping(node, scope).members[0] for node in call.arguments)
+    weights = vector("rlist", given.get("rlist"), 1.0, [node.text for node in call.arguments])
+    if not isinstance(prefix := given.get("prefix") or "", str):
+        raise ValueError(f"prefix must be text, not {prefix!r:.60}.")
+    return Groups(call.text, members, tuple(weights.tolist()), prefix=prefix, declared=True)
+
+
+DESIGNS: dict[str, Callable[[Call, Scope], Coding]] = {
+    "C": _factor,
+    "factor": _factor,
+    "cbind": _cbind,
+    "leg": _leg,
+    "overlay": _overlay,
+}

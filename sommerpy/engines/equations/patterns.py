@@ -1,0 +1,123 @@
+"""Index arithmetic that engines do once, because sparsity patterns do not change with the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from math import prod
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.covariance.entries import Entries
+from sommerpy.design.problem import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """Distinct positions in a matrix, in any order."""
+
+    rows: Array
+    columns: Array
+    shape: tuple[int, int]
+
+    @classmethod
+    def diagonal(cls, size: int) -> Pattern:
+        return cls(np.arange(size), np.arange(size), (size, size))
+
+    @classmethod
+    def kronecker(cls, factors: Sequence[Pattern | Entries]) -> Pattern:
+        """The pattern of a Kronecker product, ordered like the outer product of the factors' entries."""
+        rows = columns = np.zeros(1, dtype=np.int64)
+        for factor in factors:
+            rows = np.add.outer(rows * factor.shape[0], factor.rows).ravel()
+            columns = np.add.outer(columns * factor.shape[1], factor.columns).ravel()
+        return cls(rows, columns, (prod(f.shape[0] for f in factors), prod(f.shape[1] for f in factors)))
+
+    @classmethod
+    def block_diagonal(cls, blocks: Sequence[Pattern]) -> Pattern:
+        corners = np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0)
+        rows = np.concatenate([block.rows + top for block, (top, _) in zip(blocks, corners)])
+        columns = np.concatenate([block.columns + left for block, (_, left) in zip(blocks, corners)])
+        return cls(rows, columns, (int(corners[-1, 0]), int(corners[-1, 1])))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def _numbered(self) -> Sparse:
+        return sparse.csr_array((np.arange(len(self)), (self.rows, self.columns)), self.shape)
+
+    def matrix(self, values: Array) -> Sparse:
+        """The matrix with these values at the positions. Zeros keep their place."""
+        numbered = self._numbered
+        return sparse.csr_array((values[numbered.data], numbered.indices, numbered.indptr), self.shape)
+
+    def ones(self) -> Sparse:
+        return self.matrix(np.ones(len(self)))
+
+
+def kronecker_values(factors: Sequence[Entries]) -> Array:
+    return reduce(np.multiply.outer, [factor.values for factor in factors]).ravel()
+
+
+def kronecker_gradient(factors: Sequence[Entries], gradient: Array) -> Array:
+    """The chain rule from a gradient in the entries of a Kronecker product to the parameters of its factors."""
+    table, parts = gradient.reshape([len(factor.values) for factor in factors]), []
+    for axis, factor in enumerate(factors):
+        partial = table
+        for other in reversed(range(len(factors))):
+            if other != axis:
+                partial = partial.swapaxes(other, -1) @ factors[other].values
+        parts.append(factor.jacobian @ partial)
+    return np.concatenate(parts)
+
+
+def independent_groups(term: Term, columns: Array) -> Array:
+    """Number these columns of Z so that effects in different groups are independent."""
+    coordinate, level = np.divmod(columns, term.shape[1])
+    indices = np.unravel_index(coordinate, term.template.sizes)
+    keys = [index for shape, index in zip(term.template.shapes, indices) if shape.is_diagonal]
+    return number_rows([*keys, level] if term.relationship.is_identity else keys)
+
+
+def number_rows(columns: Sequence[Array] | Array) -> Array:
+    """Give equal rows of a table equal numbers, counting from zero in order of first appearance."""
+    numbers = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns if len(numbers) > 1 else ():
+        codes, distinct = pd.factorize(column)
+        if len(distinct) > 1:
+            numbers = pd.factorize(numbers * len(distinct) + codes)[0]
+    return numbers
+
+
+def determines(first: Array, second: Array) -> bool:
+    """Whether positions with the same number in `first` always have the same one in `second`."""
+    seen = np.zeros(first.max(initial=0) + 1, dtype=second.dtype)
+    seen[first] = second
+    return np.array_equal(seen[first], second)
+
+
+def count_within(groups: Array) -> Array:
+    """For each position, how many earlier ones share its group."""
+    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
+
+
+def single_entries(Z: Sparse) -> tuple[Array, Array] | None:
+    """The column and the value of each row's entry (zeros for an empty row), unless a row has several."""
+    counts = np.diff(Z.indptr)
+    if counts.max(initial=0) > 1:
+        return None
+    columns, values = np.zeros(len(counts), dtype=np.int64), np.zeros(len(counts))
+    columns[counts == 1], values[counts == 1] = Z.indices, Z.data
+    return columns, values
+
+
+def pairs_within(groups: Array) -> tuple[Array, Array]:
+    """All ordered pairs of positions that share a group."""
+    members = indicators(groups, groups.max(initial=0) + 1)
+    pairs = (members @ members.T).tocoo()
+    return pairs.row, pairs.col

@@ -1,0 +1,1 @@
+"""Marker calls: reading them, and visiting them a block at a time."""

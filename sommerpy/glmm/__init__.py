@@ -1,0 +1,1 @@
+"""Families, and the loops around the working model."""

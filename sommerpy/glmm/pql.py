@@ -1,0 +1,153 @@
+"""Penalised quasi-likelihood (Breslow and Clayton 1993) for g(μ) = η = offset + Xβ + Zu.
+
+Each pass linearises the records at η, fits the Gaussian model to the working response z − offset with the working
+weights w, and takes its fitted values as the next η. The passes end when the deviance stands still.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few
+from sommerpy.control import Control, Diagnostics
+from sommerpy.design.build import Design
+from sommerpy.design.problem import Problem
+from sommerpy.glmm.family import ALPHA_RANGE, Observations, is_a, response_notes
+from sommerpy.linalg.cholesky import shared_analyses
+from sommerpy.linalg.least_squares import LeastSquares
+from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.outcome import Estimate
+
+GLM_STEPS = 25  # enough for a separated mean to come within 1e-6 of its end, under every link
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation:
+    """The last working model, and the record of the passes. `family` has the estimated α of a negative binomial."""
+
+    family: Any
+    response: Array
+    weights: Array
+    passes: int
+    settled: bool
+    history: Sequence[Mapping[str, Any]] = ()
+
+    def problem(self, design: Design) -> Problem:
+        return design.problem(y=self.response, weights=self.weights)
+
+
+def pql(
+    design: Design,
+    family: Any,
+    control: Control,
+    first_fit: Callable[[Problem, Control], Estimate],
+    eta: Array | None = None,
+) -> tuple[Estimate, Linearisation]:
+    """Iterate from η, or from the fit of the fixed effects alone.
+
+    `first_fit` fits the first working model. Each later one starts from the covariances of the one before.
+    """
+    settings, quiet = control.working, replace(control, diagnostics=Diagnostics())
+    records, offset = Observations.of(design, family), 0.0 if design.offset is None else design.offset
+    passes: list[dict[str, Any]] = []
+    with shared_analyses():
+        start, notes = _fixed_effects_alone(design, records, offset)
+        eta = start if eta is None else eta
+        deviance, fit, step, length = records.deviance(eta), None, np.zeros(len(eta)), 1.0
+        slack = float(np.clip(deviance, 1e-300, 1.0))  # a deviance may have units, in which one is large
+        for number in range(1, settings.maxit + 1):
+            z, w = records.working(eta)
+            problem = design.problem(y=z - offset, weights=w)
+            fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
+            fitted = offset + design.fixed.X @ fit.beta + sum(t.Z @ u for t, u in zip(design.random, fit.effects))
+            last, step = step, records.towards(eta, fitted) - eta
+            length = _relaxed(length, np.sqrt(w) * last, np.sqrt(w) * step)
+            eta, before = eta + length * step, (deviance, getattr(records.family, "alpha", 1.0))
+            records = records.with_best_alpha(eta) if settings.estimateTheta else records
+            deviance, alpha = records.deviance(eta), getattr(records.family, "alpha", 1.0)
+            change = max(abs(deviance - before[0]) / (slack + abs(before[0])), abs(alpha / before[1] - 1))
+            row = {"iter": number, "deviance": deviance, "change": change, "iterations": len(fit.history) - 1}
+            passes.append(row | ({"alpha": alpha} if settings.estimateTheta else {}) | {"theta": fit.theta})
+            if control.diagnostics.verbose:
+                print(f"PQL pass {number:>3}  deviance {deviance:.6f}  change {change:.1e}")
+            if settled := change <= settings.tol:
+                break
+    assert fit is not None
+    _require_means(design, records, fitted)
+    if settings.estimateTheta and alpha < 1.001 * ALPHA_RANGE[0]:
+        notes.append("The counts vary no more than Poisson counts do, so alpha is at its lower limit. Use Poisson().")
+    notes = [*response_notes(design, family), *notes, *fit.notes]
+    # The likelihood of the working response is not that of the data, so it goes no further than here.
+    outcome = replace(fit, control=control, llf=np.nan, converged=fit.converged and settled, notes=tuple(notes))
+    return outcome, Linearisation(records.family, z - offset, w, len(passes), settled, passes)
+
+
+def unsettled_warning(linearisation: Linearisation) -> str:
+    return (
+        f"PQL reached working.maxit after {linearisation.passes} passes, and the last still changed the fit by "
+        f"{linearisation.history[-1]['change']:.1e}, above working.tol. Raise working.maxit, or pass start=fit."
+    )
+
+
+def check_working(control: Control, family: Any) -> None:
+    if control.working.estimateTheta and not is_a(family, "NegativeBinomial"):
+        raise ValueError("working.estimateTheta estimates the shape of a negative binomial, and needs that family.")
+
+
+def _relaxed(length: float, last: Array, step: Array) -> float:
+    """The share of the step to take. Where the passes swing to and fro, Aitken's secant aims between them."""
+    if last @ step >= 0:
+        return min(1.0, 1.5 * length)
+    return max(0.1, length * float(last @ (last - step) / np.square(last - step).sum()))
+
+
+def _again(last: Estimate, problem: Problem) -> Estimate:
+    return (evaluate if last.ascent is None else estimate)(problem, last.reml, last.control, last.theta)
+
+
+def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float) -> tuple[Array, list[str]]:
+    """η of the generalised linear model, by reweighted least squares, and a note if it has no finite estimate."""
+    X, eta = design.fixed.X, records.start()
+    beta = np.zeros(X.shape[1])
+    for _ in range(GLM_STEPS):
+        z, w = records.working(eta)
+        weighted = sparse.diags_array(np.sqrt(w), format="csr") @ X
+        before, beta = beta, LeastSquares(weighted).coefficients(np.sqrt(w) * (z - offset))
+        eta = records.towards(eta, offset + X @ beta)
+        if np.abs(X @ (beta - before)).max() < 1e-4:
+            break
+    return eta, _separation(design, records, eta, beta - before)
+
+
+def _separation(design: Design, records: Observations, eta: Array, drift: Array) -> list[str]:
+    """Separated records lie at an end of the range, are fitted exactly, and still draw the fixed effects on."""
+    X, y = design.fixed.X, records.y
+    miss = np.where((y == 0) | (y == records.top), np.abs(y - records.mean(eta)), np.inf)
+    if not (separated := (miss < 1e-6 * records.unit) & (np.abs(X @ drift) > 1e-2)).any():
+        return []
+    names = np.array(design.fixed.names, dtype=object)[np.abs(drift) * abs(X).max(axis=0).toarray().ravel() > 1e-2]
+    if (miss < 0.5).all():
+        raise ValueError(
+            f"Complete separation: the fixed effects ({few(names)}) predict every value of {design.response.name} "
+            "exactly, so they have no finite estimates. Drop one of their terms, or make it random."
+        )
+    return [
+        f"Separation: the fixed effects predict {separated.sum():,} records exactly (rows "
+        f"{few(design.index[separated])}), so {few(names)} would be infinite, and their estimates, errors and tests "
+        "mean nothing. Merge those levels with others, or make the term random."
+    ]
+
+
+def _require_means(design: Design, records: Observations, eta: Array) -> None:
+    if (bad := records.impossible(eta)).any():
+        raise ValueError(
+            f"Under the {type(records.family.link).__name__} link, the fit puts the means of {bad.sum():,} records "
+            f"(rows {few(design.index[bad])}) outside the range of {design.response.name}. Use a log link, or logit "
+            "for proportions."
+        )

@@ -1,0 +1,1 @@
+"""Predicted means and their comparisons."""

@@ -1,0 +1,231 @@
+"""From a classification to the matrix D of its means, by the rules of Welham et al. (2004).
+
+    include  average  weights on a term's cells
+    yes      no       one on the cell that matches the row
+    yes      yes      equal over the cells that match the row
+    no       yes      equal over all cells
+    no       no       zero
+
+A fixed term's weights average its design rows over all columns, aliased or not, so they do not depend on the coding.
+A spline surface has no cells, and is averaged over the plots: its polynomials and its smooth parts alike, since only
+their sum has a meaning. Unknown-parent groups go with their term, and where it is left out, average over the records.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
+from sommerpy.design.codings import Coding, Covariates, Given, Groups, Points
+from sommerpy.design.implied import Implied
+from sommerpy.design.table import UNITS
+from sommerpy.design.terms.encoder import Encoder
+from sommerpy.design.terms.splines import SplineBlock
+from sommerpy.inference.fixed_terms import formula_of, full_columns
+from sommerpy.inference.means.grid import Cells, MeansGrid, codings_of, factors_of
+from sommerpy.inference.terms import find_label
+
+
+class AveragingRule(NamedTuple):
+    include: bool
+    average: bool
+
+
+class Weights(NamedTuple):
+    """As in `Combination`, but `basis` is over all the fixed columns unless the means are observed ones."""
+
+    mix: Sparse
+    basis: Sparse
+    random: dict[int, Sparse]
+    unseen: dict[int, Sparse]
+    reasons: Array
+
+
+# The rules
+
+
+def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
+    """The default rules with the caller's changes, for the fixed terms and then the random ones."""
+    fixed, design = formula_of(grid.design).terms, grid.design
+    rules = [_fixed_rule(grid, term.variables) for term in fixed] + _random_rules(grid)
+    labels = [term.label for term in fixed] + [term.label for term in design.random]
+    kinds = ["fixed"] * len(fixed) + ["random"] * len(design.random)
+    for label, kind, rule in _read_changes(changes):
+        among = [i for i in range(len(labels)) if kind in (None, kinds[i])]
+        i = among[find_label(label, [labels[j] for j in among], "term")]
+        if i < len(fixed) and rule != rules[i] and (grid.observed or not fixed[i].variables):
+            why = (
+                "observed=True takes the fixed terms from the records" if grid.observed else "its weight is always one"
+            )
+            raise ValueError(f"Dtable cannot change the rule of {label}: {why}.")
+        rules[i] = rule
+    table = pd.DataFrame(rules, pd.Index(labels, name="term"), AveragingRule._fields, dtype=bool)
+    return table.assign(type=kinds)[["type", *AveragingRule._fields]]
+
+
+def _read_changes(changes: Any) -> Iterator[tuple[str, str | None, AveragingRule]]:
+    advice = "Dtable is a table like means.Dtable, or maps a term to its flags (include, average)"
+    if isinstance(changes, pd.DataFrame) and set(AveragingRule._fields) <= set(changes):
+        items = zip(
+            changes.index, changes.get("type", [None] * len(changes)), changes[list(AveragingRule._fields)].to_numpy()
+        )
+    elif isinstance(changes, Mapping | None):
+        items = zip(changes or {}, [None] * len(changes or {}), (changes or {}).values())
+    else:
+        raise ValueError(f"{advice}.")
+    for label, kind, flags in items:
+        if np.shape(flags) != (2,) or not all(isinstance(flag, bool | np.bool_) for flag in flags):
+            raise ValueError(f"{advice}, such as (True, False), but {label} has {flags!r}.")
+        yield label, kind, AveragingRule(*map(bool, flags))
+
+
+def _fixed_rule(grid: MeansGrid, variables: frozenset[str]) -> AveragingRule:
+    others = variables - set(grid.classify)
+    return AveragingRule(not variables or others != variables, bool(others))
+
+
+def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
+    classify, encoders = set(grid.classify), grid.design.encoders
+    touched = [set() if _is_by_row(encoder) else classify & set(encoder.variables) for encoder in encoders]
+    whole = [bool(names) and _keys(encoder) <= classify for encoder, names in zip(encoders, touched)]
+    in_fixed = set(grid.design.fixed.factors) | set(grid.design.fixed.covariates)
+    orphans = classify.difference(in_fixed, *(names for names, is_whole in zip(touched, whole) if is_whole))
+    rules = []
+    for term, encoder, names, is_whole in zip(grid.design.random, encoders, touched, whole):
+        main = set(encoder.main_variables)
+        # Correlated coordinates hold a main effect, which no other term stands in for.
+        holds_main = bool(main) and main <= names - in_fixed and not term.template.is_diagonal
+        include = is_whole or holds_main or bool(names & orphans)
+        rules.append(
+            AveragingRule(bool(names), True)
+            if _is_surface(encoder)
+            else AveragingRule(include, include and not is_whole)
+        )
+    return rules
+
+
+def _is_surface(encoder: Encoder) -> bool:
+    return isinstance(encoder.members[0].main, SplineBlock)
+
+
+def _is_by_row(encoder: Encoder) -> bool:
+    """Whether the design is given record by record, as a marker matrix or `units` is."""
+
+    def by_row(coding: Any) -> bool:
+        if isinstance(coding, Points | Covariates):
+            return any(map(by_row, [coding.axes] if isinstance(coding, Points) else coding.parts))
+        return isinstance(coding, Given) or isinstance(coding, Groups) and UNITS in coding.members[0]
+
+    return any(map(by_row, codings_of(encoder)))
+
+
+def _places(encoder: Encoder) -> set[str]:
+    """The coordinates of a surface or a spatial covariance, whose mean is no place to evaluate it at."""
+    codings: list[Coding] = [coding for coding in codings_of(encoder) if isinstance(coding, Points | SplineBlock)]
+    return {name for coding in codings for name in coding.variables if name not in coding.factors}
+
+
+def _keys(encoder: Encoder) -> set[str]:
+    """The variables that tell a term's cells apart."""
+    return factors_of(encoder) | _places(encoder)
+
+
+# The weights
+
+
+def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
+    design, count = grid.design, len(formula_of(grid.design).terms)
+    rules = [AveragingRule(*flags) for flags in table[list(AveragingRule._fields)].to_numpy()]
+    random, unseen, cells, reasons = {}, {}, {}, [np.full(len(grid.rows), None)]
+    for i, (term, encoder, rule) in enumerate(zip(design.random, design.encoders, rules[count:])):
+        if any(rule) and grid.observed and _is_surface(encoder):
+            random[i] = grid.record_weights() @ term.Z
+        elif any(rule):
+            cells[i] = _random_cells(grid, encoder, rule)
+            random[i], unseen[i], why = _random_weights(cells[i], encoder, term.Z)
+            reasons.append(why)
+    if grid.observed:
+        mix, basis = grid.record_weights() @ design.fixed.X, sparse.eye_array(design.fixed.X.shape[1], format="csr")
+    else:
+        parts = list(_fixed_parts(grid, rules, cells))
+        mix = sparse.hstack([indicators(part.keys, rows.shape[0]) for part, rows, _ in parts], format="csr")
+        basis = sparse.block_diag([rows for _, rows, _ in parts], format="csr")
+        reasons += [part.reasons(why) for part, _, why in parts]
+    first = np.asarray(reasons)[pd.notna(reasons).argmax(axis=0), np.arange(len(grid.rows))]
+    return Weights(mix, basis, random, {i: new for i, new in unseen.items() if new.nnz}, first)
+
+
+def _require_one_cell(cells: Cells, rule: AveragingRule, label: str) -> Cells:
+    if not rule.average and cells.records is None and np.diff(cells.weights.indptr).max() > 1:
+        varying = [name for name in cells.frame if cells.frame[name].nunique() > 1]
+        raise ValueError(
+            f"Dtable includes {label} without averaging, but several of its cells ({few(varying)}) match each mean. "
+            "Average it too, or choose one level of its other factors with levels=."
+        )
+    return cells
+
+
+def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule) -> Cells:
+    factors = factors_of(encoder) | (_places(encoder) & set(grid.design.fixed.factors))
+    free = [name for name in encoder.variables if name not in factors and name not in grid.chosen]
+    if _is_by_row(encoder):
+        carried: list[str] | None = [name for name in encoder.variables if name not in factors]
+    elif _places(encoder) & set(free):
+        carried = free
+    else:
+        carried = [] if rule.average and _is_nested(grid, encoder) else None
+    return _require_one_cell(grid.cells(encoder.variables, factors, rule.include, carried), rule, encoder.label)
+
+
+def _is_nested(grid: MeansGrid, encoder: Encoder) -> bool:
+    """Whether an interaction's absent cells cannot exist, as when no block's name recurs in another trial."""
+    main = encoder.members[0].main
+    names = [name for name in main.members[0] if name in main.factors] if isinstance(main, Groups) else []
+    return any(grid.records[[a, b]].drop_duplicates()[a].is_unique for a, b in permutations(names, 2))
+
+
+def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, Sparse, Array]:
+    if cells.records is None:
+        rows, unseen, missing = encoder.rows(cells.frame)
+    else:
+        count = len(cells.records)
+        rows, unseen, missing = Z[cells.records], sparse.csr_array((count, 0)), np.full(count, None)
+    averages = cells.weights @ rows, cells.weights @ unseen
+    size = 32.0 * sum(np.diff(part.indptr)[cells.keys].sum() for part in averages)
+    require_memory(size, f"Averaging {encoder.label}", "Choose fewer levels, or leave the term out with Dtable.")
+    return averages[0][cells.keys], averages[1][cells.keys], cells.reasons(missing)
+
+
+def _fixed_parts(
+    grid: MeansGrid, rules: list[AveragingRule], random: dict[int, Cells]
+) -> Iterator[tuple[Cells, Sparse, Array]]:
+    """In the order of the columns: each term's cells, its averaged rows, and what is wrong with any cell."""
+    formula = formula_of(grid.design)
+    variables = [*formula.factors, *formula.covariates]
+    anywhere = {name: grid.values(name, False)[0] for name in variables}
+    if not formula.terms:
+        yield grid.cells([], (), False), sparse.csr_array((1, 0)), np.array([None])
+    for term, columns, rule in zip(formula.terms, full_columns(formula), rules):
+        own = [name for name in variables if name in term.variables and any(rule)]
+        cells = _require_one_cell(grid.cells(own, (), rule.include), rule, term.label)
+        rows, why = formula.full_rows(pd.DataFrame(anywhere | dict(cells.frame.items()), cells.frame.index))
+        yield cells, cells.weights @ rows[:, columns] * float(any(rule)), why
+    for implied in getattr(grid.design.fixed, "implied", ()):
+        cells = random[implied.term] if implied.term in random else _implied_cells(grid, implied)
+        encoded = implied.encoder.rows(cells.frame)
+        yield cells, cells.weights @ encoded.Z @ implied.Q, encoded.missing
+
+
+def _implied_cells(grid: MeansGrid, implied: Implied) -> Cells:
+    encoder = implied.encoder
+    if implied.term is None:
+        return _random_cells(grid, encoder, AveragingRule(True, True))
+    return grid.cells(encoder.variables, factors_of(encoder), True, encoder.main_variables)

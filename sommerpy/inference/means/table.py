@@ -1,0 +1,270 @@
+"""Predicted means D[β̂; û], their error covariance DC⁻¹D', and comparisons between them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.checks import choice
+from sommerpy.base.labels import require_levels
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import ModelWarning, few
+from sommerpy.design.build import Design
+from sommerpy.design.fixed.matrix import NOT_ESTIMABLE
+from sommerpy.inference.combination import Combination
+from sommerpy.inference.contrasts import read_matrix
+from sommerpy.inference.means import averaging
+from sommerpy.inference.means.grid import MeansGrid
+from sommerpy.inference.small_sample import INFORMATION, Denominators, single_df
+from sommerpy.inference.terms import effect_labels
+
+MOST_PAIRED = 2000
+ADJUSTMENTS = {
+    "none": None,
+    "holm": "holm",
+    "hochberg": "simes-hochberg",
+    "hommel": "hommel",
+    "bonferroni": "bonferroni",
+    "BH": "fdr_bh",
+    "BY": "fdr_by",
+}
+MOST_HOMMEL = 20_000  # comparisons: its cost is their square
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Means:
+    """What `MixedModelResults.means` returns. Everything but the estimates is computed on first use.
+
+    Attributes
+    ----------
+    Dtable : DataFrame or None
+        The rule by which each term entered. None for a contrast matrix.
+    levels : dict
+        The levels or values of the variables that classify or were given.
+    """
+
+    _design: Design
+    _denominators: Denominators
+    _combination: Combination
+    _index: pd.Index
+    _reasons: Array
+    _offset: Array | float = 0.0
+    _full_basis: Sparse | None = None  # over the aliased columns too
+    Dtable: pd.DataFrame | None = None
+    levels: Mapping[str, pd.Index] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+    def _repr_html_(self) -> str:
+        return str(self.table._repr_html_())
+
+    @cached_property
+    def _variances(self) -> Array:
+        return self._combination.variances()
+
+    @cached_property
+    def _covariance(self) -> Array:
+        return self._combination.covariance()
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The `estimate` and `std_error` of each mean, and a `reason` if any is NaN."""
+        columns = {"estimate": self._combination.values() + self._offset, "std_error": np.sqrt(self._variances)}
+        table, lost = pd.DataFrame(columns, self._index), pd.notna(self._reasons)
+        table[lost] = np.nan
+        return table.assign(reason=self._reasons) if lost.any() else table
+
+    def _labelled(self, matrix: Array) -> pd.DataFrame:
+        lost = pd.notna(self._reasons)
+        return pd.DataFrame(np.where(lost[:, None] | lost, np.nan, matrix), self._index, self._index)
+
+    @property
+    def vcov(self) -> pd.DataFrame:
+        """The covariance DC⁻¹D' of the errors of prediction."""
+        return self._labelled(self._covariance)
+
+    @property
+    def VarU(self) -> pd.DataFrame:
+        """The covariance of the random part, L_u (G − C^uu) L_u'."""
+        require_gaussian(self._denominators)
+        return self._labelled(self._combination.blup_covariance())
+
+    @property
+    def sampling_vcov(self) -> pd.DataFrame:
+        """The covariance of the means themselves over repeated experiments: L_b Φ L_b' + `VarU`."""
+        return self.VarU + self._combination.fixed_part().covariance()
+
+    @property
+    def sed(self) -> pd.DataFrame:
+        """Standard errors of differences. A difference can have one although its two means are not estimable."""
+        variances = self._covariance.diagonal()
+        errors = np.sqrt(np.maximum(variances[:, None] + variances - 2 * self._covariance, 0.0))
+        i, j = np.indices(errors.shape).reshape(2, -1) if pd.notna(self._reasons).any() else np.zeros((2, 0), int)
+        errors[i, j] = np.where(self._comparable(i, j), errors[i, j], np.nan)
+        return pd.DataFrame(errors, self._index, self._index)
+
+    @property
+    def avsed(self) -> pd.Series:
+        """The mean, the least and the greatest `sed` over pairs."""
+        return pd.Series(self.sed.to_numpy()[np.triu_indices(len(self._index), 1)]).agg(["mean", "min", "max"])
+
+    @property
+    def D(self) -> pd.DataFrame:
+        """The weights on the fixed and the random effects, which `means` takes back. Unseen cells have no column."""
+        combination, labels = self._combination, effect_labels(self._design)
+        require_memory(24.0 * len(combination) * len(labels), "The matrix D", "Ask for fewer levels.")
+        random = [
+            combination.random[i].toarray()
+            if i in combination.random
+            else np.zeros((len(combination), term.Z.shape[1]))
+            for i, term in enumerate(self._design.random)
+        ]
+        D = np.hstack([combination.fixed_rows(), *random])
+        return pd.DataFrame(np.where(pd.isna(self._reasons)[:, None], D, np.nan), self._index, labels)
+
+    def _comparable(self, i: Array, j: Array) -> Array:
+        sound, aliased = pd.isna(self._reasons), self._reasons == NOT_ESTIMABLE
+        comparable, doubtful, mix = sound[i] & sound[j], aliased[i] & aliased[j], self._combination.mix
+        if self._full_basis is not None and doubtful.any():
+            comparable[doubtful] = _estimable(self._design, mix[i[doubtful]] - mix[j[doubtful]], self._full_basis)
+        return np.asarray(comparable)
+
+    def pairwise(self, versus: Any = None, adjust: str = "none", df: float | str = np.inf) -> pd.DataFrame:
+        """Differences between the means, `level1` less `level2`, with two-sided tests.
+
+        Parameters
+        ----------
+        versus : label, optional
+            Compare the others with this row of `table`. The default is all pairs, of up to 2,000 means.
+        adjust : {"none", "holm", "hochberg", "hommel", "bonferroni", "BH", "BY"}
+        df : float or {"residual", "satterthwaite", "kr"}
+            The last two apply to differences that involve no random effect, and the others stay normal. "kr" also
+            takes their `SED` from the adjusted covariance.
+        """
+        choice("adjust", adjust, list(ADJUSTMENTS))
+        if isinstance(df, str):
+            choice("df", df, ["residual", *INFORMATION])
+        elif not (isinstance(df, Real) and df > 0):
+            raise ValueError(f'df must be a positive number, "residual", "satterthwaite" or "kr", not {df!r}.')
+        i, j = self._pairs(versus)
+        if versus is None:
+            variances = _of_differences(self._covariance, i, j)
+        else:
+            variances = (
+                self._variances[i] + self._variances[j] - 2 * self._combination.covariance_with(j[:1])[i].ravel()
+            )
+        degrees = np.full(len(i), self._denominators.constant(df) or np.inf if isinstance(df, str) else df, float)
+        if df in INFORMATION and (fixed := self._is_fixed(i, j)).any():
+            S, adjusted, M = self._denominators.moments(self._combination.fixed_rows(), str(df))
+            a, b = i[fixed], j[fixed]
+            variances[fixed] = _of_differences(adjusted, a, b)
+            degrees[fixed] = single_df(_of_differences(S, a, b), _of_differences(M, a, b))
+        values, labels = self._combination.values() + self._offset, self._index.to_flat_index()
+        difference, sed = np.where(self._comparable(i, j), [values[i] - values[j], np.sqrt(variances.clip(0))], np.nan)
+        statistic = np.divide(difference, sed, np.full(len(i), np.nan), where=sed > 1e-20)
+        p = 2 * special.stdtr(degrees, -np.abs(statistic))
+        columns = {"difference": difference, "SED": sed, "statistic": statistic, "df": degrees, "p_value": p}
+        return pd.DataFrame({"level1": labels[i], "level2": labels[j], **columns, "p_adjusted": _adjusted(p, adjust)})
+
+    def _pairs(self, versus: Any) -> tuple[Array, Array]:
+        count, index = len(self._index), self._index
+        if versus is None:
+            if count > MOST_PAIRED:
+                raise ValueError(
+                    f"{count:,} means are too many to compare in all pairs, and the limit is {MOST_PAIRED:,}. Name one "
+                    "to compare with as versus=, or choose some with levels=."
+                )
+            return np.triu_indices(count, 1)  # type: ignore[return-value]
+        labels = list(versus) if isinstance(versus, tuple | list) else [versus]
+        if len(labels) != index.nlevels:
+            raise ValueError(f"versus needs one level of each of {few(index.names)}, not {versus!r}.")
+        matches = np.ones(count, dtype=bool)
+        for axis, label in enumerate(labels):
+            codes, levels = index.get_level_values(axis).factorize()
+            matches &= codes == require_levels([label], levels, "versus", "the means")[0]
+        if matches.sum() != 1:
+            raise ValueError(f"versus must name one of the means, but {versus!r} names {matches.sum()}.")
+        return np.flatnonzero(~matches), np.full(count - 1, matches.argmax())
+
+    def _is_fixed(self, i: Array, j: Array) -> Array:
+        """Whether the random weights of two rows cancel, as seen along one direction in general position."""
+        rng, parts = np.random.default_rng(0), [*self._combination.random.values(), *self._combination.unseen.values()]
+        seen = sum((L @ rng.uniform(1, 2, L.shape[1]) for L in parts), np.zeros(len(self._index)))
+        return np.asarray(np.isclose(seen[i], seen[j], rtol=1e-13, atol=0))
+
+
+def _of_differences(C: Array, i: Array, j: Array) -> Array:
+    return np.asarray(C[..., i, i] + C[..., j, j] - 2 * C[..., i, j])
+
+
+def _adjusted(p: Array, adjust: str) -> Array:
+    adjusted, tested = p.copy(), ~np.isnan(p)
+    if adjust == "hommel" and tested.sum() > MOST_HOMMEL:
+        raise ValueError(f'"hommel" takes up to {MOST_HOMMEL:,} comparisons, not {tested.sum():,}. Use "hochberg".')
+    if adjust != "none" and tested.any():
+        from statsmodels.stats.multitest import multipletests
+
+        adjusted[tested] = multipletests(p[tested], method=ADJUSTMENTS[adjust])[1]
+    return adjusted
+
+
+def require_gaussian(denominators: Denominators) -> None:
+    if not denominators.gaussian:
+        raise ValueError("VarU needs a Gaussian fit: under PQL the variance of the BLUPs is not the working model's.")
+
+
+def _estimable(design: Design, mix: Sparse, full_basis: Sparse) -> Array:
+    if design.fixed.restrict(full_basis)[1].all():
+        return np.ones(mix.shape[0], dtype=bool)
+    parts = panels(mix.shape[0], 4 * full_basis.shape[1])
+    return np.concatenate([design.fixed.restrict(mix[part] @ full_basis)[1] for part in parts])
+
+
+def classified_means(design: Design, denominators: Denominators, grid: MeansGrid, changes: Any) -> Means:
+    rules = averaging.rules_table(grid, changes)
+    mix, basis, random, unseen, reasons = averaging.weights(grid, rules)
+    full_basis = None if grid.observed else basis
+    if full_basis is not None:
+        basis = design.fixed.restrict(full_basis)[0]
+        reasons[pd.isna(reasons) & ~_estimable(design, mix, full_basis)] = NOT_ESTIMABLE
+    if (lost := pd.notna(reasons)).any():
+        advice = " Choose levels= that have records, or use observed=True." * (NOT_ESTIMABLE in reasons)
+        message = f"{lost.sum():,} of the {len(lost):,} means are NaN: {few(pd.unique(reasons[lost]), 3)}.{advice}"
+        warnings.warn(message, ModelWarning, stacklevel=3)
+    combination = Combination(denominators.estimate, mix, basis, random, unseen)
+    return Means(design, denominators, combination, grid.index, reasons, _offset(grid), full_basis, rules, grid.chosen)
+
+
+def _offset(grid: MeansGrid) -> Array | float:
+    """It is held like a covariate."""
+    if (name := grid.design.arguments["offset"]) is None:
+        return 0.0
+    if grid.observed and name not in grid.given:
+        return np.asarray(grid.record_weights() @ grid.design.offset)
+    cells = grid.cells([name], (), True)
+    return np.asarray(cells.weights @ cells.frame[name].to_numpy(dtype=float))[cells.keys]
+
+
+def contrast_means(design: Design, denominators: Denominators, D: Any) -> Means:
+    """D has a column for each fixed effect, or for each fixed and random one."""
+    p, columns = len(design.fixed.names), getattr(D, "columns", pd.RangeIndex(0))
+    is_bare = isinstance(columns, pd.RangeIndex) and not isinstance(D, Mapping | pd.Series)
+    if columns.nlevels > 1 or (is_bare and np.shape(D)[-1:] != (p,)):
+        L = sparse.csr_array(read_matrix(D, effect_labels(design), "fixed or random effect"))
+    else:
+        L = sparse.csr_array(read_matrix(D, design.fixed.names, "fixed effect"))
+    edges = np.cumsum([p, *(term.Z.shape[1] for term in design.random)])
+    random = {i: L[:, start:stop] for i, (start, stop) in enumerate(zip(edges, edges[1:])) if stop <= L.shape[1]}
+    combination = Combination.of(denominators.estimate, L[:, :p], {i: part for i, part in random.items() if part.nnz})
+    index = D.index if isinstance(D, pd.DataFrame) else pd.RangeIndex(L.shape[0])
+    return Means(design, denominators, combination, index, np.full(len(index), None))

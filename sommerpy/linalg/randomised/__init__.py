@@ -1,0 +1,1 @@
+"""Methods that need only products: conjugate gradients, low-rank sketches and traces."""

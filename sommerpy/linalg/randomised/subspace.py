@@ -1,0 +1,126 @@
+"""One subspace that solves (Σ_j θ_j K_j + σ I) x = b for every θ, σ and b that a fit visits.
+
+It keeps an orthonormal basis W, the images K_j W and the small matrices W'K_j W. A solve takes the Galerkin solution
+
+    x = W (Σ_j θ_j W'K_j W + σ I)⁻¹ W'b,
+
+and adds the residuals to W until they are small: block conjugate gradients that forget nothing. K + μI has the same
+Krylov space for every μ, so with one K the later solves need few new products or none. A basis that starts with a
+low-rank approximation of K deflates the large eigenvalues, as its preconditioner would.
+
+Once the basis is full, plain preconditioned conjugate gradients finish from the Galerkin solution. Their corrections
+join a bounded reserve, which gives the next solves their warm starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from sommerpy.base.arrays import Array
+from sommerpy.linalg.operators import Product, column_dots
+from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
+
+NARROW = 256  # a wider block of right-hand sides would flood the basis, so it only starts from it
+
+
+@dataclass(frozen=True, eq=False)
+class ShiftedSystem:
+    """Σ_j weights_j K_j + shift · I, a preconditioner for it, and when to stop."""
+
+    weights: Array
+    shift: float
+    precondition: Product
+    tol: float
+    limit: int
+
+
+class Subspace:
+    """The systems are those of S K_j S, on the range of the orthogonal projection S that `project` applies."""
+
+    def __init__(self, kernels: Sequence[Product], project: Product, size: int, room: int, reserve: int) -> None:
+        self.kernels, self.project, self.room, self.dimension = kernels, project, room, 0
+        # Vectors lie in rows, so that memory is touched only as the basis grows.
+        self._basis, self._images = np.empty((room + reserve, size)), np.empty((len(kernels), room + reserve, size))
+        self._grams = np.zeros((len(kernels), room + reserve, room + reserve))
+
+    @property
+    def basis(self) -> Array:
+        """W'."""
+        return self._basis[: self.dimension]
+
+    @property
+    def grams(self) -> Array:
+        """W'K_j W for each j."""
+        return self._grams[:, : self.dimension, : self.dimension]
+
+    def extend(self, block: Array) -> int:
+        """Add to the basis the directions of `block` that it lacks, as far as they fit. Returns their number."""
+        first = self.dimension
+        block = block / np.maximum(np.sqrt(column_dots(block, block)), 1e-300)
+        # Twice, since the first pass magnifies the rounding error of columns that were nearly in the span.
+        for least in (1e-12, 0.25):
+            block = self.project(block)
+            block = block - ((block.T @ self.basis.T) @ self.basis).T
+            squares, directions = np.linalg.eigh(block.T @ block)
+            kept = np.flatnonzero(squares > least)[::-1][: len(self._basis) - first]
+            if not len(kept):
+                return 0
+            block = block @ (directions[:, kept] / np.sqrt(squares[kept]))
+        new = slice(first, first + block.shape[1])
+        self._basis[new], self.dimension = block.T, new.stop
+        for kernel, images, gram in zip(self.kernels, self._images, self._grams):
+            images[new] = kernel(block).T
+            gram[new, : new.stop] = images[new] @ self.basis.T
+            gram[:first, new] = gram[new, :first].T
+        return block.shape[1]
+
+    def reduced(self, system: ShiftedSystem) -> Array:
+        """W'VW, for the system's matrix V."""
+        return np.tensordot(system.weights, self.grams, 1) + system.shift * np.eye(self.dimension)
+
+    def multiply(self, system: ShiftedSystem, X: Array) -> Array:
+        """V X, not projected."""
+        return sum((w * kernel(X) for w, kernel in zip(system.weights, self.kernels) if w), system.shift * X)
+
+    def _galerkin(self, system: ShiftedSystem, B: Array) -> tuple[Array, Array]:
+        """X and VX."""
+        c = linalg.cho_solve(linalg.cho_factor(self.reduced(system)), self.basis @ B).T
+        X = c @ self.basis
+        VX = sum(
+            (w * c @ images[: self.dimension] for w, images in zip(system.weights, self._images)), system.shift * X
+        )
+        return X.T, VX.T
+
+    def solve(self, system: ShiftedSystem, B: Array, tick: Callable[[], object]) -> tuple[Solution, Array]:
+        """The X in the range of S with S V X = S B, and V X."""
+        rounding, B = 1e-14 * linalg.norm(B, axis=0), self.project(B)
+        goal = np.maximum(system.tol * linalg.norm(B, axis=0), rounding)
+        steps, narrow = np.zeros(B.shape[1], dtype=int), B.shape[1] <= NARROW
+        while True:
+            X, VX = self._galerkin(system, B)
+            R = B - self.project(VX)
+            left = np.sqrt(column_dots(R, R))
+            unsolved = left > goal
+            if not unsolved.any() or steps.max() >= system.limit:
+                return Solution(X, steps, ~unsolved, None), VX
+            if not (narrow and self.dimension < self.room and self.extend(R[:, unsolved])):
+                break
+            steps += unsolved
+            tick()
+        rest = conjugate_gradients(
+            lambda V: self.project(self.multiply(system, V)),
+            self.project(R),
+            lambda V: self.project(system.precondition(V)),
+            goal / np.maximum(left, 1e-300),
+            system.limit - steps.max(),
+            tick=tick,
+        )
+        if narrow:
+            if self.dimension + unsolved.sum() > len(self._basis):
+                self.dimension = min(self.dimension, self.room)
+            self.extend(X + rest.x)
+        return Solution(X + rest.x, steps + rest.iterations, rest.converged, None), VX + self.multiply(system, rest.x)

@@ -1,0 +1,1 @@
+"""Sparse factorisations: orders, supernodes and their compiled arithmetic."""

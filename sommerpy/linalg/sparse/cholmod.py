@@ -1,0 +1,73 @@
+"""CHOLMOD's ordering and factorisation. Its factor is copied into our panels, for solves and the selected inverse."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.linalg.sparse.factor import Analysis
+from sommerpy.linalg.sparse.symbolic import Graph, Supernodes, find_supernodes
+from sommerpy.linalg.threads import blas_threads
+
+
+def _library() -> Any:
+    try:
+        from sksparse import cholmod
+    except ImportError as error:
+        raise ValueError(
+            "solve.method='cholmod' needs scikit-sparse. Install SuiteSparse (on Debian or Ubuntu: apt-get install "
+            "libsuitesparse-dev libopenblas0-pthread), then pip install 'sommerpy[cholmod]'. Or use 'ldlt', "
+            "which is built in."
+        ) from error
+    return cholmod
+
+
+def _analyse(indptr: Array, indices: Array) -> Any:
+    # The supernodal mode is LL', which stops at a negative pivot; the simplicial LDL' would go on.
+    matrix = _columns(np.ones(len(indices)), indptr, indices)
+    return _library().analyze(matrix, mode="supernodal", ordering_method="amd", use_long=True)
+
+
+def _columns(values: Array, indptr: Array, indices: Array) -> sparse.csc_matrix:
+    matrix = sparse.csc_matrix((values, indices, indptr), (len(indptr) - 1,) * 2)
+    matrix.indptr, matrix.indices = indptr.astype(np.int64), indices.astype(np.int64)
+    return matrix
+
+
+class CholmodAnalysis(Analysis):
+    """An analysis whose factors CHOLMOD computes."""
+
+    def __init__(self, pattern: Sparse) -> None:
+        super().__init__(pattern)
+        self.bytes += 40 * self.entries  # CHOLMOD's factor, the copy it hands over, and that copy's slots
+
+    def _find_supernodes(self, pattern: Sparse) -> Supernodes:
+        order = _analyse(pattern.indptr, pattern.indices).P()
+        return find_supernodes(Graph.of(pattern.indptr, pattern.indices, order))
+
+    @cached_property
+    def _symbolic(self) -> Any:
+        graph = self.supernodes.graph
+        return _analyse(graph.indptr, graph.indices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """CHOLMOD's objects do not pickle; the same analysis is made again when needed."""
+        return {name: value for name, value in vars(self).items() if name != "_symbolic"}
+
+    def _factor(self, values: Array) -> Array | None:
+        graph = self.supernodes.graph
+        try:
+            with blas_threads(self.flops):
+                theirs = self._symbolic.cholesky(_columns(values, graph.indptr, graph.indices)).L()
+        except _library().CholmodNotPositiveDefiniteError:
+            return None
+        if not np.isfinite(theirs.data).all():
+            return None
+        theirs.eliminate_zeros()  # its supernodes are padded in other places than ours
+        # Our order only rearranges independent branches of its elimination tree, so the entries are the same.
+        order = np.argsort(self._symbolic.P())[graph.order]
+        L = self.zeros()
+        L[self.supernodes.slots(Graph.of(theirs.indptr, theirs.indices, order))] = theirs.data
+        return L

@@ -1,0 +1,114 @@
+"""What a fit found, and how it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from sommerpy.base.arrays import Array
+from sommerpy.control import Control
+from sommerpy.design.problem import Problem
+from sommerpy.engines.base import SolveCounts
+from sommerpy.engines.planner import Route, plan
+from sommerpy.optimize.likelihood import Likelihood, Point
+from sommerpy.optimize.uncertainty import Uncertainty
+
+
+class Maximum(NamedTuple):
+    llf: float
+    starts: int  # that reached it
+
+
+class Ascent(NamedTuple):
+    """How the search for the maximum ended.
+
+    Attributes
+    ----------
+    stop, iterations, certificate
+        Of the highest climb: "converged", "maxIters" or "stalled", and its distance from a maximum in standard errors.
+    maxima
+        The distinct ones that the `starts` reached, from the highest down.
+    """
+
+    stop: str
+    iterations: int
+    certificate: float
+    starts: int
+    maxima: tuple[Maximum, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """The numerical outcome of a fit.
+
+    Attributes
+    ----------
+    effects
+        The predictions û of each term, in the order of its columns.
+    sizes
+        The typical size of each parameter in θ.
+    dimension
+        The number of covariance parameters that were estimated.
+    ascent
+        None at known covariances.
+    solves
+        None on an exact route.
+    history
+        A row for each accepted iterate, with its "theta".
+    counters
+        Groups of `engineDiagnostics` that are only shown. No logic reads them.
+    """
+
+    problem: Problem
+    reml: bool
+    control: Control
+    theta: Array
+    llf: float
+    beta: Array
+    effects: list[Array]
+    converged: bool
+    uncertainty: Uncertainty
+    sizes: Array
+    dimension: int
+    route: Route
+    ascent: Ascent | None
+    solves: SolveCounts | None
+    history: Sequence[Mapping[str, Any]] = ()
+    counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    _point: Point | None = field(default=None, repr=False)
+
+    @property
+    def point(self) -> Point:
+        """The engine's state at the estimates. It is not pickled, but factorised again when next needed."""
+        if self._point is not None:
+            return self._point
+        engine = plan(self.problem, self.reml, self.control, known=self.ascent is None).engine
+        with engine.running():
+            point = Likelihood(engine).at(self.theta)
+        object.__setattr__(self, "_point", point)
+        return point
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)} | {"_point": None}
+
+    def diagnostics(self) -> dict[str, Any]:
+        """A new copy of `engineDiagnostics`."""
+        route = self.route
+        groups: dict[str, dict[str, Any]] = {"plan": {"route": route.name}}
+        if self.ascent is not None:
+            ascent = self.ascent
+            groups["recovery"] = {"stopReason": ascent.stop, "scoreCertificate": ascent.certificate}
+            groups["starts"] = {
+                "tried": ascent.starts,
+                "unconverged": ascent.starts - sum(maximum.starts for maximum in ascent.maxima),
+                "maxima": [maximum._asdict() for maximum in ascent.maxima],
+                "seed": self.control.execution.seed,
+            }
+        if self.solves is not None:
+            groups["iterative"] = {name: value for name, value in self.solves._asdict().items() if value is not None}
+        for name, counters in self.counters.items():
+            groups[name] = groups.get(name, {}) | deepcopy(dict(counters))
+        return {"engine": route.engine, "solver": route.solver, "determinant": route.determinant, **groups}

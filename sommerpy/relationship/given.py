@@ -1,0 +1,235 @@
+"""Matrices that the user supplies, tagged as a covariance A or as a precision A⁻¹."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense
+from sommerpy.linalg.cholesky import cholesky
+from sommerpy.relationship.base import Latent, LatentSize, Relationship
+from sommerpy.relationship.roots import NONSINGULAR, correlations, dense_latent, is_semidefinite, sparse_root
+from sommerpy.relationship.square import read_square
+from sommerpy.relationship.stored import Stored, require_room, take, unit_columns
+
+SMALL = 500  # up to this order, a dense covariance costs nothing
+SPARSE = 0.2  # the share of non-zero entries below which a matrix is worth keeping sparse
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GivenCovariance(Stored):
+    """A dense covariance, which may be singular."""
+
+    labels: pd.Index
+    description: str
+    matrix: Array
+
+    def multiply(self, V: Array) -> Array:
+        return self.matrix @ V
+
+    def diagonal(self) -> Array:
+        return self.matrix.diagonal().copy()
+
+    def submatrix(self, index: Array) -> Array:
+        return take(self.matrix, index)
+
+    @cached_property
+    def _latent(self) -> Latent:
+        return dense_latent(self.matrix)
+
+    def latent(self) -> Latent:
+        return self._latent
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SparseCovariance(Stored):
+    """A large sparse covariance. Its root is sparse too."""
+
+    labels: pd.Index
+    description: str
+    matrix: Sparse
+
+    def multiply(self, V: Array) -> Array:
+        return self.matrix @ V
+
+    def diagonal(self) -> Array:
+        return self.matrix.diagonal()
+
+    def submatrix(self, index: Array) -> Array:
+        require_room((len(index), len(index)))
+        return self.matrix[index][:, index].toarray()
+
+    @cached_property
+    def root(self) -> Matrix:
+        return sparse_root(self.matrix)
+
+    def latent(self) -> Latent:
+        return Latent(self.root, None, 0.0)
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GivenPrecision(Stored):
+    """A covariance known by its inverse, dense or sparse."""
+
+    labels: pd.Index
+    description: str
+    inverse: Matrix
+
+    @cached_property
+    def factor(self) -> Any:
+        return cholesky(self.inverse)
+
+    def multiply(self, V: Array) -> Array:
+        return self.factor.solve(V)
+
+    @cached_property
+    def _diagonal(self) -> Array:
+        return self.factor.inverse_diagonal()
+
+    def diagonal(self) -> Array:
+        return self._diagonal.copy()
+
+    def latent(self) -> Latent:
+        return Latent(None, sparse.csr_array(self.inverse), self.factor.log_det)
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(self.size, not sparse.issparse(self.inverse))
+
+
+def covariance(M: Any, labels: Any = None) -> GivenCovariance | SparseCovariance:
+    """Tag a matrix as the covariance among the levels of a random term, for use as `Gu`.
+
+    Parameters
+    ----------
+    M : DataFrame, array, SciPy sparse array, or table of triplets
+        Symmetric and positive semidefinite. A singular matrix is fitted as it is, with no ridge. Triplets are rows
+        of (row, column, value) that count `labels` from 1, from either triangle or both.
+    labels : sequence, optional
+        The level of each row. Needed unless `M` is a frame with labelled rows and columns.
+
+    Examples
+    --------
+    >>> covariance([[1.0, 0.5], [0.5, 1.0]], labels=["a", "b"])
+    <covariance of 2 levels>
+    """
+    return _covariance(*read_square(M, labels, "covariance"), "covariance")
+
+
+def precision(M: Any, labels: Any = None) -> GivenPrecision:
+    """Tag a matrix as the inverse of the covariance among the levels of a random term, for use as `Gu`.
+
+    Parameters
+    ----------
+    M : DataFrame, array, SciPy sparse array, or table of triplets
+        Symmetric and positive definite. Keep the levels that have no records: cutting rows out of a precision
+        changes the covariance of the others.
+    labels : sequence, optional
+        The level of each row. Needed unless `M` is a frame with labelled rows and columns.
+
+    Examples
+    --------
+    >>> precision([(1, 1, 2.0), (2, 1, -1.0), (2, 2, 1.0)], labels=["a", "b"]).to_frame()
+         a    b
+    a  1.0  1.0
+    b  1.0  2.0
+    """
+    return _precision(*read_square(M, labels, "precision"), "precision")
+
+
+def as_relationship(Gu: Any, who: str) -> Relationship:
+    """Whatever was passed as `Gu`. A bare matrix is read as a precision only if it is unmistakably one."""
+    if isinstance(Gu, Relationship):
+        return Gu
+    who = f"{who}: Gu"
+    if not isinstance(Gu, pd.DataFrame) or Gu.shape[0] != Gu.shape[1]:
+        raise ValueError(
+            f"{who} must be a square frame with labels, or say what it is: pedigree(frame), A_mat(markers), "
+            f"covariance(M, labels=ids) or precision(M, labels=ids). It is a {type(Gu).__name__}"
+            + (f" of shape {Gu.shape}." if hasattr(Gu, "shape") else ".")
+        )
+    matrix, labels = read_square(Gu, None, who)
+    if isinstance(inverse := Gu.attrs.get("inverse"), bool | np.bool_):
+        return _precision(matrix, labels, who) if inverse else _covariance(matrix, labels, who)
+    if _has_pedigree_pattern(matrix):
+        known = GivenPrecision(labels, f"precision of {len(labels):,} levels (untagged)", _thinned(matrix))
+        if _is_definite(known) and not _has_negative_covariance(known):
+            return known
+    raise ValueError(
+        f"{who} could be a covariance or its inverse, and the wrong guess gives plausible, wrong numbers. Write "
+        "covariance(M) if it is a relationship matrix such as A or G, or precision(M) if it is the inverse of one."
+    )
+
+
+def _covariance(matrix: Matrix, labels: pd.Index, who: str) -> GivenCovariance | SparseCovariance:
+    size = len(labels)
+    if sparse.issparse(matrix) and size > SMALL and matrix.nnz < SPARSE * size**2:
+        thin = SparseCovariance(labels, f"sparse covariance of {size:,} levels", matrix)
+        if thin.root is not None:
+            return thin
+    elif is_semidefinite(matrix := dense(matrix)):
+        matrix.setflags(write=False)
+        return GivenCovariance(labels, f"covariance of {size:,} levels", matrix)
+    raise ValueError(
+        f"{who}: the matrix has negative eigenvalues beyond rounding error, so it is not a covariance. If it was "
+        "saved with few decimals, save six or more; if it comes from markers, build it with A_mat(markers)."
+    )
+
+
+def _precision(matrix: Matrix, labels: pd.Index, who: str) -> GivenPrecision:
+    known = GivenPrecision(labels, f"precision of {len(labels):,} levels", _thinned(matrix))
+    if not _is_definite(known):
+        raise ValueError(
+            f"{who}: the matrix is singular or has negative eigenvalues, and a precision must be positive definite. "
+            "A singular relationship matrix has no inverse: pass the matrix itself, as covariance(M)."
+        )
+    return known
+
+
+def _thinned(Q: Matrix) -> Matrix:
+    """Sparse if it is mostly zeros, counting the dust that a numerical inverse leaves in their place."""
+    if sparse.issparse(Q):
+        return Q if Q.nnz < SPARSE * Q.shape[0] ** 2 else Q.toarray()
+    kept = np.abs(correlations(Q)) > 1e-14
+    return sparse.csr_array(Q * kept) if kept.mean() < SPARSE else Q
+
+
+def _is_definite(known: GivenPrecision) -> bool:
+    """Rounding lets many singular matrices factorise. Inverse iteration then finds their eigenvalue of zero."""
+    sd = np.sqrt(known.inverse.diagonal())[:, None]
+    v = np.random.default_rng(0).standard_normal(sd.shape)
+    try:
+        for _ in range(2):
+            v = sd * known.multiply(sd * v / np.linalg.norm(v))
+    except np.linalg.LinAlgError:
+        return False
+    return bool(np.linalg.norm(v) < 1 / NONSINGULAR)
+
+
+def _has_pedigree_pattern(Q: Matrix) -> bool:
+    """Negative entries, and many zeros. Up to four rows there may be no zero, but centred markers give equal sums."""
+    size, scaled = Q.shape[0], correlations(Q)
+    entries = scaled.data if sparse.issparse(scaled) else scaled
+    negative, positive = np.count_nonzero(entries < -1e-9), np.count_nonzero(entries > 1e-9) - size
+    if not negative:
+        return False
+    if negative + positive <= 0.9 * size * (size - 1):
+        return True
+    return size <= 4 and not positive and bool(np.ptp(Q.sum(axis=1)) > 1e-4 * Q.diagonal().max())
+
+
+def _has_negative_covariance(known: GivenPrecision) -> bool:
+    """In every column of a small inverse, and in a spread of the columns of a large one."""
+    index = np.linspace(0, known.size - 1, known.size if known.size <= SMALL else 16).round().astype(int)
+    columns = (known.multiply(E) for _, E in unit_columns(known.size, index))
+    return any((A.min(axis=0) < -1e-4 * A.max(axis=0)).any() for A in columns)

@@ -1,0 +1,1 @@
+"""The results of a fit: their classes, summaries and files."""

@@ -1,0 +1,198 @@
+"""What a fit holds, labelled: effects, covariances, the likelihood and fitted values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import fraction
+from sommerpy.base.memory import require_memory
+from sommerpy.inference import components, inverse, predict
+from sommerpy.inference.combination import total_effects, total_pev
+from sommerpy.inference.terms import TermKey, TermTables, find_term
+from sommerpy.optimize.outcome import Estimate
+from sommerpy.results.saving.contents import Tables
+
+if TYPE_CHECKING:
+    from sommerpy.model import MixedModel
+
+
+class FittedEffects:
+    """The part of `MixedModelResults` on which its other methods build. A loaded fit brings its `tables` along."""
+
+    family: Any = None
+
+    def __init__(
+        self, model: MixedModel, estimate: Estimate, warnings: tuple[str, ...], tables: Tables | None = None
+    ) -> None:
+        self.model = model
+        self.design = model.design
+        self.estimate = estimate
+        self.llf = estimate.llf
+        self.converged = estimate.converged
+        self.reml = estimate.reml
+        self.nobs = len(self.design.index)
+        self.warnings = warnings
+        self._saved = tables
+        self._pev: dict[int, Array] = {}
+
+    @property
+    def engineDiagnostics(self) -> dict[str, Any]:
+        """The engine, the solver, the planner's estimates and the optimizer's record."""
+        return self.estimate.diagnostics()
+
+    # Fixed effects
+
+    def _by_fixed_effect(self, values: Array) -> pd.Series:
+        return pd.Series(values, list(self.design.fixed.names), dtype=float, copy=True)
+
+    @property
+    def params(self) -> pd.Series:
+        """The fixed effects."""
+        return self._by_fixed_effect(self.estimate.beta)
+
+    @cached_property
+    def _fixed_variances(self) -> Array:
+        return self.estimate.point.evaluation.fixed_variances()
+
+    @property
+    def bse(self) -> pd.Series:
+        """Standard errors of the fixed effects."""
+        return self._by_fixed_effect(np.sqrt(self._fixed_variances))
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """`params` over `bse`."""
+        return self.params / self.bse
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided, from the normal distribution. `t_test` has small-sample degrees of freedom."""
+        return 2 * special.ndtr(-self.tvalues.abs())
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Normal confidence intervals for the fixed effects, in columns 0 and 1."""
+        fraction("alpha", alpha)
+        margin = special.ndtri(1 - alpha / 2) * self.bse
+        return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance (X'V⁻¹X)⁻¹ of the fixed effects."""
+        names = self.params.index
+        require_memory(32.0 * len(names) ** 2, "cov_params()", "Use bse, or f_test for chosen contrasts.")
+        return pd.DataFrame(self.estimate.point.evaluation.fixed_covariance(np.eye(len(names))), names, names)
+
+    # Likelihood
+
+    @property
+    def df_modelwc(self) -> int:
+        """The number of fixed effects and estimated covariance parameters, as `aic` and `bic` count them."""
+        return len(self.estimate.beta) + self.estimate.dimension
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. Under REML it compares only models with the same fixed effects."""
+        return -2 * self.llf + 2 * self.df_modelwc
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, with the number of records as the sample size."""
+        return float(-2 * self.llf + np.log(self.nobs) * self.df_modelwc)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The likelihood, the kind of update and the covariance parameters, by iteration."""
+        if self._saved is not None:
+            return self._saved.history.copy()
+        return components.history_table(self.estimate.problem, self._iterates)
+
+    @property
+    def _iterates(self) -> Sequence[Mapping[str, Any]]:
+        return self.estimate.history
+
+    # Covariance parameters
+
+    @cached_property
+    def _components(self) -> components.Components:
+        return components.variance_components(self.estimate)
+
+    @property
+    def varcomp(self) -> pd.DataFrame:
+        """One row for each natural covariance parameter, with its `std_error` and `status`."""
+        return (self._components.table if self._saved is None else self._saved.varcomp).copy()
+
+    def covariance(self, term: TermKey) -> pd.DataFrame:
+        """The term's covariance σ² K₁ ⊗ … over its coordinates, without `Gu`."""
+        return components.covariance_table(self.estimate, find_term(self.estimate.problem, term))
+
+    def correlation(self, term: TermKey) -> pd.DataFrame:
+        """The correlations of `covariance(term)`. They are NaN beside a zero variance."""
+        covariance = self.covariance(term)
+        deviations = np.sqrt(np.diag(covariance))
+        return (covariance / np.outer(deviations, deviations)).clip(-1, 1)
+
+    # Random effects
+
+    @property
+    def blups(self) -> TermTables:
+        """For each random term, its predicted effects: main levels in rows, coordinates in columns.
+
+        With unknown-parent groups they are û + Qĝ, and `pev` and `reliability` are those of that sum.
+        """
+        return TermTables(self.estimate.problem, lambda i: total_effects(self.estimate, i, self.design.groups))
+
+    def _error_variances(self, position: int) -> Array:
+        if position not in self._pev:
+            self._pev[position] = total_pev(self.estimate, position, self.design.groups)
+        return self._pev[position]
+
+    @property
+    def pev(self) -> TermTables:
+        """Prediction error variances Var(u − û), shaped like `blups`. They include the uncertainty of β̂."""
+        return TermTables(self.estimate.problem, self._error_variances)
+
+    def _reliabilities(self, position: int) -> Array:
+        prior = self.estimate.problem.terms[position].prior_variances(self.estimate.point.covariances[position])
+        return np.clip(1 - self._error_variances(position) / np.maximum(prior, 1e-300), 0, 1) * (prior > 0)
+
+    @property
+    def reliability(self) -> TermTables:
+        """One less `pev` over the prior variance, inbreeding included, shaped like `blups`."""
+        return TermTables(self.estimate.problem, self._reliabilities)
+
+    @cached_property
+    def Ci(self) -> pd.DataFrame:
+        """All of C⁻¹, the covariance of (β̂ − β, û − u), by term, coordinate and level. The first term is "fixed"."""
+        return inverse.full_inverse(self.design, self.estimate)
+
+    # Records
+
+    @property
+    def obsInfo(self) -> pd.DataFrame:
+        """For each input row, whether it was used, and if not, why."""
+        return self.design.obsInfo.copy()
+
+    @property
+    def fittedvalues(self) -> pd.Series:
+        """Xβ̂ + Zû for the rows used, on the caller's index."""
+        return self.predict()
+
+    @property
+    def resid(self) -> pd.Series:
+        """The response less `fittedvalues`."""
+        return self.design.response.values - self.fittedvalues
+
+    def predict(self, newdata: pd.DataFrame | None = None, random: bool = True) -> pd.Series:
+        """Xβ̂ + Zû, or Xβ̂ alone if `random` is false, for `newdata` or the rows used.
+
+        An unseen level of a random term adds zero. A row whose fixed part is not estimable is NaN, with a warning.
+        """
+        if newdata is None:
+            return predict.fitted_predictor(self.design, self.estimate, random)
+        return predict.new_predictor(self.design, self.estimate, newdata, random)

@@ -1,0 +1,238 @@
+"""The methods of `MixedModelResults` that lead from a fit to a decision. The work is done in `inference`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from sommerpy.base.checks import choice
+from sommerpy.inference import combination, contrasts, factor_analytic, functions, predict
+from sommerpy.inference.heritability import heritability
+from sommerpy.inference.likelihood_ratio import likelihood_ratios
+from sommerpy.inference.means.grid import MeansGrid
+from sommerpy.inference.means.table import Means, classified_means, contrast_means, require_gaussian
+from sommerpy.inference.small_sample import Denominators
+from sommerpy.inference.terms import TermKey, TermTables, effect_table, find_random_term, find_term
+from sommerpy.inference.wald import wald_table
+from sommerpy.results.effects import FittedEffects
+
+
+class InferenceMethods(FittedEffects):
+    """Means, predictions, tests and functions of variances. None of them refits."""
+
+    @cached_property
+    def _denominators(self) -> Denominators:
+        return Denominators(self.estimate, gaussian=self.family is None)
+
+    # Means and predictions
+
+    def means(
+        self, classify: Any, levels: Mapping[str, Any] | None = None, Dtable: Any = None, observed: bool = False
+    ) -> Means:
+        """Predicted means by any factors, fixed or random, on the scale of the linear predictor.
+
+        Other fixed factors are averaged with equal weights, covariates sit at their means, and random terms count if
+        they are made of the classifying factors. A mean that is not estimable is NaN, with its reason.
+
+        Parameters
+        ----------
+        classify : str, list of str or matrix
+            Such as ``"variety"`` or ``"env:variety"``. Or rows of weights on the fixed effects, or on all effects.
+        levels : mapping, optional
+            By variable, the levels to show or to average over, or a covariate's values. They may come from `Gu`.
+        Dtable : mapping or DataFrame, optional
+            By term, the flags ``(include, average)`` that replace the defaults shown in the result's `Dtable`.
+        observed : bool
+            Average the fixed effects over the records of each combination that occurs, and not over a grid.
+
+        Returns
+        -------
+        Means
+            With `table`, `vcov`, `sed`, `avsed` and `pairwise()`.
+
+        Examples
+        --------
+        >>> import sommerpy as sp
+        >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=sp.datasets.load("oats"))
+        >>> fit.means("variety").table["estimate"].round(1).tolist()
+        [104.5, 109.8, 97.6]
+        """
+        if isinstance(classify, str) or (
+            isinstance(classify, list | tuple) and classify and all(isinstance(name, str) for name in classify)
+        ):
+            grid = MeansGrid.create(self.design, classify, levels, observed)
+            return classified_means(self.design, self._denominators, grid, Dtable)
+        if levels is not None or Dtable is not None or observed:
+            raise ValueError("levels, Dtable and observed build a matrix of weights, so they cannot go with one.")
+        return contrast_means(self.design, self._denominators, classify)
+
+    def get_prediction(
+        self, newdata: pd.DataFrame | None = None, random: bool = True, which: str = "mean"
+    ) -> predict.Prediction:
+        """`predict` with standard errors. An unseen level of a random term adds its prior variance.
+
+        Returns
+        -------
+        Prediction
+            With `predicted_mean`, `se_mean`, `conf_int()` and `summary_frame()`. For a generalised model,
+            ``which="linear"`` keeps them on the scale of the link.
+        """
+        is_linear = choice("which", which, ("mean", "linear")) == "linear" or self.family is None
+        return predict.prediction(self.design, self.estimate, newdata, random, None if is_linear else self.family.link)
+
+    @property
+    def VarU(self) -> TermTables:
+        """Var(û), the prior variance less the error variance, shaped like `blups`. Groups' effects are left out."""
+        require_gaussian(self._denominators)
+        return TermTables(self.estimate.problem, lambda position: combination.blup_variances(self.estimate, position))
+
+    def joint_VarU(self, *terms: TermKey) -> pd.DataFrame:
+        """The whole matrix Var(û) of these random terms, or of all, with the covariances between them."""
+        require_gaussian(self._denominators)
+        positions = {find_random_term(self.estimate.problem, term) for term in terms} or range(len(self.design.random))
+        return combination.joint_blup_covariance(self.design, self.estimate, sorted(positions))
+
+    # Tests
+
+    def wald(
+        self, ssType: str = "incremental", denDF: str = "none", terms: str | Sequence[str] | None = None
+    ) -> pd.DataFrame:
+        """A Wald test of each fixed term, in columns `Df`, `denDF`, `Wald`, `F_value` and `p_value`.
+
+        Parameters
+        ----------
+        ssType : {"incremental", "conditional"}
+            Adjust each term for those before it in the formula, or for all that do not contain it.
+        denDF : {"none", "residual", "satterthwaite", "kr"}
+            The denominator degrees of freedom: infinite (a χ² test), n − p, Satterthwaite's or Kenward and Roger's.
+            The last two need a Gaussian REML fit. "kr" also adjusts `F_value`.
+        terms : str or list of str, optional
+            The terms to test.
+
+        Examples
+        --------
+        >>> import sommerpy as sp
+        >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=sp.datasets.load("oats"))
+        >>> fit.wald(denDF="kr").loc["variety", ["denDF", "F_value"]].round(2).tolist()
+        [10.0, 1.49]
+        """
+        return wald_table(self.design, self._denominators, ssType, denDF, terms)
+
+    def t_test(self, contrast: Any, denDF: str = "none") -> Any:
+        """Test each row of Lβ = c by itself. The arguments are those of `f_test`."""
+        return contrasts.t_test(self._denominators, *contrasts.read_contrast(contrast, self.design.fixed.names), denDF)
+
+    def f_test(self, contrast: Any, denDF: str = "none") -> Any:
+        """Test the rows of Lβ = c together.
+
+        Parameters
+        ----------
+        contrast : str, matrix, DataFrame or tuple
+            Equations in the names of `params`, such as ``"a = b, x = 1"``; rows over `params`, bare or labelled;
+            or a pair (L, c).
+        denDF : {"none", "residual", "satterthwaite", "kr"}
+            As in `wald`.
+
+        Returns
+        -------
+        statsmodels.stats.contrast.ContrastResults
+        """
+        return contrasts.f_test(self._denominators, *contrasts.read_contrast(contrast, self.design.fixed.names), denDF)
+
+    # Functions of variances
+
+    def vpredict(self, text: str) -> pd.DataFrame:
+        """A function of the covariance parameters, with its standard error. V1 is the first row of `varcomp`.
+
+        Examples
+        --------
+        >>> import sommerpy as sp
+        >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block", data=sp.datasets.load("oats"))
+        >>> fit.vpredict("share ~ V1 / (V1 + V2)").round(2).to_dict("index")
+        {'share': {'estimate': 0.51, 'std_error': 0.18}}
+        """
+        return functions.vpredict(self._components, text)
+
+    def covariance_se(self, term: TermKey) -> pd.DataFrame:
+        """Standard errors of `covariance(term)`. They are NaN beside a zero variance."""
+        return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=False)
+
+    def correlation_se(self, term: TermKey) -> pd.DataFrame:
+        """Standard errors of `correlation(term)`. They are NaN beside a zero variance, and for a correlation of ±1."""
+        return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=True)
+
+    def heritability(self, term: TermKey, method: str = "ratio") -> pd.DataFrame:
+        """The heritability of a random term, with a row for each of its coordinates.
+
+        Parameters
+        ----------
+        term : str or int
+        method : {"ratio", "cullis", "oakey"}
+            The term's share in the variance of one record, which has a `std_error`; or the generalised heritability
+            of a line's prediction, by Cullis or by Oakey, for unbalanced and spatial trials.
+        """
+        position = find_random_term(self.estimate.problem, term)
+        return heritability(self.design, self.estimate, position, method, gaussian=self.family is None)
+
+    # Factor-analytic terms
+
+    def loadings(
+        self, term: TermKey | None = None, varianceScale: bool = True, rotation: bool = True
+    ) -> factor_analytic.Loadings:
+        """The loadings, specific variances and variance explained of a `fam` or `rrm` term.
+
+        Parameters
+        ----------
+        term : str or int, optional
+            It may be left out when one term has loadings.
+        varianceScale : bool
+            False describes the covariance divided by `sigma2`.
+        rotation : bool
+            Rotate to principal axes. False keeps zeros above the diagonal.
+
+        Returns
+        -------
+        Loadings
+            With `loadings`, `specific`, `sigma2`, `explained`, `explained_by_factor` and `table`.
+        """
+        position = factor_analytic.find_factor_analytic(self.estimate, term)
+        return factor_analytic.loadings(self.estimate, position, varianceScale, rotation)
+
+    def scores(
+        self, term: TermKey | None = None, method: str = "regression", varianceScale: bool = True, rotation: bool = True
+    ) -> pd.DataFrame:
+        """Each main level's scores on the factors of `loadings`, by "regression" or "bartlett"."""
+        position = factor_analytic.find_factor_analytic(self.estimate, term)
+        if position >= len(self.design.random):
+            raise ValueError("Scores belong to the levels of a random term, and these loadings are the residual's.")
+        effects = combination.total_effects(self.estimate, position, self.design.groups)
+        parts = factor_analytic.loadings(self.estimate, position, varianceScale, rotation)
+        return factor_analytic.scores(effect_table(self.design.random[position], effects), parts, method)
+
+
+def anova(*fits: InferenceMethods) -> pd.DataFrame:
+    """Likelihood-ratio tests between nested fits, each against the next smaller. One fit gives its `wald` table.
+
+    The fits must share their records and objective, and under REML their fixed effects.
+
+    Returns
+    -------
+    DataFrame
+        A row for each fit, labelled by its position among the arguments: `Df`, `aic`, `bic`, `llf`, `Chisq`, `ChiDf`
+        and `p_value`. Where a fit adds one random term with one variance, `p_mixture` allows for the boundary.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> oats = sp.datasets.load("oats")
+    >>> small = sp.mmes("yield ~ variety + nitrogen", random="~ block", data=oats)
+    >>> large = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=oats)
+    >>> sp.anova(small, large).loc[1, ["Chisq", "p_mixture"]].round(3).tolist()
+    [9.095, 0.001]
+    """
+    if not fits or not all(isinstance(fit, InferenceMethods) for fit in fits):
+        raise ValueError("anova takes fitted models, each as an argument of its own: anova(small, large).")
+    return fits[0].wald() if len(fits) == 1 else likelihood_ratios(fits)

@@ -1,0 +1,95 @@
+"""Covariance parameters as a file holds them: by their natural values, which outlast the optimizer's coordinates.
+
+With J the derivatives of the natural values in θ, their covariance is JΩJ'. The way back takes the pseudo-inverse of
+J, since a rotation of loadings, or of a singular root, changes no natural value.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from sommerpy.base.arrays import Array
+from sommerpy.covariance.structure import Structure
+from sommerpy.design.problem import Problem
+from sommerpy.inference.components import STATUS_ORDER, jacobian, status_behind
+from sommerpy.optimize.outcome import Estimate
+from sommerpy.optimize.uncertainty import Uncertainty
+
+
+class NaturalParameters(NamedTuple):
+    values: Array
+    status: list[str]
+    covariance: Array
+    monte_carlo: Array | float
+
+
+def natural_names(problem: Problem) -> list[list[int | str]]:
+    """The position of its term and its name, for each natural parameter."""
+    return [
+        [position, reported.name]
+        for position, term in enumerate(problem.terms)
+        for _, reported in term.structure.natural(term.structure.start)
+    ]
+
+
+def to_natural(estimate: Estimate) -> NaturalParameters:
+    problem, uncertainty = estimate.problem, estimate.uncertainty
+    values = [_values(term.structure, estimate.theta[part]) for term, part in zip(problem.terms, problem.slices)]
+    J = linalg.block_diag(*_jacobians(estimate))
+    return NaturalParameters(
+        np.concatenate(values),
+        [status_behind(uncertainty.status[gradient != 0]) for gradient in J],
+        _sandwich(J, uncertainty.covariance),
+        _sandwich(J, uncertainty.monte_carlo),
+    )
+
+
+def theta_of(problem: Problem, values: Array) -> Array:
+    parts = zip(problem.terms, _slices(problem), strict=True)
+    return np.concatenate([term.structure.from_natural(values[part]) for term, part in parts])
+
+
+def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertainty:
+    """That of θ, for an estimate that does not have it yet."""
+    problem = estimate.problem
+    if estimate.ascent is None:
+        return Uncertainty.of_known(len(estimate.theta))
+    status = np.array(["fixed" if p.fixed else "free" for p in problem.parameters], dtype=object)
+    blocks = _jacobians(replace(estimate, uncertainty=estimate.uncertainty._replace(status=status)))
+    # A parameter is no worse off than the best of the natural values that depend on it.
+    depends = linalg.block_diag(*blocks) != 0
+    for label in STATUS_ORDER:
+        status[depends[np.equal(natural.status, label)].any(axis=0)] = label
+    back = linalg.block_diag(*(_pseudo_inverse(J, estimate.sizes[part]) for J, part in zip(blocks, problem.slices)))
+    return Uncertainty(status, _sandwich(back, natural.covariance), _sandwich(back, natural.monte_carlo))
+
+
+def _jacobians(estimate: Estimate) -> list[Array]:
+    return [jacobian(estimate, i, partial(_values, term.structure)) for i, term in enumerate(estimate.problem.terms)]
+
+
+def _pseudo_inverse(J: Array, sizes: Array) -> Array:
+    """With rows and columns in their own units, so that only the noise of differencing is cut off."""
+    columns = J * sizes
+    rows = np.maximum(np.abs(columns).max(axis=1, keepdims=True), np.finfo(float).tiny)
+    lengths = np.maximum(np.linalg.norm(columns / rows, axis=0), 1e-100)
+    inverse = np.linalg.pinv(columns / rows / lengths, rtol=1e-7)
+    return (sizes / lengths * J.any(axis=0))[:, None] * inverse * (J.any(axis=1) / rows[:, 0])
+
+
+def _values(structure: Structure, theta: Array) -> Array:
+    return np.array([reported.value for _, reported in structure.natural(theta)])
+
+
+def _slices(problem: Problem) -> list[slice]:
+    counts = [len(term.structure.natural(term.structure.start)) for term in problem.terms]
+    return [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts))]
+
+
+def _sandwich(J: Array, covariance: Array | float) -> Array:
+    return np.dot(J, covariance) @ J.T if np.ndim(covariance) else np.array(covariance)

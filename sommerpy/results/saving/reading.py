@@ -1,0 +1,80 @@
+"""From a file to the parts of a fit. The formulas are bound to the data again, and nothing is estimated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sommerpy.control import with_settings
+from sommerpy.design.problem import Problem
+from sommerpy.engines.base import SolveCounts
+from sommerpy.engines.planner import Route
+from sommerpy.glmm.pql import Linearisation
+from sommerpy.optimize.outcome import Ascent, Estimate, Maximum
+from sommerpy.optimize.starts import default_start
+from sommerpy.optimize.uncertainty import Uncertainty
+from sommerpy.results.saving import archive, format1
+from sommerpy.results.saving.contents import Contents, Record, Tables, checks, names
+from sommerpy.results.saving.families import build_family
+from sommerpy.results.saving.natural import NaturalParameters, theta_of, uncertainty_of
+from sommerpy.results.saving.rebuild import rebuilt_design, require_names, require_values
+from sommerpy.results.saving.values import Reader
+
+
+def read(path: Path, callbacks: Mapping[str, Any], max_bytes: float) -> Contents:
+    document, arrays = archive.read(path, max_bytes)
+    with archive.suspecting(path):
+        reader = Reader(arrays, document["known"])
+        record = {name: reader.decode(value) for name, value in document["fit"].items()}
+        if document["format"] == 1:
+            record = format1.migrated(record, callbacks)
+        return restore(record, callbacks)
+
+
+def restore(record: Record, callbacks: Mapping[str, Any]) -> Contents:
+    design = rebuilt_design(record, callbacks)
+    linearisation = _linearisation(record["working"])
+    problem = design.problem() if linearisation is None else linearisation.problem(design)
+    require_names(record, names(design, problem))
+    estimate = _estimate(record, problem)
+    require_values(record, checks(design, estimate))
+    family = build_family(record["family"])
+    return Contents(design, family, estimate, linearisation, Tables(**record["tables"]), tuple(record["warnings"]))
+
+
+def _linearisation(working: Record | None) -> Linearisation | None:
+    if working is None:
+        return None
+    family = build_family(working["family"])
+    return Linearisation(family, working["response"], working["weights"], working["passes"], working["settled"])
+
+
+def _estimate(record: Record, problem: Problem) -> Estimate:
+    outcome = record["outcome"]
+    ascent, solves = outcome["ascent"], outcome["solves"]
+    if ascent is not None:
+        ascent = Ascent(**ascent | {"maxima": tuple(Maximum(*top) for top in ascent["maxima"])})
+    natural = NaturalParameters(**record["parameters"])
+    theta = theta_of(problem, natural.values)
+    estimate = Estimate(
+        problem=problem,
+        reml=outcome["reml"],
+        control=with_settings(record["settings"]),
+        theta=theta,
+        llf=outcome["llf"],
+        beta=record["effects"]["fixed"],
+        effects=record["effects"]["random"],
+        converged=outcome["converged"],
+        uncertainty=Uncertainty.of_known(len(theta)),
+        sizes=np.abs(theta) if ascent is None else default_start(problem).units,
+        dimension=outcome["dimension"],
+        route=Route(**outcome["route"]),
+        ascent=ascent,
+        solves=None if solves is None else SolveCounts(**solves),
+        counters=record["counters"],
+    )
+    return replace(estimate, uncertainty=uncertainty_of(estimate, natural))

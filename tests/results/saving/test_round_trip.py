@@ -1,0 +1,164 @@
+"""A loaded fit is the fit that was saved."""
+
+import datetime as dt
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+import trials
+from scipy import sparse
+from statsmodels.genmod import families
+
+import sommerpy as sp
+from sommerpy.relationship.base import Relationship
+from sommerpy.results.saving.matrices import KINDS
+
+BRIEF = {"convergence": {"maxIters": 1}}
+pytestmark = pytest.mark.filterwarnings("ignore::sommerpy.ModelWarning")
+
+
+@pytest.fixture
+def reloaded(tmp_path):
+    def reloaded(fit, **context):
+        fit.save(tmp_path / "a.fit")
+        copy = sp.load(tmp_path / "a.fit", context)
+        assert type(copy) is type(fit) and copy.warnings == fit.warnings
+        assert copy.estimate.control == fit.estimate.control
+        np.testing.assert_equal([copy.llf, copy.aic, copy.engineDiagnostics], [fit.llf, fit.aic, fit.engineDiagnostics])
+        for name in ("params", "resid"):
+            pd.testing.assert_series_equal(getattr(copy, name), getattr(fit, name), check_exact=True)
+        for name in ("varcomp", "history", "obsInfo"):
+            pd.testing.assert_frame_equal(getattr(copy, name), getattr(fit, name), check_exact=True)
+        pd.testing.assert_frame_equal(copy.design.data, fit.design.data, check_exact=True)
+        np.testing.assert_allclose(copy.bse, fit.bse, rtol=1e-10)
+        for term in fit.blups:
+            pd.testing.assert_frame_equal(copy.blups[term], fit.blups[term], check_exact=True)
+            pd.testing.assert_frame_equal(copy.pev[term], fit.pev[term], rtol=1e-10)
+        return copy
+
+    return reloaded
+
+
+@pytest.mark.parametrize("random, rcov", trials.MODELS[2:24:3] + trials.MODELS[37:43])
+def test_structures(reloaded, random, rcov):
+    reloaded(trials.model(random, rcov).fit(control=BRIEF), decay=trials.context()["decay"])
+
+
+def known_matrices():
+    known, rng = trials.context(), np.random.default_rng(0)
+    markers = pd.DataFrame(rng.integers(0, 3, (14, 30)), trials.LINES).mask(rng.random((14, 30)) < 0.05)
+    band = sparse.diags_array([0.3, 1.0, 0.3], offsets=[-1, 0, 1], shape=(600, 600))
+    return {
+        "covariance": known["K"],
+        "sparse_covariance": sp.covariance(band, labels=[f"g{i:02d}" for i in range(600)]),
+        "precision": sp.precision(known["ped"].inverse, labels=known["ped"].labels),
+        "pedigree": sp.pedigree(
+            pd.DataFrame({"id": trials.LINES, "sire": ["old"] * 7 + ["g00"] * 7, "dam": 0}), ["old"]
+        ),
+        "markers": sp.A_mat(markers),
+        "single_step": sp.H_mat(known["ped"], sp.A_mat(markers.iloc[5:])),
+        "apy": sp.APY(known["G"], trials.LINES[:5]),
+        "lazy_markers": sp.grm_matrix(markers),
+        "kernel": sp.kernel_matrix(markers.fillna(1)),
+    }
+
+
+@pytest.mark.parametrize("tag", KINDS)
+def test_known_matrices(reloaded, tag):
+    A = known_matrices()[tag]
+    fit = sp.mmes("y ~ env", "vsm(ism(id), Gu=A)", data=trials.trial(), context={"A": A}, covPar=[1.0, 0.5])
+    again = reloaded(fit).design.context["A"]
+    assert type(again) is type(A) is KINDS[tag].type and again.description == A.description
+    np.testing.assert_array_equal(again.submatrix(np.arange(14)), A.submatrix(np.arange(14)))
+
+
+def test_every_kind_of_known_matrix_has_a_tag():
+    def leaves(kind):
+        return {leaf for child in kind.__subclasses__() for leaf in leaves(child)} or {kind}
+
+    ours = {kind.__name__ for kind in leaves(Relationship) if kind.__module__.startswith("sommerpy")}
+    assert ours - {kind.type.__name__ for kind in KINDS.values()} == {"Independent", "Implicit"}  # neither is a Gu
+
+
+def test_genotypes_on_a_cluster_are_copied_in(reloaded):
+    calls = pytest.importorskip("dask.array").from_array(np.random.default_rng(0).integers(0, 3, (14, 30)), 7)
+    G = sp.grm_matrix(calls, labels=trials.LINES)
+    reloaded(sp.mmes("y ~ env", "vsm(ism(id), Gu=G)", data=trials.trial(), context={"G": G}, covPar=[1.0, 0.5]))
+
+
+def test_a_fit_that_only_solved(tmp_path):
+    fit = trials.model("vsm(ism(id), Gu=ped)").fit(control={"solve": {"method": "pcg"}}, covPar=[1.0, 0.5])
+    fit.save(tmp_path / "a.fit")
+    copy = sp.load(tmp_path / "a.fit")
+    assert np.isnan(copy.llf) and copy.blups[0].equals(fit.blups[0]) and str(copy.summary()) == str(fit.summary())
+
+
+@pytest.mark.parametrize(
+    "control", [{"solve": {"method": "pcg"}}, {"formulation": "sketch"}, {"output": {"inverse": 2}}]
+)
+def test_routes(reloaded, control):
+    fit = trials.model("vsm(ism(id), Gu=K)").fit(control=control)
+    copy = reloaded(fit)
+    assert str(copy.summary()) == str(fit.summary())
+    pd.testing.assert_frame_equal(copy.Ci, fit.Ci, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "response, family, control",
+    [
+        ("binm(k, trials=40)", families.Binomial(families.links.Probit()), {}),
+        ("k", families.NegativeBinomial(alpha=1.0), {"working": {"estimateTheta": True}}),
+        ("k", families.Tweedie(families.links.Power(0.5), var_power=1.5), {}),
+    ],
+)
+def test_generalised_fits(reloaded, response, family, control):
+    data = trials.trial().assign(k=np.random.default_rng(0).integers(1, 30, 106))
+    fit = sp.mmes(f"{response} ~ env", "id", data=data, family=family, offset=data["x"] / 10, control=control)
+    copy = reloaded(fit)
+    assert str(copy.summary()) == str(fit.summary()) and copy.deviance == fit.deviance
+
+
+def test_a_loaded_fit_predicts_tests_refits_and_saves(reloaded):
+    data = trials.trial()
+    fit = trials.model("id", fixed="log(y) ~ C(env, contr.sum) + poly(x, 2) + I(np.sqrt(w) * (row > 2))").fit()
+    copy = reloaded(reloaded(fit))
+    pd.testing.assert_series_equal(copy.predict(data[:9]), fit.predict(data[:9]), check_exact=True)
+    pd.testing.assert_series_equal(copy.bse, fit.bse, check_exact=True)
+    assert copy.model.fit().llf == fit.llf == pytest.approx(copy.model.fit(start=copy).llf)
+
+
+def test_the_callers_variables_weights_and_ties(reloaded):
+    data = trials.trial()[["y", "env", "id"]]
+    data.loc[data.index[3], "y"] = np.nan
+    extra, order = np.arange(106.0) % 7, ["e", "d", "c", "b", "a"]
+    context = {"extra": extra, "order": order, "M": trials.context()["M"]}
+    ties = pd.DataFrame({"parameter": [1, 2], "group": "a", "scale": [1, 2]})
+    W = sparse.diags_array([0.2, 1.0, 0.2], offsets=[-1, 0, 1], shape=(106, 106))
+    reloaded(sp.mmes("y ~ C(env, levels=order) + extra + M", "id", data=data, W=W, vcc=ties, context=context))
+    reloaded(sp.mmes("y ~ .", data=data, weights=extra + 1, reml=False))
+
+
+LEVELS = {
+    "ordered": pd.Categorical(list("cab"), list("czba"), ordered=True),
+    "mixed": np.array([1, "b", 2.5], dtype=object),
+    "objects": pd.Series(["a", None, "é"], dtype=object),
+    "string": pd.array(["a", None, "c"], dtype="string"),
+    "nullable": pd.array([2**60 + 1, None, 3], dtype="Int64"),
+    "boolean": pd.array([True, False, None]),
+    "small": np.array([1, 2, 3], dtype=np.uint8),
+    "days": pd.to_datetime(["2020-01-01", None, "2021-05-06"]),
+    "zoned": pd.date_range("2020-03-28", periods=3, tz="Europe/Oslo"),
+    "dates": [dt.date(2020, 1, day) for day in (1, 2, 3)],
+    "spans": pd.to_timedelta([1, 2, 3], unit="D"),
+    "periods": pd.period_range("2020-01", periods=3, freq="M"),
+    "bins": pd.cut([1, 5, 9], 3),
+    "decimals": [Decimal("1.5"), Decimal(2), Decimal(3)],
+}
+
+
+@pytest.mark.parametrize("kind", LEVELS)
+def test_columns_and_indexes_keep_their_types(reloaded, kind):
+    data = pd.DataFrame({"g": LEVELS[kind]}).iloc[np.arange(30) % 3].assign(y=np.sin(np.arange(30)))
+    data.index = pd.Index(data["g"], name=7) if len(kind) % 2 else pd.MultiIndex.from_arrays([data["g"], range(30)])
+    reloaded(sp.mmes("y ~ 1", "g", data=data, covPar=[1.0, 1.0]))
