@@ -13,8 +13,7 @@ from sommerpy.base.checks import choice, whole_number
 from sommerpy.base.labels import distinct_labels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.genotypes.storage import MISSING, is_missing
-from sommerpy.relationship.stored import slabs
+from sommerpy.genotypes.storage import MISSING, is_missing, slabs
 
 NOT_MARKERS = {"id", "fid", "iid", "pat", "mat", "sire", "dam", "sex", "phenotype"}
 SLACK = 1e-6  # imputed dosages overshoot their range by rounding

@@ -19,6 +19,7 @@ from sommerpy.linalg.threads import share_out
 MISSING = -127  # in whole-number arrays, as bed-reader writes it
 TILE = (256, 512)
 BLOCK_CELLS = 2**24
+SLAB_CELLS = 2**22
 
 # (counts, the rows of a table over their individuals, the rows of a table over their markers) to a partial sum
 Task = Callable[[Array, Array, Array], Array]
@@ -26,6 +27,11 @@ Task = Callable[[Array, Array, Array], Array]
 
 def spans(size: int, width: int) -> list[slice]:
     return [slice(first, min(first + width, size)) for first in range(0, size, max(width, 1))]
+
+
+def slabs(height: int, width: int) -> list[slice]:
+    """Runs of the columns of a height × width matrix, each small enough to hold."""
+    return spans(width, max(SLAB_CELLS // max(height, 1), 8))
 
 
 @dataclass(frozen=True, eq=False)

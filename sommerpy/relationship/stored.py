@@ -11,10 +11,8 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
-from sommerpy.genotypes.storage import spans
+from sommerpy.genotypes.storage import slabs
 from sommerpy.relationship.base import Relationship
-
-SLAB_CELLS = 2**22
 
 
 class Stored(Relationship):
@@ -41,11 +39,6 @@ def require_room(shape: tuple[int, ...], copies: int = 1) -> None:
     rows, columns = shape
     advice = "Take fewer levels, or fit with a formulation that keeps the matrix sparse or needs products only."
     require_memory(8.0 * copies * rows * columns, f"A dense {rows:,} × {columns:,} relationship matrix", advice)
-
-
-def slabs(height: int, width: int) -> list[slice]:
-    """Runs of the columns of a height × width matrix, each small enough to hold."""
-    return spans(width, max(SLAB_CELLS // max(height, 1), 8))
 
 
 def unit_columns(size: int, index: Array) -> Iterator[tuple[slice, Array]]:

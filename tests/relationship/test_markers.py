@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sommerpy import datasets
-from sommerpy.relationship import stored
+from sommerpy.genotypes import storage
 from sommerpy.relationship.markers import A_mat, D_mat, E_mat
 
 X = pd.DataFrame([[-1, 0, 1, 1], [0, 0, -1, 1], [1, -1, 0, 0]], index=list("abc"))
@@ -13,7 +13,7 @@ M = datasets.load("simulated_markers")
 
 @pytest.fixture(autouse=True)
 def several_slabs(monkeypatch):
-    monkeypatch.setattr(stored, "SLAB_CELLS", 10_000)
+    monkeypatch.setattr(storage, "SLAB_CELLS", 10_000)
 
 
 def with_call(value):
