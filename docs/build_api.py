@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -41,32 +41,34 @@ TOPICS = {
 }
 # A relationship's other members are what the engines ask of it.
 ONLY = {
-    "Pedigree": ["group_fractions", "inbreeding", "inverse", "to_frame"],
-    "Genomic": ["alleles", "centre", "frequencies", "scale", "to_frame"],
+    "Pedigree": ["group_fractions", "inbreeding", "inverse", "submatrix_by_label", "to_frame"],
+    "Genomic": ["alleles", "centre", "frequencies", "scale", "submatrix_by_label", "to_frame", "toarray"],
 }
 CALLS = FunctionType | MethodType
-LISTS = {"Parameters", "Attributes", "Returns", "Raises"}
 
 
 def find(path: str) -> Any:
     """A public name, or a class from anywhere in the package, where no two share a name."""
     if path.partition(".")[0] in sommerpy.__all__:
         return attrgetter(path)(sommerpy)
-    sources = (file for file in PACKAGE.rglob("*.py") if re.search(rf"^class {path}\b", file.read_text("utf-8"), re.M))
-    module = ".".join(next(sources).relative_to(PACKAGE).with_suffix("").parts)
+    definition = re.compile(rf"^class {path}\b", re.MULTILINE)
+    source = next(file for file in PACKAGE.rglob("*.py") if definition.search(file.read_text("utf-8")))
+    module = ".".join(source.relative_to(PACKAGE).with_suffix("").parts)
     return resolve_name(f"sommerpy.{module}:{path}")
 
 
 def entries() -> dict[str, dict[str, Any]]:
     """By topic, each object under its name."""
-    found = {topic: {path: find(path) for path in TOPICS[topic].split()} for topic in TOPICS}
-    return {
-        topic: {value.__name__ if inspect.isclass(value) else f"sp.{path}": value for path, value in objects.items()}
-        for topic, objects in found.items()
-    }
+    found: dict[str, dict[str, Any]] = {topic: {} for topic in TOPICS}
+    for topic, paths in TOPICS.items():
+        for path in paths.split():
+            value = find(path)
+            name = value.__name__ if inspect.isclass(value) else f"sp.{path}"
+            found[topic][name] = value
+    return found
 
 
-def members(cls: Any, neighbours: Iterable[Any]) -> dict[str, Any]:
+def members(cls: object, neighbours: Iterable[object]) -> dict[str, Any]:
     """A class's public methods and properties, without those that it inherits from one of its neighbours."""
     if not inspect.isclass(cls):
         return {}
@@ -77,7 +79,7 @@ def members(cls: Any, neighbours: Iterable[Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if isinstance(value, CALLS | property | cached_property)}
 
 
-def call(name: str, function: Any) -> str:
+def call(name: str, function: Callable[..., object]) -> str:
     """The signature, without annotations: the docstring gives the types in words."""
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     text = name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
@@ -99,10 +101,18 @@ def bullets(body: str) -> str:
     items = []
     for head, description in re.findall(r"^(\S.*)\n?((?:(?: .*)?\n|(?: .*))*)", body, re.MULTILINE):
         name, _, kind = head.partition(" : ")
-        label, description = f"- `{name}`" + f" ({kind})" * bool(kind), dedent(description).strip()
-        opening = ":\n" if description.startswith("- ") else ": " * bool(description)
-        items.append(prose(label + opening + description).replace("\n", "\n  ").replace("\n  \n", "\n\n"))
+        item = f"- `{name}`"
+        if kind:
+            item += f" ({kind})"
+        description = dedent(description).strip()
+        if description:
+            item += ":\n" if description.startswith("- ") else ": "
+        indented = prose(item + description).replace("\n", "\n  ")
+        items.append(indented.replace("\n  \n", "\n\n"))
     return "\n".join(items)
+
+
+STYLES = {"Examples": fenced, "Parameters": bullets, "Attributes": bullets, "Returns": bullets, "Raises": bullets}
 
 
 def markdown(docstring: str) -> Iterator[str]:
@@ -113,10 +123,10 @@ def markdown(docstring: str) -> Iterator[str]:
         yield fenced(prompt + example.rstrip())
     for heading, body in zip(sections[::2], map(str.strip, sections[1::2])):
         yield f"**{heading}**"
-        yield fenced(body) if heading == "Examples" else bullets(body) if heading in LISTS else prose(body)
+        yield STYLES.get(heading, prose)(body)
 
 
-def describe(name: str, value: Any, level: int) -> Iterator[str]:
+def describe(name: str, value: object, level: int) -> Iterator[str]:
     yield f"{'#' * level} `{name}`"
     if isinstance(value, CALLS):
         yield call(name, value)
@@ -124,7 +134,8 @@ def describe(name: str, value: Any, level: int) -> Iterator[str]:
 
 
 def page() -> str:
-    contents, blocks = ["| Topic | Names |", "|---|---|"], []
+    contents = ["| Topic | Names |", "|---|---|"]
+    blocks = []
     for topic, objects in entries().items():
         links = (f"[`{name}`](#{name.lower().replace('.', '')})" for name in objects)
         contents.append(f"| {topic} | {', '.join(links)} |")

@@ -15,20 +15,21 @@ import pandas as pd
 from scipy import sparse, special
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, unit_columns
 from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, few
 from sommerpy.breeding.common import along, require_fit, require_solves, threads
-from sommerpy.breeding.markers import by_marker, genomic_term, marker_panels
+from sommerpy.breeding.markers import by_marker, genomic_term
 from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
 from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.design.problem import Problem, Term
 from sommerpy.inference.terms import TermKey
+from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.optimize.outcome import Estimate
-from sommerpy.relationship.markers import Genomic
+from sommerpy.relationship.genomic import Genomic
 from sommerpy.results.mixed import MixedModelResults
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def gwas(
     Parameters
     ----------
     fit : MixedModelResults
-    markers : DataFrame, PLINK file or the result of `A_mat`, optional
+    markers : DataFrame, PLINK file, or the result of `A_mat` or `grm_matrix`, optional
         By default those of the term's `Gu`. Every level that has a record needs a row.
     term : str or int, optional
         The random term whose levels are the genotyped individuals. By default the only one with a `Gu`.
@@ -123,22 +124,22 @@ def gwas(
     ['frequency', 'effect', 'std_error', 'F', 'p', 'score']
     """
     require_fit(fit, "gwas", gaussian=True)
-    if not 0 <= min_MAF < 0.5:
-        raise ValueError(f"gwas: min_MAF must be at least 0 and below 0.5, not {min_MAF!r}.")
     position, genomic = genomic_term(fit, markers, term, "gwas")
-    chosen, frequency = fit.estimate.problem.random[position], genomic.frequencies.to_numpy()
-    common = np.minimum(frequency, 1 - frequency) > min_MAF + 1e-12
+    chosen = fit.estimate.problem.random[position]
+    common = genomic.genotypes.common(min_MAF, "gwas")
     require_solves(fit, common.sum(), "gwas")
     by_level = along(chosen, _direction(chosen, coordinate))
     null = fit.estimate if n_PC == 0 else _with_components(fit.estimate, chosen, by_level, n_PC)
-    if (df := len(null.problem.y) - len(null.beta) - 1) < 1:
+    df = len(null.problem.y) - len(null.beta) - 1
+    if df < 1:
         raise ValueError("gwas: the fixed effects leave no degree of freedom for a test. Use fewer.")
 
     design = _by_individual(chosen, by_level, genomic)
     tests = np.full((len(common), 2), np.nan)
     with threads(fit):
-        for at, M in marker_panels(genomic, design.shape[0]):
-            tests[at[common[at]]] = _tests(null, design @ M.compress(common[at], axis=1), df)
+        for run, M in genomic.Z.slabs(max(design.shape)):
+            wanted = common[run]
+            tests[run][wanted] = _tests(null, design @ M.compress(wanted, axis=1), df)
     if np.isnan(tests).all():
         raise ValueError(f"gwas: no marker is more frequent than {min_MAF:g} and varies within the fixed effects.")
     if not P3D:
@@ -153,7 +154,9 @@ def _direction(term: Term, coordinate: Any) -> Array:
             f"gwas: {term.label} has {len(coordinates)} coordinates ({few(coordinates)}). Name one in coordinate=, or "
             "list those that share the marker's effect."
         )
-    wanted = coordinates if coordinate is None else [coordinate] if np.ndim(coordinate) == 0 else list(coordinate)
+    if coordinate is None:
+        return np.ones(1)
+    wanted = [coordinate] if np.ndim(coordinate) == 0 else list(coordinate)
     at = require_levels(wanted, coordinates, "gwas", f"the coordinates of {term.label}")
     return np.isin(np.arange(len(coordinates)), at).astype(float)
 
@@ -162,19 +165,22 @@ def _by_individual(term: Term, by_level: Sparse, genomic: Genomic) -> Sparse:
     """The design over the rows of the marker table, which need not hold the levels that have no record."""
     recorded, columns = np.unique(by_level.indices, return_inverse=True)
     rows = require_levels(term.relationship.labels[recorded], genomic, term.label, "the marker table")
-    return sparse.csr_array((by_level.data, rows[columns], by_level.indptr), (by_level.shape[0], genomic.size))
+    shape = (by_level.shape[0], genomic.size)
+    return sparse.csr_array((by_level.data, rows[columns], by_level.indptr), shape)
 
 
 def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) -> Estimate:
     A = term.relationship
     if A.is_identity:
         raise ValueError(f"gwas: n_PC takes the eigenvectors of a Gu, and {term.label} has none.")
-    operator = LinearOperator((A.size, A.size), lambda v: A.multiply(v.reshape(-1, 1)), dtype=float)
+    operator = LinearOperator(A.shape, lambda v: A @ v, dtype=float)
     start = np.random.default_rng(0).standard_normal(A.size)
-    vectors = eigsh(operator, whole_number("n_PC", n_PC, least=0, most=A.size - 2), which="LA", v0=start)[1]
+    count = whole_number("n_PC", n_PC, least=0, most=A.size - 2)
+    _, vectors = eigsh(operator, count, which="LA", v0=start)
     X = sparse.hstack([null.problem.X, sparse.csr_array(by_level @ vectors)], format="csr")
     problem = replace(null.problem, X=X[:, find_aliasing(X).kept].sorted_indices())
-    adjusted = (estimate if null.dimension else evaluate)(problem, null.reml, null.control, null.theta)
+    refit = estimate if null.dimension else evaluate
+    adjusted = refit(problem, null.reml, null.control, null.theta)
     if not adjusted.converged:
         warnings.warn("gwas: the model with the principal components did not converge.", ConvergenceWarning, 3)
     return adjusted
@@ -182,28 +188,31 @@ def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) ->
 
 def _tests(null: Estimate, columns: Array, df: int) -> Array:
     """b and se for each column, or NaN for one that the fixed effects span."""
-    point, y = null.point, null.point.likelihood.y
+    point = null.point
+    y = point.likelihood.y
     xPx = point.evaluation.quadratic_forms(columns)
     # A spanned column leaves x'Px as rounding error. Only columns with a small one are worth a regression.
-    lengths = np.einsum("ij,ij->j", columns, columns)
+    lengths = column_dots(columns, columns)
     doubtful = np.flatnonzero(xPx * y.var() <= 1e-4 * lengths)
     if len(doubtful):
         left = np.square(null.problem.least_squares.residuals(columns[:, doubtful])).sum(axis=0)
         xPx[doubtful[left <= 1e-10 * lengths[doubtful]]] = np.nan
     b = point.r @ columns / xPx
-    return np.column_stack([b, np.sqrt(np.maximum(point.r @ y - b**2 * xPx, 0.0) / df / xPx)])
+    s2 = np.maximum(point.r @ y - b**2 * xPx, 0.0) / df
+    return np.column_stack([b, np.sqrt(s2 / xPx)])
 
 
 def _refitted_tests(null: Estimate, design: Sparse, genomic: Genomic, tested: Array, n_jobs: int | None) -> Array:
     if not null.dimension:
         raise ValueError("gwas: P3D=False estimates the variances again, but those of this fit were given.")
     tests = np.full((len(tested), 2), np.nan)
-    for slab, M in genomic.centred_slabs():
-        at = np.flatnonzero(tested[slab])
+    for run, M in genomic.Z.slabs(genomic.size):
+        at = np.flatnonzero(tested[run])
         tasks = [(null.problem, null.reml, null.control, null.theta, design, M[:, j]) for j in at]
-        for j, outcome in zip(slab.start + at, run_all(_refitted_test, tasks, n_jobs, " markers")):
+        for j, outcome in zip(run.start + at, run_all(_refitted_test, tasks, n_jobs, " markers")):
             tests[j] = np.nan if isinstance(outcome, Failure) else outcome
-    if len(lost := genomic.marker_names[tested & np.isnan(tests[:, 0])]):
+    lost = genomic.marker_names[tested & np.isnan(tests[:, 0])]
+    if len(lost):
         message = f"gwas: the fits with {len(lost):,} markers failed or did not converge, so they are NaN: {few(lost)}."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
     return tests
@@ -214,16 +223,26 @@ def _refitted_test(
 ) -> tuple[float, float]:
     X = sparse.hstack([problem.X, sparse.csr_array(design @ marker[:, None])], format="csr")
     outcome = estimate(replace(problem, X=X), reml, control, theta)
-    variance = outcome.point.evaluation.fixed_covariance(np.eye(X.shape[1], 1, 1 - X.shape[1]))[-1, 0]
-    return (outcome.beta[-1], np.sqrt(variance)) if outcome.converged else (np.nan, np.nan)
+    if not outcome.converged:
+        return np.nan, np.nan
+    p = X.shape[1]
+    variance = outcome.point.evaluation.fixed_covariance(unit_columns(p, np.array([p - 1])))[-1, 0]
+    return outcome.beta[-1], np.sqrt(variance)
 
 
 def _table(genomic: Genomic, tests: Array, df: int) -> pd.DataFrame:
-    table = by_marker(genomic, np.column_stack([genomic.frequencies, tests]), ["frequency", "effect", "std_error"])
-    table["F"] = F = (table["effect"] / table["std_error"]) ** 2
-    table["p"] = p = special.fdtrc(1, df, F)
-    # Where p underflows, its logarithm comes from the leading term of the incomplete beta function I_z(ν/2, ½).
-    z, half = df / (df + F[p < 1e-300]), df / 2
-    tail = half * np.log(z) - np.log1p(-z) / 2 - np.log(half) - special.betaln(half, 0.5)
-    table["score"] = -np.log10(p.mask(p < 1e-300)).fillna(tail / np.log(10))
-    return table
+    frequency = genomic.genotypes.tally.means / genomic.genotypes.ploidy
+    table = by_marker(genomic, np.column_stack([frequency, tests]), ["frequency", "effect", "std_error"])
+    F = np.square(table["effect"] / table["std_error"]).to_numpy()
+    p = special.fdtrc(1, df, F)
+    return table.assign(F=F, p=p, score=-_log_p(p, F, df) / np.log(10))
+
+
+def _log_p(p: Array, F: Array, df: int) -> Array:
+    """Where p underflows, its logarithm comes from the leading term of the incomplete beta function I_z(ν/2, ½)."""
+    tiny = p < 1e-300
+    log_p = np.log(np.where(tiny, 1.0, p))
+    z = df / (df + F[tiny])
+    half = df / 2
+    log_p[tiny] = half * np.log(z) - np.log1p(-z) / 2 - np.log(half) - special.betaln(half, 0.5)
+    return log_p

@@ -7,7 +7,7 @@ and Mâ is the BLUP, less the share of d. A is never inverted, so it may be sing
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,12 +16,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from sommerpy.base.arrays import Array, panels
+from sommerpy.base.arrays import Array
 from sommerpy.base.labels import require_levels
 from sommerpy.breeding.common import along, choose_term, has_relationship, require_fit, require_solves, threads
 from sommerpy.design.problem import Term
 from sommerpy.inference.terms import TermKey
-from sommerpy.relationship.markers import A_mat, Genomic
+from sommerpy.relationship.genomic import Genomic
+from sommerpy.relationship.markers import A_mat
 from sommerpy.results.mixed import MixedModelResults
 
 MISMATCH = 1e-4  # of A v, which allows for a matrix that was stored in single precision or to six decimals
@@ -59,12 +60,13 @@ class MarkerEffects:
     @cached_property
     def _deviations(self) -> Array:
         require_solves(self.fit, self.values.size, "The errors of the marker effects")
-        point, variances = self.fit.estimate.point, np.empty_like(self.values)
+        point = self.fit.estimate.point
         designs = [along(self._term, column) for column in point.covariances[self.position].matrix()]
+        variances = np.empty_like(self.values)
         with threads(self.fit):
-            for at, M in marker_panels(self.genomic, len(point.r)):
+            for markers, M in self.genomic.Z.slabs(max(len(point.r), len(self.rows)), self.rows):
                 for coordinate, design in enumerate(designs):
-                    variances[at, coordinate] = point.evaluation.quadratic_forms(design @ M[self.rows])
+                    variances[markers, coordinate] = point.evaluation.quadratic_forms(design @ M)
         return self.scale * np.sqrt(np.maximum(variances, 0.0))
 
     @property
@@ -101,8 +103,8 @@ def marker_effects(fit: MixedModelResults, markers: Any = None, term: TermKey | 
     Parameters
     ----------
     fit : MixedModelResults
-    markers : DataFrame, PLINK file or the result of `A_mat`, optional
-        Needed unless the term's `Gu` came from `A_mat`. The `Gu` must be a multiple of their additive relationship,
+    markers : DataFrame, PLINK file, or the result of `A_mat` or `grm_matrix`, optional
+        Needed unless the term's `Gu` is such a result. The `Gu` must be a multiple of their additive relationship,
         plus any multiple of the identity. Both multiples are found, and checked.
     term : str or int, optional
         By default the only term with a `Gu`.
@@ -123,11 +125,13 @@ def marker_effects(fit: MixedModelResults, markers: Any = None, term: TermKey | 
     """
     require_fit(fit, "marker_effects")
     position, genomic = genomic_term(fit, markers, term, "marker_effects")
-    chosen, point = fit.estimate.problem.random[position], fit.estimate.point
+    chosen = fit.estimate.problem.random[position]
+    point = fit.estimate.point
     rows = require_levels(chosen.relationship.labels, genomic, chosen.label, "the marker table")
     scale = 1 / genomic.scale if genomic is chosen.relationship else _marker_scale(chosen, genomic, rows)
-    duals = point.covariances[position].apply((chosen.Z.T @ point.r).reshape(chosen.shape)).T
-    values = scale * np.vstack([M[rows].T @ duals for _, M in genomic.centred_slabs()])
+    ZtPy = (chosen.Z.T @ point.r).reshape(chosen.shape)
+    duals = point.covariances[position].apply(ZtPy).T
+    values = scale * genomic.Z.transposed_times(_over_genotyped(duals, rows, genomic))
     return MarkerEffects(fit, position, genomic, rows, scale, values)
 
 
@@ -139,34 +143,40 @@ def genomic_term(fit: MixedModelResults, markers: Any, key: TermKey | None, who:
     position = choose_term(fit, key, lambda term: isinstance(term.relationship, Genomic), who)
     term = fit.estimate.problem.random[position]
     if not isinstance(term.relationship, Genomic):
-        raise ValueError(f"{who}: {term.label} has no Gu from A_mat, so it holds no markers. Give them in markers=.")
+        raise ValueError(
+            f"{who}: {term.label} has no Gu from A_mat or grm_matrix, so it holds no markers. Give them in markers=."
+        )
     return position, term.relationship
 
 
-def marker_panels(genomic: Genomic, records: int) -> Iterator[tuple[Array, Array]]:
-    """Positions of markers and their centred columns, few enough at a time to be spread over the records."""
-    for slab, M in genomic.centred_slabs():
-        for part in panels(M.shape[1], records):
-            yield slab.start + part, M[:, part[0] : part[-1] + 1]
+def by_marker(genomic: Genomic, values: Array, columns: Iterable[object]) -> pd.DataFrame:
+    """A row for each marker that contributes to G, and then an empty one for each of the others."""
+    used = genomic.contributes
+    unused = genomic.marker_names[~used].append(genomic.dropped)
+    names = genomic.marker_names[used].append(unused)
+    blank = np.full((len(unused), values.shape[1]), np.nan)
+    return pd.DataFrame(np.vstack([values[used], blank]), names.rename("marker"), columns)
 
 
-def by_marker(genomic: Genomic, values: Array, columns: Any) -> pd.DataFrame:
-    """A row for each marker in use, and then an empty one for each that was dropped."""
-    table = pd.DataFrame(values, genomic.marker_names, columns, copy=True)
-    return table.reindex(genomic.marker_names.append(genomic.dropped)).rename_axis("marker")
+def _over_genotyped(V: Array, rows: Array, genomic: Genomic) -> Array:
+    """V, whose rows are a term's levels, with a row of zeros for each other genotyped individual."""
+    padded = np.zeros((genomic.size, V.shape[1]))
+    padded[rows] = V
+    return padded
 
 
 def _marker_scale(term: Term, genomic: Genomic, rows: Array) -> float:
     """s in A = s MM' + dI, from products with a few random vectors, which also show whether A has that form."""
-    probes = np.random.default_rng(0).standard_normal((len(rows), 3))
-    products = term.relationship.multiply(probes).ravel()
-    gram = sum((M[rows] @ (M[rows].T @ probes) for _, M in genomic.centred_slabs()), np.zeros(probes.shape))
-    basis = np.column_stack([gram.ravel() / genomic.scale, probes.ravel()])
-    shares, size = np.linalg.lstsq(basis, products)[0], np.linalg.norm(products)
-    if (
-        np.linalg.norm(products - basis @ shares) > MISMATCH * size
-        or shares[0] * np.linalg.norm(basis[:, 0]) < MISMATCH * size
-    ):
+    V = np.random.default_rng(0).standard_normal((len(rows), 3))
+    AV = term.relationship.multiply(V).ravel()
+    MtV = genomic.Z.transposed_times(_over_genotyped(V, rows, genomic))
+    GV = genomic.Z.times(MtV)[rows].ravel() / genomic.scale
+    basis = np.column_stack([GV, V.ravel()])
+    shares = np.linalg.lstsq(basis, AV)[0]
+    negligible = MISMATCH * np.linalg.norm(AV)
+    misfit = np.linalg.norm(AV - basis @ shares)
+    genomic_part = shares[0] * np.linalg.norm(GV)
+    if misfit > negligible or genomic_part < negligible:
         raise ValueError(
             f"marker_effects: the Gu of {term.label} is not the additive relationship of these markers, even if scaled "
             "and blended with the identity. Give the individuals and markers that it was made from, as "

@@ -1,7 +1,4 @@
-"""Allele counts that stay where they are, in memory, on disk or on a cluster, and are visited a block at a time.
-
-Only a cache-sized tile is ever widened to floating point, just before BLAS multiplies it.
-"""
+"""Marker calls that stay where they are, in memory, on disk or on a cluster, and are visited a block at a time."""
 
 from __future__ import annotations
 
@@ -11,31 +8,52 @@ from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, panels
 from sommerpy.linalg.threads import share_out
 
-MISSING = -127  # in whole-number arrays, as bed-reader writes it
-TILE = (256, 512)
-BLOCK_CELLS = 2**24
-SLAB_CELLS = 2**22
+MISSING = -127  # what stands for NaN in a byte, as bed-reader writes it
+BLOCK_SIDE = 4096
+ALL = slice(None)
 
-# (counts, the rows of a table over their individuals, the rows of a table over their markers) to a partial sum
-Task = Callable[[Array, Array, Array], Array]
+# From the individuals and the markers of a block to the work on its calls. That work may travel to another machine.
+TaskFor = Callable[[slice, slice], Callable[[Array], Array]]
+
+
+def is_missing(calls: Array) -> Array:
+    """NaN and −127 are missing, whatever the source and the coding."""
+    missing = calls == MISSING
+    if calls.dtype.kind == "f":
+        missing |= np.isnan(calls)
+    return missing
 
 
 def spans(size: int, width: int) -> list[slice]:
-    return [slice(first, min(first + width, size)) for first in range(0, size, max(width, 1))]
+    """Runs of a fixed width. As slices they give views."""
+    return [slice(first, min(first + width, size)) for first in range(0, size, width)]
 
 
-def slabs(height: int, width: int) -> list[slice]:
-    """Runs of the columns of a height × width matrix, each small enough to hold."""
-    return spans(width, max(SLAB_CELLS // max(height, 1), 8))
+def in_bytes(calls: Array) -> Array:
+    """The calls in one byte each if they are all whole, and otherwise as they are."""
+    if calls.itemsize == 1:
+        return calls
+    if abs(calls.strides[0]) < abs(calls.strides[1]):
+        return in_bytes(calls.T).T  # follow the order in memory
+    packed = np.empty(calls.shape, np.int8)
+    for rows in panels(len(calls), calls.shape[1], most_bytes=2**20):
+        part = calls[rows]
+        if calls.dtype.kind == "f":
+            part[np.isnan(part)] = MISSING
+        with np.errstate(invalid="ignore"):
+            narrowed = part.astype(np.int8)
+        if (narrowed != part).any():
+            return calls
+        packed[rows] = narrowed
+    return packed
 
 
 @dataclass(frozen=True, eq=False)
-class Genotypes:
+class Calls:
     """Individuals × markers, in an array that may be memory-mapped."""
 
     data: Any
@@ -44,118 +62,53 @@ class Genotypes:
     def shape(self) -> tuple[int, int]:
         return self.data.shape
 
-    def read(self, individuals: Array | slice, markers: slice) -> Array:
+    def read(self, individuals: Array | slice = ALL, markers: slice = ALL) -> Array:
         return np.asarray(self.data[individuals, markers])
 
-    def blocks(self) -> list[tuple[slice, slice]]:
+    def slabs(self, height: int) -> list[slice]:
+        """Runs of markers, few enough to hold as floats in columns of this height."""
+        return [slice(run[0], run[-1] + 1) for run in panels(self.shape[1], height)]
+
+    def visit(self, task_for: TaskFor) -> Iterator[tuple[slice, slice, Array]]:
+        """The individuals and the markers of each block, with the result of its task."""
+        for (individuals, markers), result in zip(self._blocks(), self._results(task_for), strict=True):
+            yield individuals, markers, result
+
+    def _blocks(self) -> list[tuple[slice, slice]]:
         n, p = self.shape
-        return list(product(spans(n, 16 * TILE[0]), spans(p, 8 * TILE[1])))
+        return list(product(spans(n, BLOCK_SIDE), spans(p, BLOCK_SIDE)))
 
-    def sweep(self, task: Task, by_individual: Array, by_marker: Array, axis: int) -> Array:
-        """Run a task on every block, and add up its results, whose rows are individuals (axis 0) or markers (1)."""
-        total = None
-        for part, block in zip(self._run(task, by_individual, by_marker), self.blocks()):
-            total = np.zeros((self.shape[axis], *part.shape[1:])) if total is None else total
-            total[block[axis]] += part
-        return np.asarray(total)
-
-    def _run(self, task: Task, by_individual: Array, by_marker: Array) -> Iterator[Array]:
+    def _results(self, task_for: TaskFor) -> Iterator[Array]:
         def run(block: tuple[slice, slice]) -> Array:
-            return task(self.read(*block), by_individual[block[0]], by_marker[block[1]])
+            task = task_for(*block)
+            return task(self.read(*block))
 
-        return share_out(run, self.blocks())
+        return share_out(run, self._blocks())
 
 
-class BedGenotypes(Genotypes):
+class PlinkCalls(Calls):
     """A PLINK file opened with bed-reader. It is stored marker by marker."""
 
-    def read(self, individuals: Array | slice, markers: slice) -> Array:
+    def read(self, individuals: Array | slice = ALL, markers: slice = ALL) -> Array:
         return self.data.read((individuals, markers), dtype="int8")
 
-    def blocks(self) -> list[tuple[slice, slice]]:
+    def _blocks(self) -> list[tuple[slice, slice]]:
         n, p = self.shape
-        return [(slice(0, n), markers) for markers in spans(p, max(BLOCK_CELLS // n, 64))]
+        width = max(BLOCK_SIDE**2 // n, 64)
+        return [(ALL, markers) for markers in spans(p, width)]
 
 
-class DaskGenotypes(Genotypes):
+class DaskCalls(Calls):
     """A Dask array. Tasks go to its chunks, and only their results come back."""
 
-    def blocks(self) -> list[tuple[slice, slice]]:
-        edges = (pairwise(np.cumsum([0, *sizes]).tolist()) for sizes in self.data.chunks)
-        return [(slice(*i), slice(*j)) for i, j in product(*edges)]
+    def _blocks(self) -> list[tuple[slice, slice]]:
+        edges = [np.cumsum([0, *sizes]).tolist() for sizes in self.data.chunks]
+        individuals, markers = ([slice(*ends) for ends in pairwise(axis)] for axis in edges)
+        return list(product(individuals, markers))
 
-    def _run(self, task: Task, by_individual: Array, by_marker: Array) -> Iterator[Array]:
+    def _results(self, task_for: TaskFor) -> Iterator[Array]:
         import dask
 
-        pairs = zip(self.data.to_delayed().ravel(), self.blocks())
-        return iter(
-            dask.compute(*(dask.delayed(task)(chunk, by_individual[i], by_marker[j]) for chunk, (i, j) in pairs))
-        )
-
-
-def read_genotypes(M: Any) -> tuple[Genotypes, Any]:
-    """The genotypes, and the labels of the individuals if the input has any."""
-    library, labels = type(M).__module__.partition(".")[0], None
-    if library == "bed_reader":
-        return BedGenotypes(M), M.iid
-    if isinstance(M, pd.DataFrame):
-        labels, plain = M.index, all(isinstance(dtype, np.dtype) for dtype in set(M.dtypes))
-        numeric = all(dtype.kind in "biuf" for dtype in set(M.dtypes))
-        M = M.to_numpy(dtype=np.float32, na_value=np.nan) if numeric and not plain else M.to_numpy()
-    elif np.ma.isMaskedArray(M):
-        M = np.ma.filled(M.astype(np.promote_types(M.dtype, np.int8)), MISSING)
-    elif library != "dask" and not isinstance(M, np.memmap):
-        M = np.asarray(M)
-    if M.ndim != 2 or M.dtype.kind not in "biuf" or not np.prod(M.shape) > 0:
-        raise ValueError(
-            f"Genotypes must be numbers, with individuals in rows and markers in columns, not {M.dtype} of shape "
-            f"{M.shape}. Put the individuals' names in the index, or in labels=."
-        )
-    if library == "dask":
-        return DaskGenotypes(M), None
-    return Genotypes(M if isinstance(M, np.memmap) else _compact(M)), labels
-
-
-def _compact(M: Array) -> Array:
-    """Whole-number calls in one byte each. A large array that cannot shrink is used as it is, not copied."""
-    if M.itemsize > 1:
-        packed = np.empty(M.shape, np.int8)
-        for rows in spans(len(M), max(2**20 // M.shape[1], 1)):
-            missing = is_missing(M[rows])
-            packed[rows] = np.where(missing, np.int8(MISSING), np.clip(M[rows], 0, 2))
-            if not (missing | (packed[rows] == M[rows])).all():
-                break
-        else:
-            return packed
-    return M.copy() if M.nbytes <= BLOCK_CELLS else M
-
-
-def is_missing(counts: Array) -> Array:
-    return np.isnan(counts) | (counts == MISSING) if counts.dtype.kind == "f" else counts == MISSING
-
-
-def tiles(counts: Array, fill: Array | None) -> Iterator[tuple[slice, slice, Array]]:
-    """Floating-point tiles in one reused buffer. Missing calls, if there are any, take their marker's `fill`."""
-    order: Any = "F" if abs(counts.strides[0]) < abs(counts.strides[1]) else "C"
-    buffer = np.empty(TILE[0] * TILE[1])
-    for i, j in product(spans(counts.shape[0], TILE[0]), spans(counts.shape[1], TILE[1])):
-        part = counts[i, j]
-        tile = buffer[: part.size].reshape(part.shape, order=order)
-        np.copyto(tile, part)
-        if fill is not None:
-            np.copyto(tile, fill[j], where=is_missing(part))
-        yield i, j, tile
-
-
-def tally(counts: Array, *_: Array) -> Array:
-    """For each marker: the sum of its calls, how many are missing, and how many are not counts from 0 to 2."""
-    table = np.zeros((counts.shape[1], 3))
-    for rows in spans(len(counts), max(2**20 // counts.shape[1], 1)):
-        part = counts[rows]
-        if not 0 <= part.min() <= part.max() <= 2:
-            missing, valid = is_missing(part), (part >= 0) & (part <= 2)
-            table[:, 1] += missing.sum(axis=0)
-            table[:, 2] += (~missing & ~valid).sum(axis=0)
-            part = np.where(valid, part, 0)
-        table[:, 0] += part.sum(axis=0, dtype=float)
-    return table
+        tasks = [dask.delayed(task_for(*block)) for block in self._blocks()]
+        chunks = self.data.to_delayed().ravel()
+        return iter(dask.compute(*(task(chunk) for task, chunk in zip(tasks, chunks))))

@@ -1,24 +1,21 @@
 """New responses from a fitted model: y* = offset + Xβ̂ + Σ Z u* + e*.
 
-Every covariance has the form K = L Q⁻¹ L', so L Q^(−½) z has covariance K for standard normal z. A term's effects,
-with covariance K_1 ⊗ … ⊗ K_s ⊗ A, come from applying each root along its own axis of an array of such z. Nothing of the
-order of the product is formed, and a singular factor is only a root with fewer columns.
+If FF' = K, then Fz has covariance K for standard normal z. A term's effects, with covariance K_1 ⊗ … ⊗ K_s ⊗ A, come
+from applying each root F along its own axis of an array of such z. Nothing of the order of the product is formed, and a
+singular factor is only a root with fewer columns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
-from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.base.arrays import Array, Matrix, panels
-from sommerpy.base.checks import whole_number
+from sommerpy.base.arrays import Array, panels
+from sommerpy.base.checks import flag, whole_number
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Kronecker
@@ -27,42 +24,43 @@ from sommerpy.design.problem import Term
 from sommerpy.glmm.family import Observations, is_a
 from sommerpy.inference.diagnostics import has_weight_matrix
 from sommerpy.inference.predict import fitted_predictor
-from sommerpy.linalg.cholesky import DenseCholesky, cholesky
+from sommerpy.linalg.randomised.low_rank import Seed
 from sommerpy.linalg.sparse.superlu import superlu
 from sommerpy.optimize.outcome import Estimate
-from sommerpy.relationship.base import Relationship
-from sommerpy.relationship.pedigree import Pedigree
-from sommerpy.relationship.roots import sparse_root
+from sommerpy.relationship.roots import latent_root
+
+if TYPE_CHECKING:
+    from statsmodels.genmod.families import Family
 
 # From the linear predictors, records × replicates, to responses.
 Observe = Callable[[Array, np.random.Generator], Array]
 
 
-class CovarianceRoot(NamedTuple):
-    """A matrix F with FF' = K, as its number of columns and its product."""
-
-    order: int
-    times: Callable[[Array], Array]
-
-
-def simulate(design: Design, estimate: Estimate, family: Any, nsim: int, seed: Any, conditional: bool) -> pd.DataFrame:
+def simulate(
+    design: Design, estimate: Estimate, family: Family | None, nsim: int, seed: Seed, conditional: bool
+) -> pd.DataFrame:
     """One column for each replicate. With a `family`, its distribution at g⁻¹(η*) replaces the residuals."""
-    nsim, n = whole_number("nsim", nsim), len(design.index)
-    if not isinstance(conditional, bool | np.bool_):
-        raise ValueError(f"conditional must be True or False, not {conditional!r}.")
+    nsim = whole_number("nsim", nsim)
+    conditional = flag("conditional", conditional)
+    n = len(design.index)
     require_memory(8.0 * n * nsim, f"Simulating {nsim:,} responses", "Ask for fewer at a time, from one Generator.")
-    rng, covariances = _generator(seed), estimate.problem.covariances(estimate.theta)
+    rng = _generator(seed)
+    covariances = estimate.problem.covariances(estimate.theta)
     mean = fitted_predictor(design, estimate, random=conditional).to_numpy()[:, None]
     random = [] if conditional else list(map(_sampler, design.random, covariances))
     residual = covariances[len(design.random) :]
     observe = _normal(design, residual) if family is None else _generalised(design, residual, family)
     responses = np.empty((n, nsim))
-    for part in panels(nsim, max(n, *(term.Z.shape[1] for term in estimate.problem.terms))):
-        responses[:, part] = observe(sum((draw(len(part), rng) for draw in random), np.tile(mean, len(part))), rng)
+    effects = max(term.Z.shape[1] for term in estimate.problem.terms)
+    for replicates in panels(nsim, max(n, effects)):
+        eta = np.tile(mean, len(replicates))
+        for draw in random:
+            eta += draw(len(replicates), rng)
+        responses[:, replicates] = observe(eta, rng)
     return pd.DataFrame(responses, design.index, pd.RangeIndex(nsim, name="replicate"), copy=False)
 
 
-def _generator(seed: Any) -> np.random.Generator:
+def _generator(seed: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(seed)
     except (TypeError, ValueError):
@@ -71,11 +69,14 @@ def _generator(seed: Any) -> np.random.Generator:
 
 def _normal(design: Design, covariances: Sequence[Kronecker]) -> Observe:
     """Residuals are drawn for the weighted rows Uy, and brought back by U⁻¹."""
-    sections, U = list(map(_sampler, design.residual, covariances)), design.weight_root
+    sections = list(map(_sampler, design.residual, covariances))
+    U = design.weight_root
     unweight = superlu(U).solve if U is not None and has_weight_matrix(design) else None
 
     def observe(mean: Array, rng: np.random.Generator) -> Array:
-        errors = sum((draw(mean.shape[1], rng) for draw in sections), np.zeros(mean.shape))
+        errors = np.zeros(mean.shape)
+        for draw in sections:
+            errors += draw(mean.shape[1], rng)
         if design.weights is not None:
             return mean + errors / np.sqrt(design.weights)[:, None]
         return mean + (errors if unweight is None else unweight(errors))
@@ -83,7 +84,7 @@ def _normal(design: Design, covariances: Sequence[Kronecker]) -> Observe:
     return observe
 
 
-def _generalised(design: Design, covariances: Sequence[Kronecker], family: Any) -> Observe:
+def _generalised(design: Design, covariances: Sequence[Kronecker], family: Family) -> Observe:
     """Records with the mean μ and the variance φ v(μ) / a, for the dispersion φ and the prior weights a."""
     if has_weight_matrix(design) or not all(sigma.is_diagonal for sigma in covariances):
         raise ValueError(
@@ -95,7 +96,8 @@ def _generalised(design: Design, covariances: Sequence[Kronecker], family: Any) 
     draw = _distribution(family, records.prior[:, None], np.reshape(dispersion, (-1, 1)))
 
     def observe(eta: Array, rng: np.random.Generator) -> Array:
-        if (bad := records.impossible(eta)).any():
+        bad = records.impossible(eta)
+        if bad.any():
             raise ValueError(
                 f"Under the {type(family.link).__name__} link, {bad.sum():,} simulated means lie outside the range of "
                 "the response. Pass conditional=True, or fit with a log or logit link."
@@ -106,8 +108,9 @@ def _generalised(design: Design, covariances: Sequence[Kronecker], family: Any) 
     return observe
 
 
-def _distribution(family: Any, a: Array, dispersion: Array) -> Observe:
-    name, precision = type(family).__name__, a / dispersion
+def _distribution(family: Family, a: Array, dispersion: Array) -> Observe:
+    name = type(family).__name__
+    precision = a / dispersion
     if is_a(family, "Gaussian"):
         return lambda mu, rng: rng.normal(mu, precision**-0.5)
     if is_a(family, "Gamma"):
@@ -125,7 +128,8 @@ def _distribution(family: Any, a: Array, dispersion: Array) -> Observe:
         return lambda mu, rng: rng.poisson(a * mu) / a
     if is_a(family, "NegativeBinomial"):
         return lambda mu, rng: rng.poisson(rng.gamma(a / family.alpha, family.alpha * mu)) / a
-    if not np.allclose(a, trials := a.round().astype(np.int64)):
+    trials = a.round().astype(np.int64)
+    if not np.allclose(a, trials):
         raise ValueError(f"Binomial weights are numbers of trials, so they must be whole, not {few(a[a != trials])}.")
     return lambda mu, rng: rng.binomial(trials, mu) / trials
 
@@ -133,8 +137,8 @@ def _distribution(family: Any, a: Array, dispersion: Array) -> Observe:
 def _sampler(term: Term, covariance: Kronecker) -> Callable[[int, np.random.Generator], Array]:
     """Draws of Zu, records × replicates."""
     latents = [shape.latent for shape in covariance.shapes]
-    roots = [_root(K.root.shape[1], K.root.operator, K.core.entries.operator) for K in latents]
-    roots.append(_relationship_root(term.relationship))
+    roots = [latent_root(K.size, K.root.operator, K.core.entries.operator) for K in latents]
+    roots.append(term.relationship.root())
 
     def draw(count: int, rng: np.random.Generator) -> Array:
         u = rng.standard_normal(prod(root.order for root in roots) * count)
@@ -144,38 +148,3 @@ def _sampler(term: Term, covariance: Kronecker) -> Callable[[int, np.random.Gene
         return term.Z @ u.reshape(count, -1).T
 
     return draw
-
-
-def _relationship_root(A: Relationship) -> CovarianceRoot:
-    if isinstance(A, Pedigree):
-        return _gene_flow(A)
-    B, Q, _ = A.latent()
-    return _root(A.size if B is None else B.shape[1], B, Q)
-
-
-def _root(order: int, L: Matrix | None, Q: Matrix | None) -> CovarianceRoot:
-    """Of L Q⁻¹ L'. None stands for the identity."""
-    whiten = np.asarray if Q is None else _inverse_root(sparse.csr_array(Q))
-    return CovarianceRoot(order, whiten if L is None else lambda z: L @ whiten(z))
-
-
-def _inverse_root(Q: Matrix) -> Callable[[Array], Array]:
-    """Q⁻¹F z, where FF' = Q."""
-    if Q.count_nonzero() == Q.shape[0]:
-        return partial(np.multiply, Q.diagonal()[:, None] ** -0.5)
-    factor = cholesky(Q)
-    if isinstance(factor, DenseCholesky):
-        return partial(linalg.solve_triangular, factor.L, lower=True, trans="T", check_finite=False)
-    F: Matrix = sparse_root(Q)
-    return lambda z: factor.solve(F @ z)
-
-
-def _gene_flow(pedigree: Pedigree) -> CovarianceRoot:
-    """Each individual is the mean of its parents plus its Mendelian sample. A factor of A⁻¹ would fill in."""
-    order, rank = pedigree.order, np.argsort(pedigree.order)
-    role, child = np.nonzero(pedigree.parents >= 0)
-    places = rank[child].astype(np.int32), rank[pedigree.parents[role, child]].astype(np.int32)
-    halves = sparse.csr_array((np.full(len(child), 0.5), places), (pedigree.size,) * 2)
-    mendelian = np.sqrt(np.maximum(1 - halves @ pedigree.variances[order] / 2, 0.0))[:, None]
-    flow = sparse.eye_array(pedigree.size, format="csr") - halves
-    return CovarianceRoot(pedigree.size, lambda z: spsolve_triangular(flow, mendelian * z, unit_diagonal=True)[rank])

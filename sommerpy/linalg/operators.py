@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, dense
+from sommerpy.base.arrays import Array, Matrix, dense, panels, unit_columns
 from sommerpy.base.checks import whole_number
 from sommerpy.base.memory import require_memory
 
 Product = Callable[[Array], Array]  # a block of columns to its image
+PRODUCT_BYTES = 2**25  # of a block of columns. A product may hold several copies of it
 
 
 class Operator(ABC):
-    """A square matrix A that can multiply a block of columns."""
+    """A square matrix A that can multiply a block of columns. Its entries follow from products, if it is symmetric."""
 
     __array_ufunc__ = None  # so that NumPy does not take it for a scalar in `array @ A`
 
@@ -34,37 +36,36 @@ class Operator(ABC):
     def shape(self) -> tuple[int, int]:
         return self.size, self.size
 
-    def __matmul__(self, V: Any) -> Array:
+    @property
+    def has_entries(self) -> bool:
+        """Whether the diagonal and a few rows cost much less than the whole matrix."""
+        return False
+
+    def __matmul__(self, V: ArrayLike) -> Array:
         V = np.asarray(dense(V), dtype=float)
         if V.ndim not in (1, 2) or len(V) != self.size:
             raise ValueError(f"A matrix of order {self.size} cannot multiply an array of shape {V.shape}.")
         return self.multiply(V.reshape(self.size, -1)).reshape(V.shape)
 
     def rows(self, index: Array) -> Array:
-        """A[index], for a symmetric A."""
-        picks = np.zeros((self.size, len(index)))
-        picks[index, np.arange(len(index))] = 1.0
-        return self.multiply(picks).T
+        """A[index]."""
+        return self.multiply(unit_columns(self.size, index)).T
+
+    def diagonal(self) -> Array:
+        return np.concatenate([self.block(run).diagonal() for run in panels(self.size, self.size)])
+
+    def block(self, index: Array) -> Array:
+        """The dense A[index, index]; positions may repeat. Callers must not write to it."""
+        return block_by_products(self.multiply, self.size, index)
 
     def toarray(self) -> Array:
-        """The whole matrix."""
-        require_memory(24.0 * self.size**2, f"A dense matrix of order {self.size:,}", "Use products with it instead.")
-        return self.multiply(np.eye(self.size))
-
-
-class Readable(Operator):
-    """A symmetric operator whose entries can be read too."""
-
-    @abstractmethod
-    def diagonal(self) -> Array: ...
-
-    @abstractmethod
-    def submatrix(self, index: Array) -> Array:
-        """The dense A[index, index]; positions may repeat."""
+        """The whole matrix, as an array. It is refused if it cannot fit in memory."""
+        require_room(self.size, self.size, copies=2)
+        return self.block(np.arange(self.size)).copy()
 
 
 @dataclass(frozen=True, eq=False)
-class MatrixOperator(Readable):
+class MatrixOperator(Operator):
     """A dense or a sparse matrix."""
 
     matrix: Matrix
@@ -72,6 +73,10 @@ class MatrixOperator(Readable):
     @property
     def size(self) -> int:
         return self.matrix.shape[0]
+
+    @property
+    def has_entries(self) -> bool:
+        return True
 
     def multiply(self, V: Array) -> Array:
         return self.matrix @ V
@@ -82,7 +87,7 @@ class MatrixOperator(Readable):
     def rows(self, index: Array) -> Array:
         return dense(self.matrix[index])
 
-    def submatrix(self, index: Array) -> Array:
+    def block(self, index: Array) -> Array:
         return dense(self.matrix[np.ix_(index, index)])
 
 
@@ -100,11 +105,13 @@ class FunctionOperator(Operator):
 
     def multiply(self, V: Array) -> Array:
         image = np.array(self.product(V.copy()), dtype=float)
-        if image.shape != V.shape and (V.shape[1] != 1 or image.shape != (len(V),)):
+        if V.shape[1] == 1 and image.shape == (len(V),):
+            image = image[:, None]
+        if image.shape != V.shape:
             raise ValueError(f"{self.name} must return the shape that it is given, {V.shape}, not {image.shape}.")
         if not np.isfinite(image).all():
             raise ValueError(f"{self.name} returned NaN or infinite values. Check its data for missing ones.")
-        return image.reshape(V.shape)
+        return image
 
 
 def as_operator(A: Any, n: int | None = None, name: str = "A") -> Operator:
@@ -124,7 +131,7 @@ def as_operator(A: Any, n: int | None = None, name: str = "A") -> Operator:
     return operator
 
 
-def _checked_matrix(A: Any, name: str) -> Matrix:
+def _checked_matrix(A: Matrix, name: str) -> Matrix:
     try:
         matrix = sparse.csr_array(A, dtype=float) if sparse.issparse(A) else np.asarray(A, dtype=float)
     except (TypeError, ValueError):
@@ -135,9 +142,36 @@ def _checked_matrix(A: Any, name: str) -> Matrix:
     return matrix
 
 
-def _require_square(shape: tuple[Any, ...], name: str) -> None:
+def _require_square(shape: tuple[int | None, ...], name: str) -> None:
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"{name} must be a square matrix, not of shape {shape}.")
+
+
+def block_by_products(multiply: Product, size: int, index: Array) -> Array:
+    """A[index, index], from products with a symmetric A."""
+    require_room(len(index), len(index), copies=2)
+    distinct, positions = np.unique(index, return_inverse=True)
+    block = np.empty((len(distinct), len(distinct)))
+    for run in panels(len(distinct), size, PRODUCT_BYTES):
+        columns = multiply(unit_columns(size, distinct[run]))
+        block[run] = columns[distinct].T
+    return take(block, positions)
+
+
+def take(matrix: Array, index: Array) -> Array:
+    """matrix[index, index], with no copy if that is the whole matrix."""
+    if np.array_equal(index, np.arange(len(matrix))):
+        return matrix
+    require_room(len(index), len(index))
+    return matrix[np.ix_(index, index)]
+
+
+def require_room(rows: int, columns: int, copies: int = 1) -> None:
+    advice = (
+        "Take fewer levels, or fit by a route that keeps the matrix sparse or needs only its products, such as "
+        "control={'formulation': 'sketch'}."
+    )
+    require_memory(8.0 * copies * rows * columns, f"A dense {rows:,} × {columns:,} matrix", advice)
 
 
 def column_dots(A: Array, B: Array) -> Array:

@@ -9,26 +9,26 @@ Only the core's columns of G and its diagonal are needed.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.labels import distinct_labels, require_levels
 from sommerpy.base.messages import few
 from sommerpy.linalg.cholesky import DenseCholesky
-from sommerpy.relationship.base import Latent, LatentSize, Relationship
+from sommerpy.linalg.operators import PRODUCT_BYTES, require_room
+from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.given import covariance
-from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
-from sommerpy.relationship.stored import Stored, require_room, unit_columns
+from sommerpy.relationship.roots import NONSINGULAR, Latent, trusted_cholesky
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ProvenAndYoung(Stored):
+class ProvenAndYoung(Relationship):
     """The result of `APY`."""
 
     labels: pd.Index
@@ -42,11 +42,8 @@ class ProvenAndYoung(Stored):
         return self.B @ (self.G_cc @ (self.B.T @ V)) + (self.m * V.T).T
 
     @cached_property
-    def _diagonal(self) -> Array:
+    def variances(self) -> Array:
         return np.einsum("ij,ij->i", self.B @ self.G_cc, self.B) + self.m
-
-    def diagonal(self) -> Array:
-        return self._diagonal.copy()
 
     @cached_property
     def _core_factor(self) -> DenseCholesky:
@@ -57,25 +54,29 @@ class ProvenAndYoung(Stored):
         """The precision, in the order of `labels`."""
         rest = np.flatnonzero(self.m)
         weighted = self.B[rest] / self.m[rest, None]
-        cc, nc = self._core_factor.inverse() + self.B[rest].T @ weighted, sparse.csr_array(-weighted)
-        blocks = [[sparse.csr_array((cc + cc.T) / 2), nc.T], [nc, sparse.diags_array(1 / self.m[rest])]]
+        cc = self._core_factor.inverse() + self.B[rest].T @ weighted
+        cc = sparse.csr_array((cc + cc.T) / 2)
+        nc = sparse.csr_array(-weighted)
+        nn = sparse.diags_array(1 / self.m[rest])
+        core_first = sparse.block_array([[cc, nc.T], [nc, nn]], format="csr")
         back = np.argsort(np.r_[self.core, rest])
-        return sparse.block_array(blocks, format="csr")[back][:, back].sorted_indices()
+        return core_first[back][:, back].sorted_indices()
 
     def latent(self) -> Latent:
-        return Latent(None, self.inverse, -self._core_factor.log_det - float(np.log(self.m[self.m > 0]).sum()))
+        log_det = self._core_factor.log_det + float(np.log(self.m[self.m > 0]).sum())
+        return Latent(None, self.inverse, -log_det)
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, 2 * len(self.core) > self.size)
+        return LatentSize(self.size, dense=2 * len(self.core) > self.size)
 
 
-def APY(G: Relationship | pd.DataFrame, core: Any, tol: float = 1e-10) -> ProvenAndYoung:
+def APY(G: Relationship | pd.DataFrame, core: Iterable[object], tol: float = 1e-10) -> ProvenAndYoung:
     """An approximation to a genomic relationship whose inverse is sparse, for use as `Gu`.
 
     Parameters
     ----------
     G : Relationship or DataFrame
-        ``A_mat(markers)``, or a labelled covariance.
+        ``A_mat(markers)``, ``grm_matrix(M)``, or a labelled covariance.
     core : sequence
         The ids of the core. Its rows of G, and the whole diagonal, are kept exactly.
     tol : float
@@ -87,25 +88,30 @@ def APY(G: Relationship | pd.DataFrame, core: Any, tol: float = 1e-10) -> Proven
     >>> APY(G, core=["a"]).to_frame().loc["b"].tolist()
     [0.5, 1.0, 0.25]
     """
-    G = G if isinstance(G, Relationship) else covariance(G)
-    if not pd.api.types.is_list_like(core) or not len(core := list(core)) or not tol >= 0:
+    if not isinstance(G, Relationship):
+        G = covariance(G)
+    ids = list(core) if pd.api.types.is_list_like(core) else []
+    if not ids or not tol >= 0:
         raise ValueError("APY: core must list the ids of one or more individuals, and tol must not be negative.")
-    core = require_levels(distinct_labels(core, len(core), "APY", "core ids"), G, "APY, in the core", "G")
-    require_room((G.size, len(core)), copies=8)
-    columns = np.hstack([G.multiply(E) for _, E in unit_columns(G.size, core)])
-    G_cc = (columns[core] + columns[core].T) / 2
-    if (factor := trusted_cholesky(G_cc, NONSINGULAR)) is None:
+    c = require_levels(distinct_labels(ids, len(ids), "APY", "core ids"), G, "APY, in the core", "G")
+    require_room(G.size, len(c), copies=8)
+    G_c = np.vstack([G.rows(c[run]) for run in panels(len(c), G.size, PRODUCT_BYTES)])
+    G_cc = (G_c[:, c] + G_c[:, c].T) / 2
+    factor = trusted_cholesky(G_cc, NONSINGULAR)
+    if factor is None:
         raise ValueError(
-            f"APY: the relationship among the {len(core):,} core individuals is singular. Take a smaller core, with "
+            f"APY: the relationship among the {len(c):,} core individuals is singular. Take a smaller core, with "
             "fewer individuals than markers and no clones."
         )
-    B, diagonal = factor.solve(columns.T).T, G.diagonal()
-    m = diagonal - np.einsum("ij,ij->i", B, columns)
-    explained = m <= tol * max(1, diagonal.max())
-    B[core], m[core], explained[core] = np.eye(len(core)), 0, False
+    B = factor.solve(G_c).T
+    B[c] = np.eye(len(c))
+    m = G.variances - np.einsum("ij,ji->i", B, G_c)
+    m[c] = 0
+    explained = m <= tol * max(1, G.variances.max())
+    explained[c] = False
     if explained.any():
         raise ValueError(
             f"APY: the core explains all the variance of {explained.sum():,} others ({few(G.labels[explained])}), so "
             "there is no inverse. Take a smaller core, without their clones, or use G itself as Gu."
         )
-    return ProvenAndYoung(G.labels, f"APY with a core of {len(core):,}: {G.description}", core, G_cc, B, m)
+    return ProvenAndYoung(G.labels, f"APY with a core of {len(c):,}: {G.description}", c, G_cc, B, m)

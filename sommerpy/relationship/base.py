@@ -1,24 +1,19 @@
-"""What the engines ask of a known covariance A over the main levels of a term."""
+"""The one interface of a known covariance A over the main levels of a term."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.linalg.operators import Readable
-
-
-class Latent(NamedTuple):
-    """A = B Q⁻¹ B', the form in which A enters Henderson's equations. None stands for the identity."""
-
-    root: Matrix | None  # B, levels × order
-    precision: Sparse | None  # Q, order × order, both triangles
-    log_det: float  # log|Q|
+from sommerpy.base.arrays import Array
+from sommerpy.base.labels import require_levels
+from sommerpy.linalg.operators import Operator, require_room
+from sommerpy.relationship.roots import CovarianceRoot, Latent, dense_latent, latent_root
 
 
 class LatentSize(NamedTuple):
@@ -28,45 +23,95 @@ class LatentSize(NamedTuple):
     dense: bool  # B or Q is a full matrix
 
 
-class Relationship(Readable):
-    """A known positive-semidefinite covariance over labelled levels."""
+class Relationship(Operator):
+    """A known positive-semidefinite covariance over labelled levels.
+
+    A kind is a frozen dataclass with `labels`, a `description`, `variances` and `multiply`. All else follows from
+    those, and a kind overrides what it can do more cheaply. Whatever it caches is never pickled.
+    """
 
     labels: pd.Index
     description: str  # how the input was read, for the summary: "pedigree of 1,309 individuals"
+    notes: tuple[str, ...] = ()  # the warnings given when it was built
     is_identity: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        return f"<{self.description}>"
+
+    def __getstate__(self: Any) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def size(self) -> int:
         return len(self.labels)
 
     @property
+    @abstractmethod
+    def variances(self) -> Array:
+        """The diagonal, which a kind may cache. Callers must not write to it."""
+
+    @property
     def has_entries(self) -> bool:
-        """False where only products can be had."""
         return True
 
-    @abstractmethod
-    def multiply(self, V: Array) -> Array:
-        """A V, for V of shape (size, columns)."""
+    @property
+    def group_fractions(self) -> pd.DataFrame | None:
+        """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
+        return None
 
-    @abstractmethod
     def diagonal(self) -> Array:
-        """The diagonal of A."""
+        return self.variances.copy()
 
     def typical_variance(self) -> float:
         """About the mean of the diagonal, for starting values. Override it where the diagonal is dear."""
-        return float(self.diagonal().mean())
+        return float(self.variances.mean())
 
-    @abstractmethod
     def submatrix(self, index: Array) -> Array:
-        """The dense A[index, index]; positions may repeat. Callers must not write to it."""
+        """`block`, for the callers that still use this name."""
+        return self.block(index)
 
-    @abstractmethod
+    def submatrix_by_label(self, ids: Iterable[object]) -> pd.DataFrame:
+        """The covariance among these ids, in their order, as a dense frame. The rest of the matrix is not formed.
+
+        Examples
+        --------
+        >>> import sommerpy as sp
+        >>> sibs = pd.DataFrame({"id": ["a", "b"], "sire": "s", "dam": ["d", "e"]})
+        >>> sp.pedigree(sibs).submatrix_by_label(["b", "a"])
+              b     a
+        b  1.00  0.25
+        a  0.25  1.00
+        """
+        if not pd.api.types.is_list_like(ids):
+            raise ValueError(f"submatrix takes a list of ids, such as [{ids!r:.60}].")
+        return self._frame(require_levels(list(ids), self, "submatrix", "the matrix"))
+
+    def to_frame(self) -> pd.DataFrame:
+        """The covariance as a dense, labelled frame. It is refused if it cannot fit in memory."""
+        return self._frame(np.arange(self.size))
+
+    def _frame(self, index: Array) -> pd.DataFrame:
+        require_room(len(index), len(index), copies=2)
+        labels = self.labels[index]
+        return pd.DataFrame(self.block(index), labels, labels, copy=True)
+
     def latent(self) -> Latent:
         """A as a root and a precision."""
+        return dense_latent(self.block(np.arange(self.size)))
 
-    @abstractmethod
     def latent_size(self) -> LatentSize:
         """The size of `latent()`, at no cost."""
+        return LatentSize(self.size, dense=True)
+
+    def root(self) -> CovarianceRoot:
+        """An F with FF' = A, which turns independent draws into correlated ones."""
+        B, Q, _ = self.latent()
+        return latent_root(self.size, B, Q)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws of u ~ N(0, A), one in each column."""
+        F = self.root()
+        return F.times(rng.standard_normal((F.order, count)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,17 +122,18 @@ class Independent(Relationship):
     description: str = "independent levels"
     is_identity = True
 
+    @property
+    def variances(self) -> Array:
+        return np.ones(self.size)
+
     def multiply(self, V: Array) -> Array:
         return V
 
-    def diagonal(self) -> Array:
-        return np.ones(self.size)
-
-    def submatrix(self, index: Array) -> Array:
+    def block(self, index: Array) -> Array:
         return np.equal.outer(index, index).astype(float)
 
     def latent(self) -> Latent:
         return Latent(None, None, 0.0)
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, False)
+        return LatentSize(self.size, dense=False)

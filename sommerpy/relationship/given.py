@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense
-from sommerpy.linalg.cholesky import cholesky
-from sommerpy.relationship.base import Latent, LatentSize, Relationship
-from sommerpy.relationship.roots import NONSINGULAR, correlations, dense_latent, is_semidefinite, sparse_root
+from sommerpy.linalg.cholesky import DenseCholesky, cholesky
+from sommerpy.linalg.operators import require_room, take
+from sommerpy.relationship.base import LatentSize, Relationship
+from sommerpy.relationship.roots import NONSINGULAR, Latent, correlations, is_semidefinite, sparse_root
 from sommerpy.relationship.square import read_square
-from sommerpy.relationship.stored import Stored, require_room, take, unit_columns
+
+if TYPE_CHECKING:
+    from sommerpy.linalg.sparse.factor import SparseCholesky
 
 SMALL = 500  # up to this order, a dense covariance costs nothing
 SPARSE = 0.2  # the share of non-zero entries below which a matrix is worth keeping sparse
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GivenCovariance(Stored):
+class GivenCovariance(Relationship):
     """A dense covariance, which may be singular."""
 
     labels: pd.Index
@@ -32,25 +36,26 @@ class GivenCovariance(Stored):
     def multiply(self, V: Array) -> Array:
         return self.matrix @ V
 
-    def diagonal(self) -> Array:
-        return self.matrix.diagonal().copy()
+    @property
+    def variances(self) -> Array:
+        return self.matrix.diagonal()
 
-    def submatrix(self, index: Array) -> Array:
+    def rows(self, index: Array) -> Array:
+        return self.matrix[index]
+
+    def block(self, index: Array) -> Array:
         return take(self.matrix, index)
 
     @cached_property
     def _latent(self) -> Latent:
-        return dense_latent(self.matrix)
+        return super().latent()
 
     def latent(self) -> Latent:
         return self._latent
 
-    def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, True)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SparseCovariance(Stored):
+class SparseCovariance(Relationship):
     """A large sparse covariance. Its root is sparse too."""
 
     labels: pd.Index
@@ -60,26 +65,28 @@ class SparseCovariance(Stored):
     def multiply(self, V: Array) -> Array:
         return self.matrix @ V
 
-    def diagonal(self) -> Array:
+    @property
+    def variances(self) -> Array:
         return self.matrix.diagonal()
 
-    def submatrix(self, index: Array) -> Array:
-        require_room((len(index), len(index)))
+    def block(self, index: Array) -> Array:
+        require_room(len(index), len(index))
         return self.matrix[index][:, index].toarray()
 
     @cached_property
-    def root(self) -> Matrix:
+    def B(self) -> Sparse | None:
+        """A = BB', or None if A is indefinite."""
         return sparse_root(self.matrix)
 
     def latent(self) -> Latent:
-        return Latent(self.root, None, 0.0)
+        return Latent(self.B, None, 0.0)
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, False)
+        return LatentSize(self.size, dense=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GivenPrecision(Stored):
+class GivenPrecision(Relationship):
     """A covariance known by its inverse, dense or sparse."""
 
     labels: pd.Index
@@ -87,27 +94,24 @@ class GivenPrecision(Stored):
     inverse: Matrix
 
     @cached_property
-    def factor(self) -> Any:
+    def factor(self) -> SparseCholesky | DenseCholesky:
         return cholesky(self.inverse)
 
     def multiply(self, V: Array) -> Array:
         return self.factor.solve(V)
 
     @cached_property
-    def _diagonal(self) -> Array:
+    def variances(self) -> Array:
         return self.factor.inverse_diagonal()
-
-    def diagonal(self) -> Array:
-        return self._diagonal.copy()
 
     def latent(self) -> Latent:
         return Latent(None, sparse.csr_array(self.inverse), self.factor.log_det)
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, not sparse.issparse(self.inverse))
+        return LatentSize(self.size, dense=not sparse.issparse(self.inverse))
 
 
-def covariance(M: Any, labels: Any = None) -> GivenCovariance | SparseCovariance:
+def covariance(M: Matrix, labels: ArrayLike | None = None) -> GivenCovariance | SparseCovariance:
     """Tag a matrix as the covariance among the levels of a random term, for use as `Gu`.
 
     Parameters
@@ -126,7 +130,7 @@ def covariance(M: Any, labels: Any = None) -> GivenCovariance | SparseCovariance
     return _covariance(*read_square(M, labels, "covariance"), "covariance")
 
 
-def precision(M: Any, labels: Any = None) -> GivenPrecision:
+def precision(M: Matrix, labels: ArrayLike | None = None) -> GivenPrecision:
     """Tag a matrix as the inverse of the covariance among the levels of a random term, for use as `Gu`.
 
     Parameters
@@ -147,20 +151,24 @@ def precision(M: Any, labels: Any = None) -> GivenPrecision:
     return _precision(*read_square(M, labels, "precision"), "precision")
 
 
-def as_relationship(Gu: Any, who: str) -> Relationship:
+def as_relationship(Gu: object, who: str) -> Relationship:
     """Whatever was passed as `Gu`. A bare matrix is read as a precision only if it is unmistakably one."""
     if isinstance(Gu, Relationship):
         return Gu
     who = f"{who}: Gu"
     if not isinstance(Gu, pd.DataFrame) or Gu.shape[0] != Gu.shape[1]:
+        found = type(Gu).__name__
+        if hasattr(Gu, "shape"):
+            found += f" of shape {Gu.shape}"
         raise ValueError(
             f"{who} must be a square frame with labels, or say what it is: pedigree(frame), A_mat(markers), "
-            f"covariance(M, labels=ids) or precision(M, labels=ids). It is a {type(Gu).__name__}"
-            + (f" of shape {Gu.shape}." if hasattr(Gu, "shape") else ".")
+            f"covariance(M, labels=ids) or precision(M, labels=ids). It is a {found}."
         )
     matrix, labels = read_square(Gu, None, who)
-    if isinstance(inverse := Gu.attrs.get("inverse"), bool | np.bool_):
-        return _precision(matrix, labels, who) if inverse else _covariance(matrix, labels, who)
+    is_inverse = Gu.attrs.get("inverse")
+    if isinstance(is_inverse, bool | np.bool_):
+        tagged = _precision if is_inverse else _covariance
+        return tagged(matrix, labels, who)
     if _has_pedigree_pattern(matrix):
         known = GivenPrecision(labels, f"precision of {len(labels):,} levels (untagged)", _thinned(matrix))
         if _is_definite(known) and not _has_negative_covariance(known):
@@ -175,11 +183,13 @@ def _covariance(matrix: Matrix, labels: pd.Index, who: str) -> GivenCovariance |
     size = len(labels)
     if sparse.issparse(matrix) and size > SMALL and matrix.nnz < SPARSE * size**2:
         thin = SparseCovariance(labels, f"sparse covariance of {size:,} levels", matrix)
-        if thin.root is not None:
+        if thin.B is not None:
             return thin
-    elif is_semidefinite(matrix := dense(matrix)):
-        matrix.setflags(write=False)
-        return GivenCovariance(labels, f"covariance of {size:,} levels", matrix)
+    else:
+        full = dense(matrix)
+        if is_semidefinite(full):
+            full.setflags(write=False)
+            return GivenCovariance(labels, f"covariance of {size:,} levels", full)
     raise ValueError(
         f"{who}: the matrix has negative eigenvalues beyond rounding error, so it is not a covariance. If it was "
         "saved with few decimals, save six or more; if it comes from markers, build it with A_mat(markers)."
@@ -218,18 +228,22 @@ def _is_definite(known: GivenPrecision) -> bool:
 
 def _has_pedigree_pattern(Q: Matrix) -> bool:
     """Negative entries, and many zeros. Up to four rows there may be no zero, but centred markers give equal sums."""
-    size, scaled = Q.shape[0], correlations(Q)
+    size = Q.shape[0]
+    scaled = correlations(Q)
     entries = scaled.data if sparse.issparse(scaled) else scaled
-    negative, positive = np.count_nonzero(entries < -1e-9), np.count_nonzero(entries > 1e-9) - size
+    negative = np.count_nonzero(entries < -1e-9)
+    positive = np.count_nonzero(entries > 1e-9) - size  # off the diagonal
     if not negative:
         return False
     if negative + positive <= 0.9 * size * (size - 1):
         return True
-    return size <= 4 and not positive and bool(np.ptp(Q.sum(axis=1)) > 1e-4 * Q.diagonal().max())
+    sums_differ = np.ptp(Q.sum(axis=1)) > 1e-4 * Q.diagonal().max()
+    return size <= 4 and not positive and bool(sums_differ)
 
 
 def _has_negative_covariance(known: GivenPrecision) -> bool:
     """In every column of a small inverse, and in a spread of the columns of a large one."""
-    index = np.linspace(0, known.size - 1, known.size if known.size <= SMALL else 16).round().astype(int)
-    columns = (known.multiply(E) for _, E in unit_columns(known.size, index))
-    return any((A.min(axis=0) < -1e-4 * A.max(axis=0)).any() for A in columns)
+    count = known.size if known.size <= SMALL else 16
+    index = np.linspace(0, known.size - 1, count).round().astype(int)
+    A = known.rows(index)
+    return bool((A.min(axis=1) < -1e-4 * A.max(axis=1)).any())

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.linalg.operators import Operator, Readable, as_operator
+from sommerpy.linalg.operators import Operator, as_operator
 from sommerpy.linalg.randomised.traces import rademacher
 from sommerpy.relationship.base import Relationship
-from sommerpy.relationship.lazy import LazyMatrix
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Implicit(LazyMatrix):
+class Implicit(Relationship):
+    """An operator with labels."""
+
     labels: pd.Index
     description: str
     operator: Operator
@@ -30,23 +31,17 @@ class Implicit(LazyMatrix):
 
     @property
     def has_entries(self) -> bool:
-        return isinstance(self.operator, Readable)
+        return self.operator.has_entries
 
-    def _entries(self) -> Readable:
-        if not isinstance(self.operator, Readable):
-            raise ValueError("rpchol reads entries, which a function does not give. Use approx='nystrom'.")
-        return self.operator
-
-    def diagonal(self) -> Array:
-        return self._entries().diagonal()
+    @property
+    def variances(self) -> Array:
+        return self.operator.diagonal()
 
     def rows(self, index: Array) -> Array:
         return self.operator.rows(index)
 
-    def submatrix(self, index: Array) -> Array:
-        if isinstance(self.operator, Readable):
-            return self.operator.submatrix(index)
-        return self.operator.toarray()[np.ix_(index, index)]
+    def block(self, index: Array) -> Array:
+        return self.operator.block(index)
 
 
 def as_covariance(G: Any, size: int, name: str) -> Relationship:
@@ -55,7 +50,8 @@ def as_covariance(G: Any, size: int, name: str) -> Relationship:
         if G.size != size:
             raise ValueError(f"{name} has {G.size} rows, but {size} are needed.")
         return G
-    operator, signs = as_operator(G, size, name), rademacher(size, 4, np.random.default_rng(0))
+    operator = as_operator(G, size, name)
+    signs = rademacher(size, 4, np.random.default_rng(0))
     image = operator.multiply(signs)
     forms = signs.T @ image
     if np.abs(forms - forms.T).max() > 1e-5 * np.linalg.norm(image):

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,78 +25,111 @@ INTERPRETED_VISITS = 2 * 10**6  # about what compiling costs
 
 def parents_first(sire: Array, dam: Array) -> Array:
     """An order in which parents precede their offspring, unless the pedigree has a loop."""
-    size = len(sire)
-    seen, stack, order = np.full(size + 1, -1, np.int32), np.empty(size, np.int32), np.empty(size, np.int32)
-    _runner(_walk_all, size > INTERPRETED_SIZE)(sire, dam, seen, stack, order)
+    seen, stack, order = _work_arrays(len(sire))
+    walk_all = _runner(_walk_all, len(sire) > INTERPRETED_SIZE)
+    walk_all(sire, dam, seen, stack, order)
     return order
 
 
 def self_relationships(sire: Array, dam: Array) -> Array:
     """diag A = 1 + F, for a pedigree in which parents come first."""
     size = len(sire)
-    a, x = np.append(np.ones(size), 0.0), np.zeros(size + 1)
     born = np.flatnonzero((sire >= 0) & (dam >= 0))
     if np.count_nonzero(np.bincount(dam[born])) < np.count_nonzero(np.bincount(sire[born])):
-        sire, dam = dam, sire
+        sire, dam = dam, sire  # the walks are for the sex with fewer parents
     born = born[np.argsort(sire[born], kind="stable")]
-    work = np.full(size + 1, -1, np.int32), np.empty(size, np.int32), np.empty(size, np.int32)
-    done, compiled = 0, size > INTERPRETED_SIZE
+    a = np.append(np.ones(size), 0.0)
+    x = np.zeros(size + 1)
+    work = _work_arrays(size)
+    compiled = size > INTERPRETED_SIZE
+    done = 0
     while done < len(born):  # in instalments, so that an interrupt is heard
         budget = INTERPRETED_VISITS * (10 if compiled else 1)
-        done = _runner(_sire_by_sire, compiled)(sire, dam, born, done, budget, a, x, *work)
+        sire_by_sire = _runner(_sire_by_sire, compiled)
+        done = sire_by_sire(sire, dam, born, done, budget, a, x, *work)
         compiled = True
     return a[:-1]
 
 
-def _walk(root: int, mark: int, count: int, sire: Any, dam: Any, seen: Any, stack: Any, visited: Any) -> int:
+def _work_arrays(size: int) -> tuple[Array, Array, Array]:
+    """`seen`, `stack` and `visited`, for `_walk`."""
+    seen = np.full(size + 1, -1, np.int32)
+    return seen, np.empty(size, np.int32), np.empty(size, np.int32)
+
+
+def _walk(root: int, mark: int, count: int, sire: Array, dam: Array, seen: Array, stack: Array, visited: Array) -> int:
     """Append `root` and its ancestors to visited[:count], parents first, skipping those that carry the mark."""
     if seen[root] == mark:
         return count
-    top, stack[0], seen[root], seen[-1] = 0, root, mark, mark
+    seen[root] = seen[-1] = mark
+    stack[0] = root
+    top = 0
     while top >= 0:
         i = stack[top]
         parent = sire[i] if seen[sire[i]] != mark else dam[i]
         if seen[parent] != mark:
+            seen[parent] = mark
             top += 1
-            stack[top], seen[parent] = parent, mark
+            stack[top] = parent
         else:
             visited[count] = i
-            count, top = count + 1, top - 1
+            count += 1
+            top -= 1
     return count
 
 
-def _walk_all(sire: Any, dam: Any, seen: Any, stack: Any, visited: Any) -> None:
+def _walk_all(sire: Array, dam: Array, seen: Array, stack: Array, visited: Array) -> None:
     count = 0
     for i in range(len(sire)):
         count = _walk(i, 0, count, sire, dam, seen, stack, visited)
 
 
 def _sire_by_sire(
-    sire: Any, dam: Any, born: Any, first: int, budget: int, a: Any, x: Any, seen: Any, stack: Any, visited: Any
+    sire: Array,
+    dam: Array,
+    born: Array,
+    first: int,
+    budget: int,
+    a: Array,
+    x: Array,
+    seen: Array,
+    stack: Array,
+    visited: Array,
 ) -> int:
     """Fill in `a` for born[first:], which is sorted by sire, until the budget of visits is spent. Returns how far."""
     while first < len(born) and budget > 0:
-        s, last, selfed = sire[born[first]], first, True
+        s = sire[born[first]]
+        last = first
+        only_selfed = True
         while last < len(born) and sire[born[last]] == s:
-            selfed, last = selfed and dam[born[last]] == s, last + 1
-        own = count = 0 if selfed else _walk(s, s, 0, sire, dam, seen, stack, visited)
-        x[s] = a[s] if selfed else 1.0
-        for k in range(own - 1, -1, -1):  # x = D T'e_s
-            i = visited[k]
-            x[sire[i]] += x[i] / 2
-            x[dam[i]] += x[i] / 2
-            x[i] *= 1 - (a[sire[i]] + a[dam[i]]) / 4
-        x[-1] = 0.0
-        for k in range(first, first if selfed else last):
-            count = _walk(dam[born[k]], s, count, sire, dam, seen, stack, visited)
-        for k in range(count):  # x = Tx
-            i = visited[k]
-            x[i] += (x[sire[i]] + x[dam[i]]) / 2
+            only_selfed = only_selfed and dam[born[last]] == s
+            last += 1
+
+        count = 0
+        if only_selfed:
+            x[s] = a[s]
+        else:
+            x[s] = 1.0
+            count = _walk(s, s, 0, sire, dam, seen, stack, visited)
+            for k in range(count - 1, -1, -1):  # x = D T'e_s
+                i = visited[k]
+                x[sire[i]] += x[i] / 2
+                x[dam[i]] += x[i] / 2
+                x[i] *= 1 - (a[sire[i]] + a[dam[i]]) / 4
+            x[-1] = 0.0
+            for k in range(first, last):
+                count = _walk(dam[born[k]], s, count, sire, dam, seen, stack, visited)
+            for k in range(count):  # x = Tx
+                i = visited[k]
+                x[i] += (x[sire[i]] + x[dam[i]]) / 2
         for k in range(first, last):
             a[born[k]] = 1 + x[dam[born[k]]] / 2
+
         for k in range(count):
             x[visited[k]] = 0.0
-        x[s], first, budget = 0.0, last, budget - count
+        x[s] = 0.0
+        first = last
+        budget -= count
     return first
 
 
@@ -108,7 +142,7 @@ def _runner(loop: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
 
 
 @cache
-def _numba() -> Any:
+def _numba() -> ModuleType:
     import numba.extending
 
     numba.extending.register_jitable(_walk)

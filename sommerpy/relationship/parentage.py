@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,39 +26,43 @@ class Parentage(NamedTuple):
     notes: tuple[str, ...]
 
 
-def read_parentage(frame: Any, groups: Any) -> Parentage:
+def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Parentage:
     ids, *parent_columns = _columns(frame)
     codes, names = joint_codes(ids, *parent_columns)
-    own, parents = codes[: len(ids)], codes[len(ids) :].reshape(2, -1)
-    if (header := [name for name in frame.columns if isinstance(name, str)]) and (locate(header, names) >= 0).any():
+    own = codes[: len(ids)]
+    parents = codes[len(ids) :].reshape(2, -1)
+    header = [name for name in frame.columns if isinstance(name, str)]
+    if header and (locate(header, names) >= 0).any():
         raise ValueError(
             f"pedigree: the column names {few(header)} hold an id, so a row or the header is out of place. For a file "
             "without a header, use pd.read_csv(..., header=None)."
         )
-    groups = _group_labels(groups, names, own)
+    group_labels = _group_labels(groups, names, own)
     unknown = _unknown(names, own, parents)
     group_of = np.full(len(names) + 1, -1)
-    if len(groups):
-        group_of[locate(groups, names)] = np.arange(len(groups))
+    if len(group_labels):
+        group_of[locate(group_labels, names)] = np.arange(len(group_labels))
     unknown[group_of >= 0] = False
     parents = np.where(unknown[parents], -1, parents)
 
     # Codes count up in order of appearance, so those with a row come first.
     rows = np.flatnonzero(np.diff(np.maximum.accumulate(own), prepend=-1))
-    if (conflict := (parents != parents[:, rows[own]]).any(axis=0)).any():
+    conflict = (parents != parents[:, rows[own]]).any(axis=0)
+    if conflict.any():
         twice = ids[conflict].unique()
         raise ValueError(f"pedigree: {len(twice):,} ids have rows with different parents: {few(twice)}. Keep one each.")
     individual = ~unknown & (group_of < 0)
     added = names[len(rows) :][individual[len(rows) : -1]]
     position = np.where(individual, np.cumsum(individual) - 1, -1)
     parents = np.pad(parents[:, rows], ((0, 0), (0, len(added))), constant_values=-1)
-    labels = plain(ids[rows])
-    labels = labels.append(pd.Index(np.asarray(added))).infer_objects() if len(added) else labels.rename(None)
-    notes = _doubts(added, names[: len(rows)])
-    return Parentage(labels, position[parents].astype(np.int32), groups, group_of[parents], len(added), notes)
+    labels = plain(ids[rows]).rename(None)
+    if len(added):
+        labels = labels.append(pd.Index(np.asarray(added))).infer_objects()
+    notes = _suspicious_founders(added, names[: len(rows)])
+    return Parentage(labels, position[parents].astype(np.int32), group_labels, group_of[parents], len(added), notes)
 
 
-def _columns(frame: Any) -> list[pd.Index]:
+def _columns(frame: pd.DataFrame) -> list[pd.Index]:
     """By name where the names say so, and otherwise by position."""
     if not isinstance(frame, pd.DataFrame) or frame.shape[1] < 3 or frame.empty:
         raise ValueError(
@@ -69,7 +74,8 @@ def _columns(frame: Any) -> list[pd.Index]:
     rest = (k for k in range(len(names)) if k not in named.values())
     chosen = [named[role] if role in named else next(rest) for role in ("id", "sire", "dam")]
     # A file's row numbers come first, under no name, and would pass for ids.
-    if len(named) < 3 and len(names) > 3 and (max(chosen) > 2 or names[0] in ("unnamed: 0", "index")):
+    may_be_shifted = max(chosen) > 2 or names[0] in ("unnamed: 0", "index")
+    if len(named) < 3 and len(names) > 3 and may_be_shifted:
         raise ValueError(
             f"pedigree: it is unclear which of {few(frame.columns, 9)} are the individual and its parents. Name them "
             "id, sire and dam, or pass only these three, in that order."
@@ -77,27 +83,33 @@ def _columns(frame: Any) -> list[pd.Index]:
     return [as_index(frame.iloc[:, k]) for k in chosen]
 
 
-def _group_labels(groups: Any, names: pd.Index, own: Array) -> pd.Index:
+def _group_labels(groups: Iterable[object] | None, names: pd.Index, own: Array) -> pd.Index:
     if groups is None:
         return pd.Index([], dtype=int)
-    groups = list(groups) if pd.api.types.is_list_like(groups) else [groups]
-    groups = distinct_labels(groups, len(groups), "pedigree", "groups")
-    at = locate(groups, names)
-    if (at < 0).any():
-        raise ValueError(f"pedigree: {(at < 0).sum():,} groups are nobody's parent ({few(groups[at < 0])}). Drop them.")
-    if (listed := at <= own.max()).any():
-        raise ValueError(f"pedigree: {listed.sum():,} groups have a row ({few(groups[listed])}). Remove those rows.")
-    return groups
+    given = list(groups) if pd.api.types.is_list_like(groups) else [groups]
+    labels = distinct_labels(given, len(given), "pedigree", "groups")
+    codes = locate(labels, names)
+    unused = labels[codes < 0]
+    if len(unused):
+        raise ValueError(f"pedigree: {len(unused):,} groups are nobody's parent ({few(unused)}). Drop them.")
+    listed = labels[codes <= own.max()]
+    if len(listed):
+        raise ValueError(f"pedigree: {len(listed):,} groups have a row ({few(listed)}). Remove those rows.")
+    return labels
 
 
 def _unknown(names: pd.Index, own: Array, parents: Array) -> Array:
     """Which codes mean an unknown parent. The last entry answers for −1, a missing value."""
     if names.dtype.kind == "i":
-        zero, blank = np.asarray(names == 0, dtype=bool), np.zeros(len(names), dtype=bool)
+        zero = np.asarray(names == 0, dtype=bool)
+        blank = np.zeros(len(names), dtype=bool)
     else:
-        zero, blank = names.to_numpy() == "0", np.array([not name.strip() for name in names.tolist()], dtype=bool)
-    zero, blank = np.append(zero, False), np.append(blank, True)
-    if (nameless := blank[own]).any():
+        zero = names.to_numpy() == "0"
+        blank = np.array([not name.strip() for name in names.tolist()], dtype=bool)
+    zero = np.append(zero, False)
+    blank = np.append(blank, True)
+    nameless = blank[own]
+    if nameless.any():
         raise ValueError(
             f"pedigree: {nameless.sum():,} rows have no id (positions {few(np.flatnonzero(nameless))}). Remove them."
         )
@@ -108,17 +120,20 @@ def _unknown(names: pd.Index, own: Array, parents: Array) -> Array:
     return zero | blank
 
 
-def _doubts(added: pd.Index, listed: pd.Index) -> tuple[str, ...]:
+def _suspicious_founders(added: pd.Index, listed: pd.Index) -> tuple[str, ...]:
     """Parents without a row that may not be founders at all."""
     if not len(added):
         return ()
-    notes, text = [], keys(added)
-    if len(placeholders := text[text.str.strip().str.fullmatch(PLACEHOLDER, case=False)]):
+    notes = []
+    text = keys(added)
+    placeholders = text[text.str.strip().str.fullmatch(PLACEHOLDER, case=False)]
+    if len(placeholders):
         notes.append(
             f"pedigree: the parents {few(placeholders)} look like placeholders, but are taken as real founders, which "
             "makes their offspring relatives. Write an unknown parent as missing or 0."
         )
-    if added.dtype.kind != "i" and (near := near_misses(added, listed)):
+    near = "" if added.dtype.kind == "i" else near_misses(added, listed)
+    if near:
         notes.append(f"pedigree: parents without a row were added as founders, but nearly match an id. {near}")
     return tuple(notes)
 
@@ -126,17 +141,22 @@ def _doubts(added: pd.Index, listed: pd.Index) -> tuple[str, ...]:
 def refuse_loop(labels: pd.Index, parents: Array) -> None:
     """Raise the error for a pedigree in which somebody is their own ancestor."""
     size = len(labels)
-    if (own := (parents == np.arange(size)).any(axis=0)).any():
+    own = (parents == np.arange(size)).any(axis=0)
+    if own.any():
         raise ValueError(f"pedigree: {own.sum():,} individuals are their own parent: {few(labels[own])}. Correct them.")
     role, child = np.nonzero(parents >= 0)
     links = sparse.csr_array((np.ones(len(child)), (child, parents[role, child])), (size, size))
-    part = connected_components(links, connection="strong")[1]
-    i = int(np.argmax(np.bincount(part)[part] > 1))
-    path: dict[int, int] = {}
-    while i not in path:
-        path[i] = len(path)
-        i = next(int(parent) for parent in parents[:, i] if parent >= 0 and part[parent] == part[i])
-    loop = labels[[*list(path)[path[i] :], i]]
+    _, component = connected_components(links, connection="strong")
+    in_a_loop = np.bincount(component)[component] > 1
+    # Going from parent to parent within one component must come back to someone already passed.
+    i = int(np.argmax(in_a_loop))
+    step_of: dict[int, int] = {}
+    while i not in step_of:
+        step_of[i] = len(step_of)
+        known = parents[parents[:, i] >= 0, i]
+        i = int(known[component[known] == component[i]][0])
+    path = [*step_of, i]
+    loop = labels[path[step_of[i] :]]
     raise ValueError(
         f"pedigree: {len(loop) - 1:,} individuals are their own ancestors. In this loop each is the offspring of the "
         f"next: {few(loop, 20)}. Correct one of these links."

@@ -12,38 +12,43 @@ An unknown parent drops out of P and of d. With parents first, I − P is triang
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.messages import ModelWarning
-from sommerpy.relationship.base import Latent, LatentSize
+from sommerpy.linalg.operators import block_by_products, require_room
+from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.inbreeding import parents_first, self_relationships
 from sommerpy.relationship.parentage import read_parentage, refuse_loop
-from sommerpy.relationship.stored import Stored, block_by_products, require_room
+from sommerpy.relationship.roots import CovarianceRoot, Latent
 
 # Each generation of selfing halves d. After thirty, 1/d would swamp the other terms of Henderson's equations.
 LEAST_MENDELIAN_VARIANCE = 1e-9
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pedigree(Stored):
+class Pedigree(Relationship):
     """The result of `pedigree`."""
 
     labels: pd.Index
     description: str
     parents: Array  # 2 × size: the positions of sire and dam, −1 if unknown
     order: Array  # parents before their offspring
-    variances: Array  # diag A
+    self_relationships: Array  # diag A
     groups: pd.Index
     group_links: Sparse  # size × groups: a half for each parent that a group stands in for
     notes: tuple[str, ...] = ()
+
+    @property
+    def variances(self) -> Array:
+        return self.self_relationships
 
     @property
     def inbreeding(self) -> pd.Series:
@@ -55,13 +60,15 @@ class Pedigree(Stored):
         """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
         if not len(self.groups):
             return None
-        require_room(self.group_links.shape, copies=3)
-        Q = _solve(self._sorted, self.group_links[self.order].toarray(), lower=True)
-        return pd.DataFrame(Q[self._rank], self.labels, self.groups, copy=False)
+        require_room(self.size, len(self.groups), copies=3)
+        Q = self._gene_flow(self.group_links[self.order].toarray())
+        return pd.DataFrame(Q, self.labels, self.groups, copy=False)
 
     @cached_property
     def _d(self) -> Array:
-        return np.maximum(1 - np.append(self.variances, 0.0)[self.parents].sum(axis=0) / 4, LEAST_MENDELIAN_VARIANCE)
+        """The Mendelian variances."""
+        of_parents = np.append(self.variances, 0.0)[self.parents]
+        return np.maximum(1 - of_parents.sum(axis=0) / 4, LEAST_MENDELIAN_VARIANCE)
 
     @cached_property
     def _T_inverse(self) -> Sparse:
@@ -76,13 +83,14 @@ class Pedigree(Stored):
     def _rank(self) -> Array:
         return np.argsort(self.order)
 
+    def _gene_flow(self, V: Array) -> Array:
+        """T V, for a V with parents first."""
+        return _solve(self._sorted, V, lower=True)[self._rank]
+
     def multiply(self, V: Array) -> Array:
         return _product(self._sorted, self._d[self.order], V[self.order])[self._rank]
 
-    def diagonal(self) -> Array:
-        return self.variances.copy()
-
-    def submatrix(self, index: Array) -> Array:
+    def block(self, index: Array) -> Array:
         """Only their ancestors take part."""
         wanted = np.bincount(self._rank[index], minlength=self.size).astype(float)
         kept = np.flatnonzero(_solve(self._sorted.T, wanted, lower=False))
@@ -99,26 +107,35 @@ class Pedigree(Stored):
         return Latent(None, self.inverse, -float(np.log(self._d).sum()))
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, False)
+        return LatentSize(self.size, dense=False)
+
+    def root(self) -> CovarianceRoot:
+        """T √D, since a factor of A⁻¹ would fill in."""
+        deviations = np.sqrt(self._d[self.order])[:, None]
+        return CovarianceRoot(self.size, lambda z: self._gene_flow(deviations * z))
 
 
 def _halves(parents: Array, columns: int) -> Sparse:
     """A half at each known parent. Under selfing the two add up."""
     role, child = np.nonzero(parents >= 0)
-    places = child.astype(np.int32), parents[role, child].astype(np.int32)
-    return sparse.csr_array((np.full(len(child), 0.5), places), (parents.shape[1], columns))
+    places = np.array([child, parents[role, child]], dtype=np.int32)
+    halves = np.full(len(child), 0.5)
+    return sparse.csr_array((halves, tuple(places)), (parents.shape[1], columns))
 
 
-def _solve(triangle: Any, V: Array, lower: bool) -> Array:
-    return spsolve_triangular(triangle, V, lower=lower, unit_diagonal=True) if V.size else np.zeros(V.shape)
+def _solve(triangle: Matrix, V: Array, lower: bool) -> Array:
+    if not V.size:
+        return np.zeros(V.shape)
+    return spsolve_triangular(triangle, V, lower=lower, unit_diagonal=True)
 
 
 def _product(T_inverse: Sparse, d: Array, V: Array) -> Array:
     """T D T' V."""
-    return _solve(T_inverse, (_solve(T_inverse.T, V, lower=False).T * d).T, lower=True)
+    TtV = _solve(T_inverse.T, V, lower=False)
+    return _solve(T_inverse, (d * TtV.T).T, lower=True)
 
 
-def pedigree(frame: pd.DataFrame, groups: Any = None) -> Pedigree:
+def pedigree(frame: pd.DataFrame, groups: Iterable[object] | None = None) -> Pedigree:
     """The additive relationship of a pedigree, with exact inbreeding, for use as `Gu`.
 
     Parameters
@@ -140,15 +157,19 @@ def pedigree(frame: pd.DataFrame, groups: Any = None) -> Pedigree:
     >>> pedigree(family).inbreeding.to_dict()
     {'F1': 0.0, 'F2': 0.5, 'P1': 0.0, 'P2': 0.0}
     """
-    labels, parents, groups, parent_groups, added, notes = read_parentage(frame, groups)
+    labels, parents, group_labels, parent_groups, added, notes = read_parentage(frame, groups)
     order = parents_first(*parents)
     rank = np.append(np.argsort(order), -1).astype(np.int32)
     if (rank[parents] >= rank[:-1]).any():
         refuse_loop(labels, parents)
-    variances = self_relationships(*(rank[parent[order]] for parent in parents))[rank[:-1]]
+    sire, dam = rank[parents.take(order, axis=1)]
+    variances = self_relationships(sire, dam)[rank[:-1]]
     description = f"pedigree of {len(labels):,} individuals"
-    description += f", {added:,} added as founders" * bool(added)
-    description += f", {len(groups):,} unknown-parent groups" * bool(len(groups))
+    if added:
+        description += f", {added:,} added as founders"
+    if len(group_labels):
+        description += f", {len(group_labels):,} unknown-parent groups"
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
-    return Pedigree(labels, description, parents, order, variances, groups, _halves(parent_groups, len(groups)), notes)
+    group_links = _halves(parent_groups, len(group_labels))
+    return Pedigree(labels, description, parents, order, variances, group_labels, group_links, notes)

@@ -5,20 +5,37 @@ Every test is made on the correlations, A scaled to a unit diagonal, so that uni
 
 from __future__ import annotations
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.genotypes.storage import spans
-from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.cholesky import DenseCholesky, cholesky
+from sommerpy.linalg.operators import Product, require_room
 from sommerpy.linalg.sparse.superlu import superlu
-from sommerpy.relationship.base import Latent
-from sommerpy.relationship.stored import require_room
 
 EPSILON = float(np.finfo(float).eps)
 WELL_CONDITIONED = 1e-7  # a reciprocal condition number above which an inverse keeps nine digits
 NONSINGULAR = 1e-12  # and one below which a matrix is singular but for rounding
+
+
+class Latent(NamedTuple):
+    """A = B Q⁻¹ B', the form in which A enters Henderson's equations. None stands for the identity."""
+
+    root: Matrix | None  # B, levels × order
+    precision: Sparse | None  # Q, order × order, both triangles
+    log_det: float  # log|Q|
+
+
+class CovarianceRoot(NamedTuple):
+    """A matrix F with FF' = A, as its number of columns and its product."""
+
+    order: int
+    times: Product
 
 
 def rounding_level(entries_in_a_row: float) -> float:
@@ -40,23 +57,46 @@ def _has_cholesky(A: Array, dtype: type) -> bool:
         # The constant keeps a fast-decaying kernel away from subnormal numbers, on which arithmetic crawls.
         np.add(strip, 1e-11, out=work[rows, rows.start :], casting="same_kind")
     np.fill_diagonal(work, 1 + rounding_level(len(A)))
-    L, failed = lapack.get_lapack_funcs("potrf", (work,))(work.T, lower=True, overwrite_a=True, clean=False)
+    potrf = lapack.get_lapack_funcs("potrf", (work,))
+    L, failed = potrf(work.T, lower=True, overwrite_a=True, clean=False)
     return not failed and bool(np.isfinite(L.diagonal()).all())
 
 
 def dense_latent(A: Array) -> Latent:
     """The inverse if it can be trusted, since that leaves the design sparse. Otherwise a root of A's rank."""
-    require_room(A.shape, copies=5)
+    require_room(len(A), len(A), copies=5)
     sd = np.sqrt(A.diagonal())
     sd = np.where(sd > 0, sd, 1.0)
     correlation = A / sd / sd[:, None]
-    if (factor := trusted_cholesky(correlation)) is not None:
+    factor = trusted_cholesky(correlation)
+    if factor is not None:
         inverse = factor.inverse() / sd / sd[:, None]
-        return Latent(None, sparse.csr_array(inverse), -factor.log_det - 2 * float(np.log(sd).sum()))
+        log_det = factor.log_det + 2 * float(np.log(sd).sum())
+        return Latent(None, sparse.csr_array(inverse), -log_det)
     values, vectors = linalg.eigh(correlation, overwrite_a=True, driver="evd")
     # Rounding scatters the zero eigenvalues to both sides, so the most negative one shows how far.
     kept = values > max(len(A) * EPSILON * values[-1], -2 * values[0])
-    return Latent(sd[:, None] * vectors[:, kept] * np.sqrt(values[kept]), None, 0.0)
+    B = sd[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+    return Latent(B, None, 0.0)
+
+
+def latent_root(size: int, B: Matrix | None, Q: Matrix | None) -> CovarianceRoot:
+    """The root of B Q⁻¹ B', a matrix of this size. None stands for the identity."""
+    inner = np.asarray if Q is None else _inverse_root(sparse.csr_array(Q))
+    if B is None:
+        return CovarianceRoot(size, inner)
+    return CovarianceRoot(B.shape[1], lambda z: B @ inner(z))
+
+
+def _inverse_root(Q: Sparse) -> Product:
+    """z ↦ Q⁻¹Fz, where FF' = Q."""
+    if Q.count_nonzero() == Q.shape[0]:
+        return partial(np.multiply, Q.diagonal()[:, None] ** -0.5)
+    factor = cholesky(Q)
+    if isinstance(factor, DenseCholesky):
+        return partial(linalg.solve_triangular, factor.L, lower=True, trans="T", check_finite=False)
+    F: Matrix = sparse_root(Q)
+    return lambda z: factor.solve(F @ z)
 
 
 def trusted_cholesky(A: Array, least: float = WELL_CONDITIONED) -> DenseCholesky | None:
@@ -65,7 +105,8 @@ def trusted_cholesky(A: Array, least: float = WELL_CONDITIONED) -> DenseCholesky
         factor = DenseCholesky(A)
     except np.linalg.LinAlgError:
         return None
-    return factor if lapack.dpocon(factor.L, np.linalg.norm(A, 1), uplo="L")[0] > least else None
+    reciprocal_condition, _ = lapack.dpocon(factor.L, np.linalg.norm(A, 1), uplo="L")
+    return factor if reciprocal_condition > least else None
 
 
 def sparse_root(A: Sparse) -> Sparse | None:
@@ -80,7 +121,8 @@ def sparse_root(A: Sparse) -> Sparse | None:
             lu = superlu(lifted)
         except np.linalg.LinAlgError:  # a pivot of exactly zero
             continue
-        if np.array_equal(lu.perm_r, lu.perm_c) and ((pivots := lu.U.diagonal()) > 0).all():
+        pivots = lu.U.diagonal()
+        if np.array_equal(lu.perm_r, lu.perm_c) and (pivots > 0).all():
             return sparse.csr_array(lu.L @ sparse.diags_array(np.sqrt(pivots)))[lu.perm_r]
     return None
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, panels
 from sommerpy.base.checks import whole_number
-from sommerpy.genotypes.storage import spans
+from sommerpy.linalg.randomised.low_rank import Seed
 from sommerpy.relationship.lazy import grm_matrix
 
 
@@ -23,7 +22,7 @@ class GenomicData:
     G: Array | None = field(repr=False)
     pop: Array = field(repr=False)
     h2: float
-    seed: Any
+    seed: Seed
 
 
 def sim_genomic(
@@ -34,7 +33,7 @@ def sim_genomic(
     fst: float = 0.05,
     form_G: bool = True,
     *,
-    seed: Any = 1,
+    seed: Seed = 1,
 ) -> GenomicData:
     """Simulate y = 10 + Zα + e, whose variance components are h2 and 1 − h2.
 
@@ -55,17 +54,22 @@ def sim_genomic(
     >>> data.M.shape, data.G.shape
     ((50, 200), (50, 50))
     """
-    n, p = whole_number("n", n, least=2), whole_number("p", p)
+    n = whole_number("n", n, least=2)
+    p = whole_number("p", p)
     pop = np.arange(n) * whole_number("pops", pops, most=n) // n
     if not (0 <= h2 <= 1 and 0 < fst < 1):
         raise ValueError(f"h2 must lie in [0, 1] and fst strictly between 0 and 1, but they are {h2!r} and {fst!r}.")
-    rng, spread = np.random.default_rng(seed), (1 - fst) / fst
-    ancestral = rng.uniform(0.05, 0.5, p)
-    frequency = rng.beta(ancestral * spread, (1 - ancestral) * spread, (pops, p)) if pops > 1 else ancestral[None]
+    rng = np.random.default_rng(seed)
+    frequency = rng.uniform(0.05, 0.5, (1, p))
+    if pops > 1:
+        concentration = (1 - fst) / fst
+        frequency = rng.beta(frequency * concentration, (1 - frequency) * concentration, (pops, p))
     M = np.empty((n, p), np.int8)
-    for rows in spans(n, max(2**20 // p, 1)):
-        M[rows] = (rng.random((2, *M[rows].shape)) < frequency[pop[rows]]).sum(axis=0)
+    for rows in panels(n, p, most_bytes=2**23):
+        gametes = rng.random((2, len(rows), p)) < frequency[pop[rows]]
+        M[rows] = gametes.sum(axis=0)
     G = grm_matrix(M)
-    genetic = G.markers_times(rng.normal(0, np.sqrt(h2 / G.scale), (p, 1)))[:, 0]
+    alpha = rng.normal(0, np.sqrt(h2 / G.scale), (p, 1))
+    genetic = G.Z.times(alpha)[:, 0]
     y = 10 + genetic + rng.normal(0, np.sqrt(1 - h2), n)
     return GenomicData(y, np.ones((n, 1)), M, G.toarray() if form_G else None, pop, h2, seed)

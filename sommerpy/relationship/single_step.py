@@ -16,18 +16,18 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.labels import require_levels
 from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.operators import PRODUCT_BYTES, require_room
 from sommerpy.relationship import pedigree as pedigrees
-from sommerpy.relationship.base import Latent, LatentSize, Relationship
+from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.pedigree import Pedigree
-from sommerpy.relationship.roots import NONSINGULAR, trusted_cholesky
-from sommerpy.relationship.stored import Stored, require_room, slabs
+from sommerpy.relationship.roots import NONSINGULAR, Latent, trusted_cholesky
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SingleStep(Stored):
+class SingleStep(Relationship):
     """The result of `H_mat`."""
 
     labels: pd.Index
@@ -54,13 +54,13 @@ class SingleStep(Stored):
         return AV + self._spread(self.W @ AV[self.genotyped])
 
     @cached_property
-    def _diagonal(self) -> Array:
+    def variances(self) -> Array:
         """With W = UΛU', the excess over A is Σ λ_k (A.₂ u_k)²."""
         values, U = np.linalg.eigh(self.W)
-        return self.pedigree.diagonal() + sum(self._spread(U[:, k]) ** 2 @ values[k] for k in slabs(self.size, len(U)))
-
-    def diagonal(self) -> Array:
-        return self._diagonal.copy()
+        excess = np.zeros(self.size)
+        for run in panels(len(U), self.size, PRODUCT_BYTES):
+            excess += self._spread(U[:, run]) ** 2 @ values[run]
+        return self.pedigree.variances + excess
 
     def typical_variance(self) -> float:
         return self.pedigree.typical_variance()
@@ -69,15 +69,17 @@ class SingleStep(Stored):
     def inverse(self) -> Sparse:
         """H⁻¹, in the order of `labels`."""
         count = len(self.genotyped)
-        rows = sparse.eye_array(self.size, format="csr")[self.genotyped]
-        block = (self.correction.ravel(), np.tile(rows.indices, count), count * rows.indptr.astype(np.int64))
-        return self.pedigree.inverse + sparse.csr_array(rows.T @ sparse.csr_array(block, rows.shape)).sorted_indices()
+        J = sparse.eye_array(self.size, format="csr")[self.genotyped]  # picks the genotyped
+        columns = np.tile(J.indices, count)
+        row_starts = count * J.indptr.astype(np.int64)
+        CJ = sparse.csr_array((self.correction.ravel(), columns, row_starts), J.shape)  # C is the correction
+        return self.pedigree.inverse + sparse.csr_array(J.T @ CJ).sorted_indices()
 
     def latent(self) -> Latent:
         return Latent(None, self.inverse, self.pedigree.latent().log_det - self.log_det_ratio)
 
     def latent_size(self) -> LatentSize:
-        return LatentSize(self.size, 2 * len(self.genotyped) > self.size)
+        return LatentSize(self.size, dense=2 * len(self.genotyped) > self.size)
 
 
 def H_mat(
@@ -90,7 +92,7 @@ def H_mat(
     pedigree : Pedigree or DataFrame
         It must hold every genotyped individual.
     genomic : Relationship
-        ``A_mat(markers)``, or ``covariance(G)``. It is not rescaled to the pedigree's base.
+        ``A_mat(markers)``, ``grm_matrix(M)`` or ``covariance(G)``. It is not rescaled to the pedigree's base.
     blend : float
         The pedigree's share w in (1 − w) G + w A₂₂. It makes a singular G invertible.
     tau, omega : float
@@ -110,10 +112,10 @@ def H_mat(
     if not (0 <= blend <= 1 and 0 <= tau < np.inf and np.isfinite(omega)):
         raise ValueError(f"H_mat needs 0 ≤ blend ≤ 1, tau ≥ 0 and a finite omega, not {blend}, {tau} and {omega}.")
     genotyped = require_levels(genomic.labels, A.labels, "H_mat, among the genotyped", "the pedigree")
-    require_room((genomic.size, genomic.size), copies=10)
-    A22 = A.submatrix(genotyped)
+    require_room(genomic.size, genomic.size, copies=10)
+    A22 = A.block(genotyped)
     Gw = _factor(
-        (1 - blend) * genomic.submatrix(np.arange(genomic.size)) + blend * A22,
+        (1 - blend) * genomic.block(np.arange(genomic.size)) + blend * A22,
         f"with blend={blend:g} the genomic matrix is singular, as centred markers make it. Raise blend, to 0.05 say.",
     )
     A22_factor = _factor(A22, "by the pedigree, some genotyped individuals are identical. Keep one of each.")
@@ -129,6 +131,7 @@ def H_mat(
 
 
 def _factor(matrix: Array, fault: str) -> DenseCholesky:
-    if (factor := trusted_cholesky(matrix, NONSINGULAR)) is None:
+    factor = trusted_cholesky(matrix, NONSINGULAR)
+    if factor is None:
         raise ValueError(f"H_mat: {fault}")
     return factor

@@ -3,45 +3,56 @@
 from __future__ import annotations
 
 from itertools import combinations_with_replacement
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.base.labels import distinct_labels, locate, require_levels
+from sommerpy.base.labels import as_index, distinct_labels, locate, require_levels
 from sommerpy.base.messages import few
 from sommerpy.genotypes.storage import spans
-from sommerpy.relationship.stored import require_room
+from sommerpy.linalg.operators import require_room
 
 ASYMMETRY = 1e-5  # of √(m_ii m_jj): what single precision or a file with six digits leaves
 TILE = 128
 
 
-def read_square(M: Any, labels: Any, who: str) -> tuple[Matrix, pd.Index]:
+def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, pd.Index]:
     """An exactly symmetric copy with a positive diagonal, dense or sparse as the input is, and its labels."""
     if not (isinstance(M, pd.DataFrame) or sparse.issparse(M)):
         M = np.asarray(M)
-    if M.ndim == 2 and _is_triplets(M, labels):
-        matrix, labels = _from_triplets(_numbers(M, who), labels, who)
-    elif M.ndim != 2 or M.shape[0] != M.shape[1] or not M.shape[0]:
+    matrix, index = _labelled(M, None if labels is None else as_index(labels), who)
+    diagonal = matrix.diagonal().astype(float)
+    bad = ~((diagonal > 0) & np.isfinite(diagonal))
+    if bad.any():
+        raise ValueError(
+            f"{who}: the diagonal is zero, negative or missing at {bad.sum():,} levels ({few(index[bad])}). "
+            "Give each level a positive entry, or remove it."
+        )
+    symmetrise = _symmetric_sparse if sparse.issparse(matrix) else _symmetric_dense
+    return symmetrise(matrix, diagonal**-0.5, index, who), index
+
+
+def _labelled(M: Matrix, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.Index]:
+    if labels is not None and M.ndim == 2 and _is_triplets(M, labels):
+        return _from_triplets(_numbers(M, who), labels, who)
+    if M.ndim != 2 or M.shape[0] != M.shape[1] or not M.shape[0]:
         raise ValueError(
             f"{who}: the matrix must be square, but its shape is {M.shape}. Names belong in the index, as with "
             "pd.read_csv(..., index_col=0), and a table of markers in A_mat(markers)."
         )
-    elif isinstance(M, pd.DataFrame) and not _is_unlabelled(M):
-        matrix, labels = _from_frame(M, labels, who)
-    else:
-        matrix, labels = _numbers(M, who), _given_labels(labels, M.shape[0], who)
-    diagonal = matrix.diagonal().astype(float)
-    if (bad := ~((diagonal > 0) & np.isfinite(diagonal))).any():
+    if isinstance(M, pd.DataFrame) and not _is_unlabelled(M):
+        return _from_frame(M, labels, who)
+    matrix = _numbers(M, who)
+    if labels is None:
         raise ValueError(
-            f"{who}: the diagonal is zero, negative or missing at {bad.sum():,} levels ({few(labels[bad])}). "
-            "Give each level a positive entry, or remove it."
+            f"{who}: the matrix has no labels, and levels are never matched by position. Label a frame's rows and "
+            "columns, or write covariance(M, labels=ids) or precision(M, labels=ids)."
         )
-    symmetrise = _symmetric_sparse if sparse.issparse(matrix) else _symmetric_dense
-    return symmetrise(matrix, diagonal**-0.5, labels, who), labels
+    return matrix, distinct_labels(labels, M.shape[0], who)
 
 
 def _is_unlabelled(frame: pd.DataFrame) -> bool:
@@ -50,9 +61,9 @@ def _is_unlabelled(frame: pd.DataFrame) -> bool:
     return numbered and not frame.index.is_(frame.columns)
 
 
-def _is_triplets(M: Any, labels: Any) -> bool:
+def _is_triplets(M: Matrix, labels: pd.Index) -> bool:
     """A 3 × 3 table is a matrix, unless it is a frame of numbered rows whose columns are not the labels."""
-    if sparse.issparse(M) or M.shape[1] != 3 or labels is None:
+    if sparse.issparse(M) or M.shape[1] != 3:
         return False
     if len(M) != 3 or len(labels) != 3:
         return True
@@ -60,16 +71,7 @@ def _is_triplets(M: Any, labels: Any) -> bool:
     return numbered and bool((locate(M.columns, labels) < 0).all())
 
 
-def _given_labels(labels: Any, size: int, who: str) -> pd.Index:
-    if labels is None:
-        raise ValueError(
-            f"{who}: the matrix has no labels, and levels are never matched by position. Label a frame's rows and "
-            "columns, or write covariance(M, labels=ids) or precision(M, labels=ids)."
-        )
-    return distinct_labels(labels, size, who)
-
-
-def _numbers(M: Any, who: str) -> Matrix:
+def _numbers(M: Matrix, who: str) -> Matrix:
     if isinstance(M, pd.DataFrame) and all(isinstance(dtype, pd.SparseDtype) for dtype in set(M.dtypes)):
         M = _from_sparse_frame(M)
     if sparse.issparse(M):
@@ -81,7 +83,7 @@ def _numbers(M: Any, who: str) -> Matrix:
         raise ValueError(f"{who}: the matrix must hold numbers only ({error}). Put names in the index.") from None
 
 
-def _from_sparse_frame(frame: Any) -> Matrix:
+def _from_sparse_frame(frame: pd.DataFrame) -> Matrix:
     """pandas may fill a frame made from a SciPy array with NaN for its zeros. Beside stored zeros, NaN is missing."""
     fills = pd.Series([dtype.fill_value for dtype in set(frame.dtypes)], dtype=float)
     if (fills == 0).all():
@@ -91,31 +93,38 @@ def _from_sparse_frame(frame: Any) -> Matrix:
     return frame.sparse.to_dense()
 
 
-def _from_frame(frame: pd.DataFrame, labels: Any, who: str) -> tuple[Matrix, pd.Index]:
+def _from_frame(frame: pd.DataFrame, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.Index]:
     rows = distinct_labels(frame.index, len(frame), who, "row labels")
     columns = distinct_labels(frame.columns, len(frame), who, "column labels")
     if labels is not None and not np.array_equal(locate(labels, rows), np.arange(len(rows))):
         raise ValueError(f"{who}: labels= differs from the frame's own labels ({few(rows)}). Give only one of them.")
     order = require_levels(rows, columns, f"{who}: rows and columns must have the same labels", "the header")
     matrix = _numbers(frame, who)
-    return matrix if np.array_equal(order, np.arange(len(order))) else matrix[:, order], rows
+    if not np.array_equal(order, np.arange(len(order))):
+        matrix = matrix[:, order]
+    return matrix, rows
 
 
-def _from_triplets(table: Array, labels: Any, who: str) -> tuple[Sparse, pd.Index]:
+def _from_triplets(table: Array, labels: pd.Index, who: str) -> tuple[Sparse, pd.Index]:
     """Rows of (row, column, value), counted from 1, from either triangle or both."""
-    labels = distinct_labels(labels, size := len(labels), who)
-    places, values = table[:, :2], table[:, 2].astype(float)
-    if (bad := ~((places >= 1) & (places <= size) & (places == places.round()))).any():
+    size = len(labels)
+    labels = distinct_labels(labels, size, who)
+    places = table[:, :2]
+    values = table[:, 2].astype(float)
+    bad = ~((places >= 1) & (places <= size) & (places == places.round()))
+    if bad.any():
         raise ValueError(
             f"{who}: the first two columns of a table of triplets count the labels from 1 to {size:,}, but "
             f"{bad.sum():,} entries do not ({few(np.unique(places[bad]))})."
         )
     low, high = np.sort(places.astype(np.int64) - 1, axis=1).T
     _, first, same = np.unique(high * size + low, return_index=True, return_inverse=True)
-    if not np.isfinite(values).all():
-        _refuse_entries(who, labels, high[~np.isfinite(values)], low[~np.isfinite(values)], finite=False)
-    if (bad := np.abs(values - values[first][same]) > 1e-8 * np.abs(values)).any():
-        pairs = few(zip(labels[high[bad]].tolist(), labels[low[bad]].tolist()))
+    bad = ~np.isfinite(values)
+    if bad.any():
+        _refuse_entries(who, labels, high[bad], low[bad], finite=False)
+    bad = np.abs(values - values[first][same]) > 1e-8 * np.abs(values)
+    if bad.any():
+        pairs = _pairs(labels, high[bad], low[bad], limit=5)
         raise ValueError(
             f"{who}: {bad.sum():,} triplets repeat an entry with another value: {pairs}. Keep one of each."
         )
@@ -125,31 +134,51 @@ def _from_triplets(table: Array, labels: Any, who: str) -> tuple[Sparse, pd.Inde
 
 def _symmetric_dense(M: Array, scale: Array, labels: pd.Index, who: str) -> Array:
     """Tile by tile, so that reading the transpose stays in the cache."""
-    require_room(M.shape, copies=2)
-    source, result = M.T if M.flags.f_contiguous else M, np.empty(M.shape)
+    require_room(len(M), len(M), copies=2)
+    source = M.T if M.flags.f_contiguous else M
+    result = np.empty(M.shape)
     for i, j in combinations_with_replacement(spans(len(M), TILE), 2):
-        tile, mirror = source[i, j].astype(float), source[j, i].T.astype(float, order="C")
+        tile = source[i, j].astype(float)
+        mirror = source[j, i].T.astype(float, order="C")
         with np.errstate(invalid="ignore"):
             gap = mirror - tile
         if gap.any():
-            if not (np.abs(gap) * np.outer(scale[i], scale[j]) <= ASYMMETRY).all():
-                with np.errstate(invalid="ignore"):
-                    bad = ~(np.abs(M - M.T) * scale * scale[:, None] <= ASYMMETRY)
-                rows, columns = np.nonzero(np.tril(bad))
-                _refuse_entries(who, labels, rows, columns, finite=bool(np.isfinite(M).all()))
+            if _is_asymmetric(gap, scale[i, None], scale[j]).any():
+                _refuse_dense(M, scale, labels, who)
             tile = (tile + mirror) / 2
-        result[i, j], result[j, i] = tile, tile.T
+        result[i, j] = tile
+        result[j, i] = tile.T
     return result
 
 
 def _symmetric_sparse(M: Sparse, scale: Array, labels: pd.Index, who: str) -> Sparse:
     gap = sparse.tril(M - M.T, format="coo")
-    if (bad := ~(np.abs(gap.data) * scale[gap.row] * scale[gap.col] <= ASYMMETRY)).any():
+    bad = _is_asymmetric(gap.data, scale[gap.row], scale[gap.col])
+    if bad.any():
         _refuse_entries(who, labels, gap.row[bad], gap.col[bad], finite=bool(np.isfinite(M.data).all()))
     return sparse.csr_array((M + M.T) / 2)
 
 
+def _is_asymmetric(gap: Array, row_scale: Array, column_scale: Array) -> Array:
+    """Written so that a gap of NaN is."""
+    return ~(np.abs(gap) * row_scale * column_scale <= ASYMMETRY)
+
+
+def _refuse_dense(M: Array, scale: Array, labels: pd.Index, who: str) -> NoReturn:
+    with np.errstate(invalid="ignore"):
+        bad = _is_asymmetric(M - M.T, scale[:, None], scale)
+    rows, columns = np.nonzero(np.tril(bad))
+    _refuse_entries(who, labels, rows, columns, finite=bool(np.isfinite(M).all()))
+
+
 def _refuse_entries(who: str, labels: pd.Index, rows: Array, columns: Array, finite: bool) -> NoReturn:
-    pairs = f"{len(rows):,} pairs of levels: {few(zip(labels[rows[:4]].tolist(), labels[columns[:4]].tolist()), 3)}"
     fault = "is not symmetric" if finite else "is missing (NaN) or infinite"
-    raise ValueError(f"{who}: the matrix {fault} at {pairs}. Both triangles must be filled in, with the same numbers.")
+    raise ValueError(
+        f"{who}: the matrix {fault} at {len(rows):,} pairs of levels: {_pairs(labels, rows, columns, limit=3)}. "
+        "Both triangles must be filled in, with the same numbers."
+    )
+
+
+def _pairs(labels: pd.Index, rows: Array, columns: Array, limit: int) -> str:
+    shown = slice(limit + 1)
+    return few(zip(labels[rows[shown]].tolist(), labels[columns[shown]].tolist()), limit)

@@ -49,7 +49,7 @@ def test_effects_are_those_of_ridge_regression(engine):
 def test_effects_in_several_environments_reproduce_the_blups():
     fit = trials.model("vsm(usm(env), ism(id), Gu=G) + col").fit(covPar=[np.eye(5) + 0.5, 0.3, 1.0])
     G, problem = trials.context()["G"], fit.estimate.problem
-    M = np.hstack([part for _, part in G.centred_slabs()])
+    M = G.Z.read()
     found = sp.marker_effects(fit)
     assert_allclose(M @ found.effects.dropna(), fit.blups[0], atol=1e-10)
 
@@ -86,6 +86,56 @@ def test_a_scaled_and_blended_matrix_is_recognised_and_another_is_refused():
         sp.marker_effects(same, markers, term="id")
 
 
+def plink_file(markers, folder):
+    bed_reader = pytest.importorskip("bed_reader")
+    properties = {"iid": list(markers.index), "sid": list(markers.columns)}
+    bed_reader.to_bed(folder / "calls.bed", markers.to_numpy(copy=True), properties=properties)
+    return bed_reader.open_bed(folder / "calls.bed")
+
+
+def dask_array(markers, _):
+    return pytest.importorskip("dask.array").from_array(markers.to_numpy(), chunks=(15, 25))
+
+
+@pytest.mark.parametrize("count", [20, 60])
+@pytest.mark.parametrize("source", [lambda markers, _: markers, plink_file, dask_array], ids=["frame", "plink", "dask"])
+def test_grm_matrix_serves_as_a_mat_does(source, count, tmp_path):
+    markers, data = population(count=count)
+    markers = markers.mask(np.random.default_rng(0).random(markers.shape) < 0.05).assign(m3=2.0, m5=np.nan)
+    if source is dask_array:
+        markers.columns = range(count)
+    lazy = sp.grm_matrix(source(markers, tmp_path), labels=markers.index)
+    expected = gblup(sp.A_mat(markers), data, covPar=[1.5, 0.8])
+    found = gblup(lazy, data, covPar=[1.5, 0.8])
+
+    def results(fit, *given):
+        effects = sp.marker_effects(fit, *given)
+        return effects.effects, effects.bse, effects.score(markers[:9]), sp.gwas(fit, *given, n_PC=1).table
+
+    for tables in (results(found), results(expected, lazy)):
+        for table, reference in zip(tables, results(expected), strict=True):
+            pd.testing.assert_frame_equal(table, reference, atol=1e-9)
+
+
+def test_with_given_frequencies_the_effects_reproduce_the_blups():
+    markers, data = population()
+    markers = markers.mask(np.random.default_rng(0).random(markers.shape) < 0.05).assign(m3=2.0, rare=[1] + [0] * 39)
+    fit = gblup(sp.grm_matrix(markers, freq=np.full(61, 0.5)), data, "y ~ 0 + w", covPar=[1.5, 0.8])
+    found = sp.marker_effects(fit)
+    assert_allclose((markers.fillna(markers.mean()) - 1) @ found.effects, fit.blups[0], atol=1e-10)
+    assert_allclose(found.score(markers), fit.blups[0], atol=1e-10)
+    table = sp.gwas(fit).table
+    assert_allclose(table["frequency"], markers.mean() / 2)
+    assert table.loc[["m3", "rare"], "p"].isna().all()
+
+
+def test_markers_that_share_a_name_each_keep_their_row():
+    markers, data = population()
+    expected = sp.gwas(gblup(sp.A_mat(markers), data, covPar=[1.5, 0.8])).table
+    unnamed = sp.grm_matrix(markers.set_axis(["."] * 60, axis=1))
+    assert_allclose(sp.gwas(gblup(unnamed, data, covPar=[1.5, 0.8])).table, expected, atol=1e-9)
+
+
 def gls_test(y, X, V, x):
     root = np.linalg.cholesky(V)
     W, z = np.linalg.solve(root, np.column_stack([X, x])), np.linalg.solve(root, y)
@@ -113,7 +163,7 @@ def test_gwas_is_generalised_least_squares(engine, components):
 def test_gwas_in_chosen_environments():
     fit = trials.model("vsm(usm(env), ism(id), Gu=G)").fit(covPar=[np.eye(5) + 0.5, 1.0])
     data, problem, G = trials.trial(), fit.estimate.problem, trials.context()["G"]
-    x = pd.Series(G.dosages.calls[:, 0], G.labels)[data["id"]].to_numpy() * data["env"].isin(["b", "d"])
+    x = pd.Series(G.genotypes.calls.read()[:, 0], G.labels)[data["id"]].to_numpy() * data["env"].isin(["b", "d"])
     V = textbook.marginal_covariance(problem, fit.estimate.theta)
     found = sp.gwas(fit, coordinate=["b", "d"]).table.iloc[0]
     assert_allclose(found[["effect", "std_error", "p"]], gls_test(data["y"], problem.X.toarray(), V, x), atol=1e-9)

@@ -37,7 +37,7 @@ def test_every_structure_is_drawn_with_exactly_its_covariance(random, rcov):
 
 def test_a_large_sparse_precision_is_drawn_exactly():
     Q = sparse.diags_array([-0.4, 1.1, -0.4], offsets=[-1, 0, 1], shape=(700, 700), format="csr")
-    F = simulate._inverse_root(Q)(np.eye(700))
+    F = sp.precision(Q, labels=range(700)).root().times(np.eye(700))
     assert_allclose(Q @ F @ F.T, np.eye(700), atol=1e-10)
 
 
@@ -49,7 +49,7 @@ def test_responses_have_the_mean_and_covariance_of_the_fit(weighting, conditiona
     W = np.diag(data["w"]) if weighting == "weights" else np.eye(n) + 0.45 * (np.eye(n, k=1) + np.eye(n, k=-1))
     options = {"weights": "w"} if weighting == "weights" else {"W": W}
     fit = trials.model("vsm(ism(id), Gu=ped)", offset="north", **options).fit(covPar=[2.0, 0.5])
-    V = 0.5 * np.linalg.inv(W) + (not conditional) * 2.0 * A.submatrix(A.labels.get_indexer(data["id"]))
+    V = 0.5 * np.linalg.inv(W) + (not conditional) * 2.0 * A.block(A.labels.get_indexer(data["id"]))
     draws = fit.simulate(count, seed=3, conditional=conditional).sub(fit.predict(random=conditional), axis=0)
     white = np.linalg.solve(np.linalg.cholesky(V), draws.to_numpy())
     # Five standard errors, for the largest of 100 means and of 5,000 covariances.

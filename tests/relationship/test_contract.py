@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,16 @@ import pytest
 from numpy.linalg import inv
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.linalg import toeplitz
 
-from sommerpy import datasets
+from sommerpy import datasets, nystrom, pcg, rpchol, trace_est
 from sommerpy.base import memory
 from sommerpy.base.arrays import dense
 from sommerpy.relationship.apy import APY
+from sommerpy.relationship.base import Independent
 from sommerpy.relationship.given import covariance, precision
+from sommerpy.relationship.implicit import as_covariance
+from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
 from sommerpy.relationship.markers import A_mat
 from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.single_step import H_mat
@@ -46,20 +51,20 @@ def banded(size, ends=2.5):
     return sparse.diags_array([-np.ones(size - 1), diagonal, -np.ones(size - 1)], offsets=[-1, 0, 1]).tocsr()
 
 
-def single_step(blend=0.05, tau=1.0, omega=1.0):
+def single_step(blend=0.05, tau=1.0, omega=1.0, build=A_mat):
     markers = MARKERS.sample(40, random_state=1)
     A, two = tabular(), pd.Index(FAMILY["id"]).get_indexer(markers.index)
     A22 = A[np.ix_(two, two)]
     H22 = inv(tau * inv((1 - blend) * vanraden(markers) + blend * A22) + (1 - omega) * inv(A22))
     B = A[:, two] @ inv(A22)
-    return H_mat(FAMILY, A_mat(markers), blend, tau, omega), A + B @ (H22 - A22) @ B.T
+    return H_mat(FAMILY, build(markers), blend, tau, omega), A + B @ (H22 - A22) @ B.T
 
 
-def proven_and_young():
+def proven_and_young(build=A_mat):
     G, core = vanraden(MARKERS), np.arange(140, 0, -4)
     expected = G[:, core] @ inv(G[np.ix_(core, core)]) @ G[core]
     np.fill_diagonal(expected, G.diagonal())
-    return APY(A_mat(MARKERS), MARKERS.index[core]), expected
+    return APY(build(MARKERS), MARKERS.index[core]), expected
 
 
 CLONES = sparse.kron(banded(200), np.ones((3, 3)))
@@ -75,6 +80,13 @@ CASES = {
     "reversed pedigree": lambda: (pedigree(FAMILY[::-1]), tabular()[::-1, ::-1]),
     "many markers": lambda: (A_mat(MARKERS), vanraden(MARKERS)),
     "few markers": lambda: (A_mat(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
+    "lazy, many markers": lambda: (grm_matrix(MARKERS), vanraden(MARKERS)),
+    "lazy, few markers": lambda: (grm_matrix(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
+    "kernel": lambda: (kernel_matrix(np.arange(150), "laplace", 1.0, block=64), toeplitz(np.exp(-np.arange(150)))),
+    "independent": lambda: (Independent(MARKERS.index), np.eye(150)),
+    "bare matrix": lambda: (as_covariance(tabular(), len(FAMILY), "G"), tabular()),
+    "lazy single step": lambda: single_step(build=grm_matrix),
+    "lazy APY": lambda: proven_and_young(grm_matrix),
     "single step": single_step,
     "weighted single step": lambda: single_step(0.2, 1.3, 0.7),
     "APY": proven_and_young,
@@ -94,8 +106,76 @@ def test_products_and_entries(case):
     assert_allclose(known.multiply(V), A @ V, atol=1e-9)
     assert_allclose(V, untouched, rtol=0)
     assert_allclose(known.diagonal(), A.diagonal(), atol=1e-10)
-    assert_allclose(known.submatrix(index), A[np.ix_(index, index)], atol=1e-10)
+    assert_allclose(known.block(index), A[np.ix_(index, index)], atol=1e-10)
+    assert_allclose(known.rows(index), A[index], atol=1e-10)
     assert_allclose(known.to_frame(), A, atol=1e-10)
+
+
+def test_what_is_handed_out_may_be_written_to(case):
+    known, A = case
+    known.toarray()[:] = 0
+    known.diagonal()[:] = 0
+    assert_allclose(known.toarray(), A, atol=1e-10)
+    assert_allclose(known.diagonal(), A.diagonal(), atol=1e-10)
+
+
+@pytest.mark.parametrize("positions", [[140, 3, 77, 3], [5], []])
+def test_a_submatrix_is_labelled_in_the_order_asked_for(case, positions):
+    known, A = case
+    ids = known.labels[positions]
+    expected = pd.DataFrame(A[np.ix_(positions, positions)], ids, ids)
+    for given in (ids, list(ids), pd.Series(ids), map(str, ids)):
+        pd.testing.assert_frame_equal(known.submatrix_by_label(given), expected, atol=1e-10)
+
+
+def test_a_submatrix_of_absent_ids_is_refused():
+    with pytest.raises(ValueError, match="1 level is not in the matrix.*'l001' and 'L001'"):
+        pedigree(FAMILY).submatrix_by_label(["L002", "l001"])
+    with pytest.raises(ValueError, match=r"list of ids, such as \['L001'\]"):
+        pedigree(FAMILY).submatrix_by_label("L001")
+
+
+@pytest.mark.parametrize("build", [A_mat, grm_matrix, kernel_matrix])
+def test_a_submatrix_does_not_form_the_rest(build):
+    known = build(pd.DataFrame(np.random.default_rng(0).integers(0, 3, (500, 600))))
+    tracemalloc.start()
+    known.submatrix_by_label([7, 300])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 500**2 / 4
+
+
+def test_the_root_gives_the_covariance(case):
+    known, A = case
+    root = known.root()
+    F = root.times(np.eye(root.order))
+    assert_allclose(F @ F.T, A, atol=1e-9)
+
+
+def test_samples_have_the_covariance():
+    u = pedigree(FAMILY).sample(20_000, np.random.default_rng(1))
+    white = np.linalg.solve(np.linalg.cholesky(tabular()), u)
+    # Five standard errors of a variance, for the largest of some 10,000 entries.
+    assert_allclose(white @ white.T / 20_000, np.eye(len(u)), atol=5 * (2 / 20_000) ** 0.5)
+
+
+def test_the_randomised_tools_take_it_as_they_take_its_matrix(case):
+    known, A = case
+    b = np.random.default_rng(1).normal(size=len(A))
+    assert_allclose(pcg(known, b, mu=0.5, tol=1e-12).x, np.linalg.solve(A + 0.5 * np.eye(len(A)), b), atol=1e-8)
+    assert_allclose(nystrom(known, 10).values, nystrom(A, 10).values)
+    assert trace_est(known, 10).estimate == pytest.approx(trace_est(A, 10).estimate)
+    low = rpchol(known, 10)
+    columns = A[:, low.pivots]
+    assert_allclose(low.F @ low.F.T, columns @ inv(columns[low.pivots]) @ columns.T, atol=1e-8)
+
+
+def test_a_function_gives_its_entries_by_products():
+    A = tabular()
+    known = as_covariance(A.dot, len(A), "G")
+    assert not known.has_entries
+    assert_allclose(known.diagonal(), A.diagonal())
+    assert_allclose(known.block(np.array([9, 2, 9])), A[np.ix_([9, 2, 9], [9, 2, 9])])
 
 
 def test_the_latent_form_is_the_same_covariance(case):

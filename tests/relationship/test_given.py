@@ -121,7 +121,7 @@ def test_the_matrix_is_copied_once():
     values = Q.to_numpy(copy=True)
     known = covariance(values, IDS)
     values[:] = 0
-    assert known.submatrix(np.arange(3)) is known.matrix
+    assert known.block(np.arange(3)) is known.matrix
     frame = known.to_frame()
     frame.iloc[0, 0] = 9
     assert_allclose(known.matrix, Q)

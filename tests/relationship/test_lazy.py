@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist, pdist
 
-from sommerpy.genotypes import storage as genotypes
+from sommerpy.breeding.sketch import reml_sketch
+from sommerpy.genotypes import centred, storage
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
-from sommerpy.relationship.simulate import sim_genomic
+from sommerpy.relationship.markers import A_mat
 
 RNG = np.random.default_rng(0)
 COUNTS = RNG.binomial(2, RNG.uniform(0.1, 0.9, 600), (300, 600)).astype(np.int8)
@@ -30,7 +31,7 @@ def check(lazy, expected):
     np.testing.assert_allclose(lazy @ V[:, 0], expected @ V[:, 0], atol=1e-10)
     np.testing.assert_allclose(lazy.diagonal(), expected.diagonal())
     np.testing.assert_allclose(lazy.rows(index), expected[index], atol=1e-12)
-    np.testing.assert_allclose(lazy.submatrix(index), expected[np.ix_(index, index)], atol=1e-12)
+    np.testing.assert_allclose(lazy.block(index), expected[np.ix_(index, index)], atol=1e-12)
     np.testing.assert_allclose(lazy.toarray(), expected, atol=1e-12)
 
 
@@ -44,6 +45,7 @@ def check(lazy, expected):
         (0.9 * HOLED, 0.9 * HOLED),
         (HOLED, HOLED),
         (CODED, HOLED),
+        (np.nan_to_num(0.9 * HOLED, nan=-127), 0.9 * HOLED),
         (np.ma.masked_array(COUNTS, np.isnan(HOLED)), HOLED),
         (pd.DataFrame(HOLED[:, :40]).astype("Int8"), HOLED[:, :40]),
     ],
@@ -53,7 +55,8 @@ def test_grm_is_vanradens_matrix(given, meant):
 
 
 def test_threads_share_the_blocks(monkeypatch):
-    monkeypatch.setattr(genotypes, "TILE", (8, 32))
+    monkeypatch.setattr(centred, "TILE", (8, 32))
+    monkeypatch.setattr(storage, "BLOCK_SIDE", 128)
     monkeypatch.setattr("sommerpy.linalg.threads.allowed_threads", lambda: 3)
     check(grm_matrix(HOLED), vanraden(HOLED))
 
@@ -76,8 +79,9 @@ def test_grm_from_a_plink_file(tmp_path):
     assert list(G.labels) == names
 
 
-def test_grm_from_a_dask_array():
-    check(grm_matrix(pytest.importorskip("dask.array").from_array(HOLED, chunks=(130, 250))), vanraden(HOLED))
+@pytest.mark.parametrize("chunks", [(130, 250), ((100, 0, 200), (600, 0))])
+def test_grm_from_a_dask_array(chunks):
+    check(grm_matrix(pytest.importorskip("dask.array").from_array(HOLED, chunks=chunks)), vanraden(HOLED))
 
 
 @pytest.mark.parametrize("markers", [40, 600])
@@ -86,6 +90,15 @@ def test_latent_form_is_in_the_smaller_space(markers):
     root, precision, _ = G.latent()
     assert precision is None and root.shape[1] <= G.latent_size().order == min(markers, 300)
     np.testing.assert_allclose(root @ root.T, vanraden(COUNTS[:, :markers]), atol=1e-9)
+
+
+@pytest.mark.parametrize("markers", [40, 600])
+def test_sketched_reml_takes_a_mat_and_grm_matrix_alike(markers):
+    M = pd.DataFrame(HOLED[:, :markers])
+    y = M.fillna(1).iloc[:, :20].sum(axis=1) / 3 + np.random.default_rng(3).normal(size=300)
+    expected = reml_sketch(y, vanraden(M.to_numpy())).sigma2
+    for build in (A_mat, grm_matrix):
+        np.testing.assert_allclose(reml_sketch(y, build(M)).sigma2, expected, rtol=1e-5)
 
 
 def test_genotypes_are_never_widened_or_copied_whole():
@@ -120,21 +133,14 @@ def test_kernels(kernel, formula):
     assert (K.toarray().diagonal() == 1).all()
 
 
-def test_simulation_has_the_stated_variances_and_structure():
-    data = sim_genomic(n=1500, p=300, h2=0.0, pops=3, fst=0.1)
-    np.testing.assert_allclose(data.G, vanraden(data.M), atol=1e-12)
-    assert np.bincount(data.pop).tolist() == [500] * 3
-    assert (data.y.mean(), data.y.var()) == pytest.approx((10, 1), abs=0.12)  # three standard errors
-    values = np.linalg.eigvalsh(data.G)[::-1]
-    assert values[1] > 4 * values[2]
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: grm_matrix(COUNTS - 1), "Add 1"),
         (lambda: grm_matrix(pd.DataFrame({"a": [0, 1], "b": [9, 1]})), r"1 calls .*'b'"),
         (lambda: grm_matrix([[0, np.inf], [1, 1]]), "not allele counts"),
+        (lambda: grm_matrix([[0, -200], [1, -127]]), "1 calls are not"),
+        (lambda: grm_matrix(pd.DataFrame({"a": [0, 1], "SEX": [2, 1]})), "not markers"),
         (lambda: grm_matrix([["AA", "AB"]]), "must be numbers"),
         (lambda: grm_matrix(np.zeros((4, 4))), "0 or 1"),
         (lambda: grm_matrix(COUNTS, freq=[0.5]), "each of the 600"),
@@ -142,7 +148,6 @@ def test_simulation_has_the_stated_variances_and_structure():
         (lambda: grm_matrix(COUNTS) @ np.ones(3), "cannot multiply"),
         (lambda: kernel_matrix([1.0, np.nan]), "nothing missing"),
         (lambda: kernel_matrix([1.0, 2.0], bandwidth=0), "bandwidth"),
-        (lambda: sim_genomic(h2=2), "h2 must"),
     ],
 )
 def test_refusals(call, message):

@@ -86,7 +86,7 @@ def test_selfing_halves_heterozygosity():
 def test_a_deep_pedigree_needs_no_recursion():
     ids = np.arange(50_000, 0, -1)
     known = pedigree(pd.DataFrame({"id": ids, "sire": ids - 1, "dam": 0}))
-    assert_allclose(known.submatrix(np.array([0, 3])), [[1, 1 / 8], [1 / 8, 1]])
+    assert_allclose(known.block(np.array([0, 3])), [[1, 1 / 8], [1 / 8, 1]])
 
 
 @pytest.mark.parametrize("parent", [".", -9, "unknown", "NA", "0.0", "A", "a "])

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.checks import whole_number
 from sommerpy.base.messages import ModelWarning
 from sommerpy.linalg.operators import Product, as_operator, column_dots
@@ -35,22 +36,23 @@ class Solution:
 
 
 def pcg(
-    A: Any,
-    b: Any,
+    A: Matrix,
+    b: ArrayLike,
     mu: float = 0.0,
     precond: Product | None = None,
     tol: float = 1e-8,
     maxit: int = 1000,
-    x0: Any = None,
+    x0: ArrayLike | None = None,
 ) -> Solution:
     """Solve (A + μI) x = b by preconditioned conjugate gradients.
 
     Parameters
     ----------
-    A : matrix, LinearOperator or function
+    A : matrix, relationship, LinearOperator or function
         Symmetric, and positive definite once shifted.
     b : array
-        One right-hand side, or one in each column. For a vector, the result's fields are those of one system.
+        One right-hand side, or one in each column, with its rows in the order of A's. For a vector, the result's
+        fields are those of one system.
     mu : float
     precond : callable, optional
         The result of `nystrom_precond`, or a function that applies M⁻¹ to a block.
@@ -72,7 +74,8 @@ def pcg(
         raise ValueError(f"mu must not be negative and tol must be positive, but they are {mu!r} and {tol!r}.")
     if isinstance(precond, NystromPreconditioner) and not np.isclose(precond.mu, mu, atol=0):
         warnings.warn(f"precond was built for mu={precond.mu}, not {mu}, and may be slow.", ModelWarning, stacklevel=2)
-    operator, B = as_operator(A, len(b)), b.reshape(len(b), -1)
+    operator = as_operator(A, len(b))
+    B = b.reshape(len(b), -1)
     solution = conjugate_gradients(
         lambda V: operator.multiply(V) + mu * V,
         B,
@@ -83,7 +86,12 @@ def pcg(
     )
     if b.ndim == 2:
         return solution
-    return Solution(solution.x[:, 0], int(solution.iterations[0]), bool(solution.converged[0]), solution.residuals[0])
+    return Solution(
+        solution.x[:, 0],
+        int(solution.iterations[0]),
+        bool(solution.converged[0]),
+        solution.residuals[0],
+    )
 
 
 def conjugate_gradients(
@@ -100,8 +108,13 @@ def conjugate_gradients(
     X = np.zeros(B.shape) if start is None else start * (norms > 0)
     r = B.copy() if start is None else B - multiply(X)
     norms[norms == 0] = 1.0
-    tolerances, residuals = np.broadcast_to(tol, norms.shape), [list[float]() for _ in norms]
-    active, x, p, previous = np.arange(len(norms)), X.copy(), np.zeros(B.shape), np.ones(len(norms))
+    tolerances = np.broadcast_to(tol, norms.shape)
+    residuals: list[list[float]] = [[] for _ in norms]
+    # x, r, p and `previous` hold the active columns only.
+    active = np.arange(len(norms))
+    x = X.copy()
+    p = np.zeros(B.shape)
+    previous = np.ones(len(norms))
     for step in range(limit + 1):
         relative = np.sqrt(column_dots(r, r)) / norms[active]
         for column, value in zip(active, relative):
@@ -117,11 +130,13 @@ def conjugate_gradients(
         p *= rz / previous
         p += z
         q = multiply(p)
-        curvature, previous = column_dots(p, q), rz
+        curvature = column_dots(p, q)
         if not ((curvature > 0) & (rz > 0)).all():
             raise np.linalg.LinAlgError("The matrix or its preconditioner is not positive definite.")
-        x += rz / curvature * p
-        r -= rz / curvature * q
+        alpha = rz / curvature
+        x += alpha * p
+        r -= alpha * q
+        previous = rz
         tick()
     iterations = np.array([len(path) - 1 for path in residuals], dtype=int)
     converged = np.array([path[-1] for path in residuals]) <= tolerances

@@ -11,14 +11,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import linalg
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.checks import choice, whole_number
-from sommerpy.linalg.operators import Readable, as_operator
+from sommerpy.linalg.operators import Operator, as_operator
+
+Seed: TypeAlias = int | np.random.Generator | None
 
 NEGLIGIBLE = 1e-12  # a residual pivot below this share of its entry is rounding error
 EMPTY_ROUNDS = 50
@@ -29,7 +31,7 @@ class LowRank:
     """A ≈ FF', with the factor `F` and the `seed` that drew it."""
 
     F: Array = field(repr=False)
-    seed: Any = None
+    seed: Seed = None
 
     @property
     def rank(self) -> int:
@@ -72,13 +74,13 @@ class PartialCholesky(LowRank):
 
 
 def rpchol(
-    A: Any, k: int, method: str = "accelerated", block: int | None = None, tol: float = 0.0, *, seed: Any = 1
+    A: Matrix, k: int, method: str = "accelerated", block: int | None = None, tol: float = 0.0, *, seed: Seed = 1
 ) -> PartialCholesky:
     """Randomly pivoted Cholesky: A ≈ FF' from a few columns of A.
 
     Parameters
     ----------
-    A : dense, sparse or lazy matrix
+    A : dense or sparse matrix, or any relationship
         Positive semidefinite.
     k : int
         The largest rank.
@@ -97,60 +99,87 @@ def rpchol(
     1
     """
     choice("method", method, ("accelerated", "simple", "greedy", "uniform"))
-    A = None if callable(A) else as_operator(A)
-    if not isinstance(A, Readable):
-        raise ValueError("rpchol reads entries, which a function does not give. Use nystrom.")
-    k, diagonal = min(whole_number("k", k), A.size), np.asarray(A.diagonal(), dtype=float)
+    operator = None if callable(A) else as_operator(A)
+    if operator is None or not operator.has_entries:
+        raise ValueError("rpchol reads entries, which a function does not give. Use nystrom (approx='nystrom').")
+    k = min(whole_number("k", k), operator.size)
     block = max(10, ceil(k / 10)) if block is None else whole_number("block", block)
-    if diagonal.min() < 0 or not diagonal.sum() > 0:
-        raise ValueError("The matrix is zero, or not positive semidefinite: its diagonal is zero or negative.")
     if not 0 <= tol < 1:
         raise ValueError(f"tol must be at least 0 and below 1, not {tol!r}.")
+    return _pivoted_cholesky(operator, k, method, block, max(tol, 1e-13), seed)
 
-    rng, d, trace, enough = np.random.default_rng(seed), diagonal.copy(), diagonal.sum(), max(tol, 1e-13)
-    factor, pivots, path = np.empty((k, A.size)), list[int](), list[float]()  # the rows of `factor` are F's columns
-    entries, empty_rounds = A.size, 0
-    while len(pivots) < k and d.sum() > enough * trace and empty_rounds < EMPTY_ROUNDS:
-        known = factor[: len(pivots)]
+
+def _pivoted_cholesky(A: Operator, k: int, method: str, block: int, tol: float, seed: Seed) -> PartialCholesky:
+    diagonal = np.asarray(A.diagonal(), dtype=float)
+    trace = diagonal.sum()
+    if diagonal.min() < 0 or not trace > 0:
+        raise ValueError("The matrix is zero, or not positive semidefinite: its diagonal is zero or negative.")
+
+    rng = np.random.default_rng(seed)
+    Ft = np.empty((k, A.size))  # F', a row for each pivot
+    d = diagonal.copy()  # the diagonal of A − FF'
+    pivots: list[int] = []
+    path: list[float] = []
+    entries = A.size
+    empty_rounds = 0
+    while len(pivots) < k and d.sum() > tol * trace and empty_rounds < EMPTY_ROUNDS:
+        known = Ft[: len(pivots)]
         proposals = _propose(d, method, block, rng)
-        H = A.submatrix(proposals) - known[:, proposals].T @ known[:, proposals]
-        accepted, L = _thin(H, NEGLIGIBLE * diagonal[proposals], k - len(pivots), rng)
-        d[proposals[H.diagonal() <= NEGLIGIBLE * diagonal[proposals]]] = 0.0
-        chosen, empty_rounds = proposals[accepted], 0 if accepted else empty_rounds + 1
-        entries += A.size * len(chosen) + H.size * (method == "accelerated")
+        H = A.block(proposals) - known[:, proposals].T @ known[:, proposals]
+        if method == "accelerated":
+            entries += H.size
+        floors = NEGLIGIBLE * diagonal[proposals]
+        d[proposals[H.diagonal() <= floors]] = 0.0
+        accepted, L = _thin(H, floors, k - len(pivots), rng)
         if not accepted:
+            empty_rounds += 1
             continue
+
+        empty_rounds = 0
+        chosen = proposals[accepted]
+        entries += A.size * len(chosen)
         residual_rows = A.rows(chosen) - known[:, chosen].T @ known
         for pivot, f in zip(chosen, linalg.solve_triangular(L, residual_rows, lower=True)):
-            factor[len(pivots)], d = f, np.maximum(d - f**2, 0.0)
+            Ft[len(pivots)] = f
+            d = np.maximum(d - f**2, 0.0)
             d[pivot] = 0.0
             pivots.append(pivot)
             path.append(d.sum() / trace)
-            if path[-1] <= enough:
+            if path[-1] <= tol:
                 break
-    outcome = {"pivots": np.array(pivots), "trace_error": d.sum() / trace, "trace_path": np.array(path)}
-    return PartialCholesky(factor[: len(pivots)].T, seed, entries=entries, **outcome)
+    return PartialCholesky(
+        F=Ft[: len(pivots)].T,
+        seed=seed,
+        pivots=np.array(pivots),
+        trace_error=d.sum() / trace,
+        trace_path=np.array(path),
+        entries=entries,
+    )
 
 
 def _propose(d: Array, method: str, block: int, rng: np.random.Generator) -> Array:
     if method == "greedy":
         return np.argmax(d, keepdims=True)
     weights = d > 0 if method == "uniform" else d
-    return rng.choice(len(d), block if method == "accelerated" else 1, p=weights / weights.sum())
+    count = block if method == "accelerated" else 1
+    return rng.choice(len(d), count, p=weights / weights.sum())
 
 
 def _thin(H: Array, floors: Array, room: int, rng: np.random.Generator) -> tuple[list[int], Array]:
     """Rejection sampling, which gives a block of proposals the law of pivots drawn one by one; and their factor."""
-    H, first, L, accepted = H.copy(), H.diagonal().copy(), np.zeros(H.shape), list[int]()
-    for j, draw in enumerate(rng.random(len(H))):
-        if len(accepted) < room and H[j, j] > max(draw * first[j], floors[j]):
+    thresholds = np.maximum(rng.random(len(H)) * H.diagonal(), floors)
+    H = H.copy()
+    L = np.zeros(H.shape)
+    accepted: list[int] = []
+    for j, threshold in enumerate(thresholds):
+        if len(accepted) < room and H[j, j] > threshold:
             accepted.append(j)
             L[j:, j] = H[j:, j] / np.sqrt(H[j, j])
             H -= np.outer(L[:, j], L[:, j])
     return accepted, L[np.ix_(accepted, accepted)]
 
 
-def nystrom(A: Any, l: int, n: int | None = None, *, seed: Any = 1) -> LowRank:  # noqa: E741
+def nystrom(A: Matrix, l: int, n: int | None = None, *, seed: Seed = 1) -> LowRank:  # noqa: E741
     """The randomised Nyström approximation AΩ (Ω'AΩ)⁻¹ Ω'A, from `l` products.
 
     Parameters
@@ -169,17 +198,20 @@ def nystrom(A: Any, l: int, n: int | None = None, *, seed: Any = 1) -> LowRank: 
     [4.0, 1.0]
     """
     A = as_operator(A, n)
-    gaussian = np.random.default_rng(seed).standard_normal((A.size, whole_number("l", l, most=A.size)))
-    omega = linalg.qr(gaussian, mode="economic")[0]
+    rank = whole_number("l", l, most=A.size)
+    gaussian = np.random.default_rng(seed).standard_normal((A.size, rank))
+    omega, _ = linalg.qr(gaussian, mode="economic")
     Y = A.multiply(omega)
     # The shift ν keeps the core positive definite when A has a rank below l.
-    for nu in max(linalg.norm(Y), 1e-100) * np.finfo(float).eps * 100.0 ** np.arange(6):
+    least_shift = max(linalg.norm(Y), 1e-100) * np.finfo(float).eps
+    for nu in least_shift * 100.0 ** np.arange(6):
         shifted = Y + nu * omega
         try:
             C = linalg.cholesky((omega.T @ shifted + shifted.T @ omega) / 2, lower=True)
         except linalg.LinAlgError:
             continue
-        U, D, _ = linalg.svd(linalg.solve_triangular(C, shifted.T, lower=True).T, full_matrices=False)
+        F = linalg.solve_triangular(C, shifted.T, lower=True).T
+        U, D, _ = linalg.svd(F, full_matrices=False)
         return LowRank(U * np.sqrt(np.maximum(D**2 - nu, 0.0)), seed)
     raise ValueError("The matrix is not positive semidefinite: it has a negative eigenvalue.")
 
@@ -192,8 +224,10 @@ class NystromPreconditioner:
     mu: float
 
     def __call__(self, V: Array) -> Array:
-        U, values = self.approx.U, self.approx.values
-        return V + U @ ((V.T @ U) * ((values[-1:] + self.mu) / (values + self.mu) - 1)).T
+        U = self.approx.U
+        shifted = self.approx.values + self.mu
+        change = shifted[-1:] / shifted - 1
+        return V + U @ ((V.T @ U) * change).T
 
 
 def nystrom_precond(approx: LowRank, mu: float) -> NystromPreconditioner:

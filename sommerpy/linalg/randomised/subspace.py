@@ -42,10 +42,15 @@ class Subspace:
     """The systems are those of S K_j S, on the range of the orthogonal projection S that `project` applies."""
 
     def __init__(self, kernels: Sequence[Product], project: Product, size: int, room: int, reserve: int) -> None:
-        self.kernels, self.project, self.room, self.dimension = kernels, project, room, 0
+        self.kernels = kernels
+        self.project = project
+        self.room = room
+        self.dimension = 0
+        most = room + reserve
         # Vectors lie in rows, so that memory is touched only as the basis grows.
-        self._basis, self._images = np.empty((room + reserve, size)), np.empty((len(kernels), room + reserve, size))
-        self._grams = np.zeros((len(kernels), room + reserve, room + reserve))
+        self._basis = np.empty((most, size))
+        self._images = np.empty((len(kernels), most, size))
+        self._grams = np.zeros((len(kernels), most, most))
 
     @property
     def basis(self) -> Array:
@@ -71,7 +76,8 @@ class Subspace:
                 return 0
             block = block @ (directions[:, kept] / np.sqrt(squares[kept]))
         new = slice(first, first + block.shape[1])
-        self._basis[new], self.dimension = block.T, new.stop
+        self._basis[new] = block.T
+        self.dimension = new.stop
         for kernel, images, gram in zip(self.kernels, self._images, self._grams):
             images[new] = kernel(block).T
             gram[new, : new.stop] = images[new] @ self.basis.T
@@ -84,22 +90,29 @@ class Subspace:
 
     def multiply(self, system: ShiftedSystem, X: Array) -> Array:
         """V X, not projected."""
-        return sum((w * kernel(X) for w, kernel in zip(system.weights, self.kernels) if w), system.shift * X)
+        VX = system.shift * X
+        for weight, kernel in zip(system.weights, self.kernels):
+            if weight:
+                VX = VX + weight * kernel(X)
+        return VX
 
     def _galerkin(self, system: ShiftedSystem, B: Array) -> tuple[Array, Array]:
         """X and VX."""
-        c = linalg.cho_solve(linalg.cho_factor(self.reduced(system)), self.basis @ B).T
+        factor = linalg.cho_factor(self.reduced(system))
+        c = linalg.cho_solve(factor, self.basis @ B).T
         X = c @ self.basis
-        VX = sum(
-            (w * c @ images[: self.dimension] for w, images in zip(system.weights, self._images)), system.shift * X
-        )
+        VX = system.shift * X
+        for weight, images in zip(system.weights, self._images):
+            VX += weight * c @ images[: self.dimension]
         return X.T, VX.T
 
     def solve(self, system: ShiftedSystem, B: Array, tick: Callable[[], object]) -> tuple[Solution, Array]:
         """The X in the range of S with S V X = S B, and V X."""
-        rounding, B = 1e-14 * linalg.norm(B, axis=0), self.project(B)
+        rounding = 1e-14 * linalg.norm(B, axis=0)
+        B = self.project(B)
         goal = np.maximum(system.tol * linalg.norm(B, axis=0), rounding)
-        steps, narrow = np.zeros(B.shape[1], dtype=int), B.shape[1] <= NARROW
+        steps = np.zeros(B.shape[1], dtype=int)
+        narrow = B.shape[1] <= NARROW
         while True:
             X, VX = self._galerkin(system, B)
             R = B - self.project(VX)
@@ -107,7 +120,9 @@ class Subspace:
             unsolved = left > goal
             if not unsolved.any() or steps.max() >= system.limit:
                 return Solution(X, steps, ~unsolved, None), VX
-            if not (narrow and self.dimension < self.room and self.extend(R[:, unsolved])):
+            can_grow = narrow and self.dimension < self.room
+            added = self.extend(R[:, unsolved]) if can_grow else 0
+            if not added:
                 break
             steps += unsolved
             tick()
@@ -119,8 +134,10 @@ class Subspace:
             system.limit - steps.max(),
             tick=tick,
         )
+        X = X + rest.x
+        VX = VX + self.multiply(system, rest.x)
         if narrow:
             if self.dimension + unsolved.sum() > len(self._basis):
                 self.dimension = min(self.dimension, self.room)
-            self.extend(X + rest.x)
-        return Solution(X + rest.x, steps + rest.iterations, rest.converged, None), VX + self.multiply(system, rest.x)
+            self.extend(X)
+        return Solution(X, steps + rest.iterations, rest.converged, None), VX

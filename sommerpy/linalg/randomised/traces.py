@@ -11,14 +11,14 @@ matrix of the Lanczos recurrence from ω_i. If A and the probes lie in a subspac
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.checks import choice, whole_number
 from sommerpy.linalg.operators import Product, as_operator, column_dots
+from sommerpy.linalg.randomised.low_rank import Seed
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class TraceEstimate:
     std_error: float
     method: str
     matvecs: int
-    seed: Any
+    seed: Seed
 
 
-def trace_est(A: Any, m: int, method: str = "xtrace", n: int | None = None, *, seed: Any = 1) -> TraceEstimate:
+def trace_est(A: Matrix, m: int, method: str = "xtrace", n: int | None = None, *, seed: Seed = 1) -> TraceEstimate:
     """Estimate the trace of a square matrix from about `m` products.
 
     Parameters
@@ -57,7 +57,8 @@ def trace_est(A: Any, m: int, method: str = "xtrace", n: int | None = None, *, s
     omega = draw_probes(method, A.size, m, np.random.default_rng(seed))
     t = trace_samples(method, omega, A.multiply(omega), A.multiply, A.size)
     products = len(t) * (2 if method == "xtrace" else 1)
-    return TraceEstimate(float(t.mean()), float(t.std(ddof=1) / np.sqrt(len(t))), method, products, seed)
+    std_error = t.std(ddof=1) / np.sqrt(len(t))
+    return TraceEstimate(float(t.mean()), float(std_error), method, products, seed)
 
 
 def rademacher(size: int, count: int, rng: np.random.Generator) -> Array:
@@ -66,7 +67,9 @@ def rademacher(size: int, count: int, rng: np.random.Generator) -> Array:
 
 def draw_probes(method: str, size: int, products: int, rng: np.random.Generator) -> Array:
     """The probes that spend this many products. Their lengths do not matter."""
-    return rng.standard_normal((size, products // 2)) if method == "xtrace" else rademacher(size, products, rng)
+    if method == "xtrace":
+        return rng.standard_normal((size, products // 2))
+    return rademacher(size, products, rng)
 
 
 def trace_samples(method: str, omega: Array, Y: Array, multiply: Product, dimension: int) -> Array:
@@ -74,13 +77,19 @@ def trace_samples(method: str, omega: Array, Y: Array, multiply: Product, dimens
     if method == "hutchinson":
         return dimension * column_dots(omega, Y) / column_dots(omega, omega)
     Q, singular, right = linalg.svd(Y, full_matrices=False, check_finite=False)
-    count, rank = len(singular), np.count_nonzero(singular > 1e-11 * singular[0])
+    count = len(singular)
+    rank = np.count_nonzero(singular > 1e-11 * singular[0])
+    if rank == 0:
+        return np.zeros(count)
     if rank < count:  # Q spans the range of A
-        return np.full(count, np.vdot(Q[:, :rank], multiply(Q[:, :rank])) if rank else 0.0)
+        Q = Q[:, :rank]
+        return np.full(count, np.vdot(Q, multiply(Q)))
     Z = multiply(Q)
+    H = Q.T @ Z
     # With Y = QR, the unit columns s_i of R⁻ᵀ give Q_iQ_i' = Q (I − s_i s_i') Q'.
-    H, S, x = Q.T @ Z, right / singular[:, None], Q.T @ omega
+    S = right / singular[:, None]
     S /= linalg.norm(S, axis=0)
+    x = Q.T @ omega
     x -= S * column_dots(S, x)
     v = omega - Q @ x
     remainder = column_dots(v, Y - Z @ x) / column_dots(v, v)
@@ -95,9 +104,14 @@ def log_det_samples(multiply: Product, omega: Array, steps: int) -> Array:
 
 def lanczos_rules(multiply: Product, omega: Array, steps: int) -> tuple[Array, Array]:
     """A row of nodes and one of weights for each column ω, with ω'f(A)ω ≈ Σ weights · f(nodes)."""
-    squares, steps = column_dots(omega, omega), min(steps, len(omega))
-    alpha, beta = np.ones((steps, len(squares))), np.zeros((steps + 1, len(squares)))
-    q, before, alive = omega / np.sqrt(squares), np.zeros(omega.shape), np.ones(len(squares), dtype=bool)
+    size, count = omega.shape
+    steps = min(steps, size)
+    squares = column_dots(omega, omega)
+    alpha = np.ones((steps, count))
+    beta = np.zeros((steps + 1, count))
+    q = omega / np.sqrt(squares)
+    before = np.zeros(omega.shape)
+    alive = np.ones(count, dtype=bool)
     for step in range(steps):
         w = multiply(q) - beta[step] * before
         alpha[step, alive] = column_dots(q, w)[alive]
@@ -106,6 +120,9 @@ def lanczos_rules(multiply: Product, omega: Array, steps: int) -> tuple[Array, A
         # A recurrence that has exhausted its Krylov space is exact. The rest of its T is an uncoupled identity.
         alive &= length > 1e-10 * alpha[0]
         beta[step + 1] = length * alive
-        before, q = q, w * np.divide(1.0, length, out=np.zeros(len(length)), where=alive)
+        before = q
+        q = w * np.divide(1.0, length, out=np.zeros(count), where=alive)
     rules = [linalg.eigh_tridiagonal(a, b, lapack_driver="stev") for a, b in zip(alpha.T, beta[1:-1].T)]
-    return np.array([nodes for nodes, _ in rules]), squares[:, None] * [vectors[0] ** 2 for _, vectors in rules]
+    nodes = np.array([values for values, _ in rules])
+    shares = np.array([vectors[0] ** 2 for _, vectors in rules])
+    return nodes, squares[:, None] * shares

@@ -7,17 +7,21 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
-from sommerpy.genotypes.dosages import Dosages
-from sommerpy.genotypes.storage import Genotypes
+from sommerpy.genotypes.genotypes import Genotypes
+from sommerpy.genotypes.storage import Calls
 from sommerpy.relationship.apy import ProvenAndYoung
 from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.genomic import Genomic
 from sommerpy.relationship.given import GivenCovariance, GivenPrecision, SparseCovariance
-from sommerpy.relationship.lazy import GenomicMatrix, KernelMatrix
-from sommerpy.relationship.markers import Genomic
+from sommerpy.relationship.lazy import KernelMatrix
 from sommerpy.relationship.pedigree import Pedigree
 from sommerpy.relationship.single_step import SingleStep
+
+Parts = dict[str, Any]
 
 
 class Kind(NamedTuple):
@@ -30,12 +34,20 @@ class Kind(NamedTuple):
     make: Callable[..., Relationship] | None = None
 
 
-def _markers(labels: Any, text: str, names: Any, calls: Any, ploidy: int, coding: str, alleles: Any, *rest: Any) -> Any:
-    return Genomic(labels, text, Dosages(labels, names, calls, ploidy, coding, alleles), *rest)
-
-
-def _lazy_markers(labels: Any, text: str, calls: Any, *rest: Any) -> GenomicMatrix:
-    return GenomicMatrix(labels, text, Genotypes(calls), *rest)
+def _genomic(
+    labels: pd.Index,
+    description: str,
+    calls: Array,
+    names: pd.Index,
+    alleles: pd.Index | None,
+    ploidy: int,
+    coding: str,
+    centres: Array,
+    dropped: pd.Index,
+    lazy: bool,
+) -> Genomic:
+    genotypes = Genotypes(Calls(calls), labels, names, alleles, ploidy, coding)
+    return Genomic(labels, description, genotypes, centres, dropped, lazy)
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -48,15 +60,15 @@ KINDS = {
     "precision": Kind(GivenPrecision, {"matrix": "inverse"}, {"matrix": "nn"}),
     "pedigree": Kind(
         Pedigree,
-        _same("parents", "order", "variances", "groups", "group_links", "notes"),
+        _same("parents", "order") | {"variances": "self_relationships"} | _same("groups", "group_links", "notes"),
         {"parents": "pn", "order": "n", "variances": "n", "groups": "g", "group_links": "ng"},
     ),
-    "markers": Kind(
+    "genomic": Kind(
         Genomic,
-        {name: f"dosages.{name}" for name in ("names", "calls", "ploidy", "coding", "alleles")}
-        | _same("means", "dropped"),
-        {"names": "m", "calls": "nm", "means": "m"},
-        _markers,
+        {name: f"genotypes.{name}" for name in ("calls", "names", "alleles", "ploidy", "coding")}
+        | _same("centres", "dropped", "lazy"),
+        {"calls": "nm", "names": "m", "centres": "m"},
+        _genomic,
     ),
     "single_step": Kind(
         SingleStep,
@@ -64,37 +76,54 @@ KINDS = {
         {"genotyped": "g", "correction": "gg", "W": "gg"},
     ),
     "apy": Kind(ProvenAndYoung, _same("core", "G_cc", "B", "m"), {"core": "c", "G_cc": "cc", "B": "nc", "m": "n"}),
-    "lazy_markers": Kind(
-        GenomicMatrix,
-        {"calls": "genotypes"} | _same("freq", "means", "complete"),
-        {"calls": "nm", "freq": "m", "means": "m"},
-        _lazy_markers,
-    ),
-    "kernel": Kind(KernelMatrix, _same("points", "kernel", "bandwidth", "block"), {"points": "nd"}),
+    "kernel": Kind(KernelMatrix, _same("points", "kernel", "bandwidth") | {"block": "tile"}, {"points": "nd"}),
 }
+TAGS = {kind.type: tag for tag, kind in KINDS.items()}
 
 
-def parts(matrix: Relationship) -> tuple[str, dict[str, Any]]:
-    tag = next((tag for tag, kind in KINDS.items() if type(matrix) is kind.type), None)
+def _from_markers(found: Parts) -> Parts:
+    return found | {"centres": found["means"], "lazy": False}
+
+
+def _from_lazy_markers(found: Parts) -> Parts:
+    names = pd.RangeIndex(len(found["freq"]))
+    counts = {"names": names, "alleles": None, "ploidy": 2, "coding": "dosage"}
+    return found | counts | {"centres": 2 * found["freq"], "dropped": names[:0], "lazy": True}
+
+
+# Format 1 has two tags for what is now "genomic".
+GENOMIC_IN_FORMAT_1 = {"markers": _from_markers, "lazy_markers": _from_lazy_markers}
+
+
+def parts(matrix: Relationship) -> tuple[str, Parts]:
+    tag = TAGS.get(type(matrix))
     if tag is None:
         raise ValueError(f"a {type(matrix).__name__} cannot be saved. Pass the matrix as covariance(M).")
-    found = {
-        name: attrgetter(path)(matrix) for name, path in (_same("labels", "description") | KINDS[tag].parts).items()
-    }
-    return tag, {name: _calls(part) if isinstance(part, Genotypes) else part for name, part in found.items()}
+    paths = _same("labels", "description") | KINDS[tag].parts
+    found = {name: attrgetter(path)(matrix) for name, path in paths.items()}
+    if "calls" in found:
+        found["calls"] = _in_memory(found["calls"])
+    return tag, found
 
 
-def _calls(genotypes: Genotypes) -> np.ndarray:
+def _in_memory(calls: Calls) -> Array:
     """Genotypes on disk or on a cluster are copied in, so that the file stands alone."""
-    if not isinstance(genotypes.data, np.ndarray):
-        size = genotypes.read(slice(0, 1), slice(0, 1)).itemsize * float(np.prod(genotypes.shape))
-        require_memory(2 * size, "Copying the genotypes into the file", "Keep the fit's varcomp and blups instead.")
-    return genotypes.read(slice(None), slice(None))
+    if not isinstance(calls.data, np.ndarray):
+        n, p = calls.shape
+        first = calls.read(slice(0, 1), slice(0, 1))
+        advice = "Keep the fit's varcomp and blups instead."
+        require_memory(2.0 * first.itemsize * n * p, "Copying the genotypes into the file", advice)
+    return calls.read()
 
 
-def build(tag: str, found: dict[str, Any]) -> Relationship:
-    kind, lengths = KINDS[tag], {"n": len(found["labels"]), "p": 2}
+def build(tag: str, found: Parts) -> Relationship:
+    if tag in GENOMIC_IN_FORMAT_1:
+        return build("genomic", GENOMIC_IN_FORMAT_1[tag](found))
+    kind = KINDS[tag]
+    lengths = {"n": len(found["labels"]), "p": 2}
     for name, axes in kind.shapes.items():
-        if any(lengths.setdefault(axis, size) != size for axis, size in zip(axes, found[name].shape, strict=True)):
-            raise ValueError(f"the {name} of a {tag} has the wrong shape")
-    return (kind.make or kind.type)(found["labels"], found["description"], *(found[name] for name in kind.parts))
+        for axis, length in zip(axes, found[name].shape, strict=True):
+            if lengths.setdefault(axis, length) != length:
+                raise ValueError(f"the {name} of a {tag} has the wrong shape")
+    make = kind.make or kind.type
+    return make(found["labels"], found["description"], *(found[name] for name in kind.parts))

@@ -56,21 +56,34 @@ def known_matrices():
         "pedigree": sp.pedigree(
             pd.DataFrame({"id": trials.LINES, "sire": ["old"] * 7 + ["g00"] * 7, "dam": 0}), ["old"]
         ),
-        "markers": sp.A_mat(markers),
+        "genomic": sp.A_mat(markers),
         "single_step": sp.H_mat(known["ped"], sp.A_mat(markers.iloc[5:])),
         "apy": sp.APY(known["G"], trials.LINES[:5]),
-        "lazy_markers": sp.grm_matrix(markers),
+        "genomic, lazy": sp.grm_matrix(markers.add_prefix("m"), freq=np.linspace(0.1, 0.9, 30)),
         "kernel": sp.kernel_matrix(markers.fillna(1)),
     }
 
 
-@pytest.mark.parametrize("tag", KINDS)
-def test_known_matrices(reloaded, tag):
-    A = known_matrices()[tag]
+@pytest.mark.parametrize("case", [*KINDS, "genomic, lazy"])
+def test_known_matrices(reloaded, case):
+    A = known_matrices()[case]
+    tag = case.partition(",")[0]
     fit = sp.mmes("y ~ env", "vsm(ism(id), Gu=A)", data=trials.trial(), context={"A": A}, covPar=[1.0, 0.5])
     again = reloaded(fit).design.context["A"]
     assert type(again) is type(A) is KINDS[tag].type and again.description == A.description
-    np.testing.assert_array_equal(again.submatrix(np.arange(14)), A.submatrix(np.arange(14)))
+    np.testing.assert_array_equal(again.block(np.arange(14)), A.block(np.arange(14)))
+
+
+@pytest.mark.parametrize("build", [sp.A_mat, sp.grm_matrix])
+def test_markers_keep_their_names_and_alleles(reloaded, build):
+    markers = pd.DataFrame(np.random.default_rng(0).integers(0, 3, (14, 30)), trials.LINES).add_prefix("m").assign(m3=2)
+    markers.attrs["alleles"] = dict.fromkeys(markers.columns[1:], "A")
+    G = build(markers)
+    fit = sp.mmes("y ~ env", "vsm(ism(id), Gu=G)", data=trials.trial(), context={"G": G}, covPar=[1.0, 0.5])
+    copy = reloaded(fit)
+    assert copy.design.context["G"].lazy == G.lazy
+    pd.testing.assert_series_equal(copy.design.context["G"].alleles, G.alleles)
+    pd.testing.assert_frame_equal(sp.marker_effects(copy).effects, sp.marker_effects(fit).effects)
 
 
 def test_every_kind_of_known_matrix_has_a_tag():

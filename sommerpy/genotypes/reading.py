@@ -1,0 +1,186 @@
+"""From what users have to `Genotypes`.
+
+`read_counts` leaves counts from 0 to 2 where they are. `read_dosages` copies a table of any coding and ploidy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.arrays import Array
+from sommerpy.base.checks import choice, whole_number
+from sommerpy.base.labels import as_index, distinct_labels
+from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import few
+from sommerpy.genotypes.genotypes import Genotypes, is_outside
+from sommerpy.genotypes.storage import ALL, MISSING, Calls, DaskCalls, PlinkCalls, in_bytes, is_missing
+
+NOT_MARKERS = {"id", "fid", "iid", "pat", "mat", "sire", "dam", "sex", "phenotype"}
+SMALL_BYTES = 2**24  # an array up to this size is copied, so that later edits do not reach it
+
+
+def read_counts(M: Any, labels: Any, who: str) -> Genotypes:
+    """An array, a frame, a memory map, a Dask array or a PLINK file. `labels` replaces its own."""
+    if _library(M) == "bed_reader":
+        calls: Calls = PlinkCalls(M)
+        own_labels, names, alleles = _plink_names(M)
+    elif isinstance(M, pd.DataFrame):
+        calls = _stored(_numbers(M, who))
+        own_labels = M.index
+        names = as_index(M.columns)
+        alleles = _named_alleles(M)
+    else:
+        calls = _stored(M)
+        own_labels, names = map(pd.RangeIndex, calls.shape)
+        alleles = None
+    labels = distinct_labels(own_labels if labels is None else labels, calls.shape[0], who)
+    genotypes = Genotypes(calls, labels, names, alleles)
+    _require_counts(genotypes, who)
+    return genotypes
+
+
+def as_table(markers: Any, who: str) -> tuple[pd.DataFrame, pd.Index | None]:
+    """A frame or a PLINK file as a frame, and the allele that each column counts if the input says."""
+    if _library(markers) == "bed_reader":
+        require_memory(3.0 * markers.iid_count * markers.sid_count, f"{who}: reading the file", "Use grm_matrix.")
+        labels, names, alleles = _plink_names(markers)
+        return pd.DataFrame(PlinkCalls(markers).read(), labels, names, copy=False), alleles
+    if not isinstance(markers, pd.DataFrame) or markers.empty:
+        raise ValueError(
+            f"{who}: give a data frame with the individuals' ids in its index and one column for each marker, as in "
+            "pd.DataFrame(M, index=ids). Individuals are never matched by position."
+        )
+    return markers, _named_alleles(markers)
+
+
+def read_dosages(
+    table: pd.DataFrame, alleles: pd.Index | None, ploidy: int, coding: str | None, who: str, usual: str | None = None
+) -> Genotypes:
+    """`usual` is the coding to assume where the calls would fit several."""
+    ploidy = whole_number("ploidy", ploidy, most=100)
+    labels = distinct_labels(table.index, len(table), who, "ids")
+    names = distinct_labels(table.columns, table.shape[1], who, "marker names")
+    values = in_bytes(_numbers(table, who))
+    as_coded = Genotypes(Calls(values), labels, names, alleles, ploidy)
+    tally = as_coded.tally
+
+    ranges = {"dosage": (0, ploidy), "centred": (-ploidy / 2, ploidy / 2), "binary": (0, 1)}
+    misfits = {name: tally.outside(*ends) for name, ends in ranges.items()}
+    if coding is None:
+        coding = _evident_coding(misfits, ploidy, usual, who)
+    least, most = ranges[choice("coding", coding, ranges)]
+    bad = misfits[coding]
+    if bad.any():
+        extremes = np.unique([tally.low, tally.high])
+        odd = extremes[is_outside(extremes, least, most)]
+        raise ValueError(
+            f"{who}: {bad.sum():,} columns ({few(names[bad])}) hold values such as {few(odd, 3)}, outside the range "
+            f"{least:g} to {most:g}. Write a missing call as NaN, leave out columns that are not markers, and state "
+            "ploidy= for a polyploid."
+        )
+    return replace(as_coded, calls=Calls(_rescaled(values, least, most, ploidy)), coding=coding)
+
+
+def _library(source: object) -> str:
+    """By name, so that neither optional package is imported."""
+    return type(source).__module__.partition(".")[0]
+
+
+def _plink_names(bed: Any) -> tuple[pd.Index, pd.Index, pd.Index | None]:
+    """The individuals, the markers and the counted alleles. bed-reader gives None for what it was told to skip."""
+    labels = pd.RangeIndex(bed.iid_count) if bed.iid is None else pd.Index(bed.iid)
+    names = pd.RangeIndex(bed.sid_count) if bed.sid is None else pd.Index(bed.sid)
+    counted = bed.allele_1 if bed.count_A1 else bed.allele_2
+    return labels, names, None if counted is None else pd.Index(counted)
+
+
+def _named_alleles(table: pd.DataFrame) -> pd.Index | None:
+    by_marker = table.attrs.get("alleles")
+    if by_marker is None:
+        return None
+    return pd.Index(pd.Series(by_marker).reindex(table.columns).to_numpy())
+
+
+def _numbers(table: pd.DataFrame, who: str) -> Array:
+    extra = [name for name in table.columns if str(name).lower() in NOT_MARKERS]
+    if extra:
+        raise ValueError(
+            f"{who}: the columns {few(extra)} are not markers. Put the ids in the index and drop the rest."
+        )
+    dtypes = set(table.dtypes)
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        return table.to_numpy(np.result_type(bool, *dtypes))
+    try:
+        if np.dtype(object) in dtypes:
+            return table.fillna(np.nan).to_numpy(float)
+        return table.astype(float).to_numpy()
+    except (TypeError, ValueError):
+        text = [name for name, calls in table.items() if pd.to_numeric(calls, errors="coerce").count() < calls.count()]
+        raise ValueError(
+            f"{who}: {len(text):,} columns hold text ({few(text)}). Put the ids in the index, count one allele of "
+            "each marker as 0, 1 or 2, and write a missing call as NaN."
+        ) from None
+
+
+def _stored(M: Any) -> Calls:
+    on_cluster = _library(M) == "dask"
+    on_disk = isinstance(M, np.memmap)
+    if np.ma.isMaskedArray(M):
+        M = np.ma.filled(M.astype(np.promote_types(M.dtype, np.int8)), MISSING)
+    if not (on_cluster or on_disk):
+        M = np.asarray(M)
+    if M.ndim != 2 or M.dtype.kind not in "biuf" or not M.size > 0:
+        raise ValueError(
+            f"Genotypes must be numbers, with individuals in rows and markers in columns, not {M.dtype} of shape "
+            f"{M.shape}. Put the individuals' names in the index, or in labels=."
+        )
+    if on_cluster:
+        filled_chunks = tuple(tuple(filter(None, sizes)) for sizes in M.chunks)  # filtering can leave empty ones
+        return DaskCalls(M.rechunk(filled_chunks))
+    if on_disk:
+        return Calls(M)
+    packed = in_bytes(M)
+    return Calls(packed.copy() if packed.nbytes <= SMALL_BYTES else packed)
+
+
+def _require_counts(genotypes: Genotypes, who: str) -> None:
+    bad = genotypes.tally.outside(0, 2)
+    if not bad.any():
+        return
+    count = 0
+    for markers in genotypes.calls.slabs(len(genotypes.labels)):
+        calls = genotypes.calls.read(ALL, markers)
+        count += int(np.count_nonzero(is_outside(calls, 0, 2) & ~is_missing(calls)))
+    raise ValueError(
+        f"{who}: {count:,} calls are not allele counts from 0 to 2 (markers {few(genotypes.names[bad])}). "
+        "Add 1 to a −1/0/1 coding, and write a missing call as NaN or −127."
+    )
+
+
+def _evident_coding(misfits: dict[str, Array], ploidy: int, usual: str | None, who: str) -> str:
+    """The coding that fits the most markers."""
+    if usual is not None and not misfits[usual].any():
+        return usual
+    if ploidy > 1 and not misfits["dosage"].any() and not misfits["centred"].any():
+        raise ValueError(
+            f"{who}: every call lies between 0 and {ploidy / 2:g}, so the coding is ambiguous, and it changes the "
+            f"result. State coding='dosage' (0 to {ploidy}), 'centred' ({-ploidy / 2:g} to {ploidy / 2:g}) or "
+            "'binary' (0 and 1 for the two homozygotes)."
+        )
+    return "centred" if misfits["centred"].sum() < misfits["dosage"].sum() else "dosage"
+
+
+def _rescaled(values: Array, least: float, most: float, ploidy: int) -> Array:
+    """A copy of calls that run from `least` to `most`, which runs from 0 to the ploidy."""
+    step = round(ploidy / (most - least))
+    stays_whole = values.dtype.kind != "f" and least % 1 == 0
+    dosages = values.astype(np.int8 if stays_whole else float)
+    dosages -= dosages.dtype.type(least)
+    dosages *= step
+    dosages.clip(0, ploidy, out=dosages)
+    dosages[values == MISSING] = MISSING
+    return in_bytes(dosages)

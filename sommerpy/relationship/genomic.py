@@ -1,0 +1,165 @@
+"""VanRaden's (2008) genomic relationship. With dosages M from 0 to the ploidy k, and allele frequencies p:
+
+    G = ZZ'/c,        Z = M − 1 kp',        c = k Σ p_j (1 − p_j)
+
+With the sample's own frequencies the columns of Z sum to zero, so G is singular. It is fitted as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sommerpy.base.arrays import Array
+from sommerpy.genotypes.candidates import read_candidates
+from sommerpy.genotypes.centred import CentredCalls
+from sommerpy.genotypes.genotypes import Genotypes
+from sommerpy.linalg.operators import require_room, take
+from sommerpy.relationship.base import LatentSize, Relationship
+from sommerpy.relationship.roots import CovarianceRoot, Latent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Genomic(Relationship):
+    """The result of `A_mat` and of `grm_matrix`: the markers in use, and the relationship that they give."""
+
+    labels: pd.Index
+    description: str
+    genotypes: Genotypes
+    centres: Array  # kp
+    dropped: pd.Index  # markers that were left out as empty, constant or too rare
+    lazy: bool  # G is never kept. Otherwise it is formed on first use, unless Z is the smaller matrix
+
+    @property
+    def marker_names(self) -> pd.Index:
+        return self.genotypes.names
+
+    @property
+    def frequencies(self) -> pd.Series:
+        """p, the frequency of each marker's counted allele."""
+        return pd.Series(self.centres / self.genotypes.ploidy, self.marker_names, name="frequency")
+
+    @property
+    def alleles(self) -> pd.Series | None:
+        """Each marker's counted allele, if the input named them."""
+        if self.genotypes.alleles is None:
+            return None
+        return pd.Series(self.genotypes.alleles, self.marker_names, name="allele")
+
+    @property
+    def scale(self) -> float:
+        """The divisor c = k Σ p(1 − p) in G = ZZ'/c."""
+        return float(self.centres @ (1 - self.centres / self.genotypes.ploidy))
+
+    @cached_property
+    def means(self) -> Array:
+        """What a missing call is taken to be: its marker's mean, or its centre if the marker has no call."""
+        observed = self.genotypes.tally.means
+        return np.where(np.isnan(observed), self.centres, observed)
+
+    @property
+    def contributes(self) -> Array:
+        """Whether each marker's column of Z is other than zero."""
+        return self.genotypes.tally.varies | ~np.isclose(self.means, self.centres)
+
+    @cached_property
+    def Z(self) -> CentredCalls:
+        fill = self.means if self.genotypes.tally.missing.any() else None
+        return CentredCalls(self.genotypes.calls, self.centres, fill)
+
+    def centre(self, markers: Any, coding: str | None = None) -> pd.DataFrame:
+        """Z for new individuals: their markers matched by name, and centred by the training frequencies.
+
+        A missing call takes its marker's training mean, and other markers are ignored. An absent marker is an error,
+        and so is one that evidently counts the other allele.
+        """
+        new = read_candidates(markers, coding, self.genotypes)
+        require_room(*new.calls.shape, copies=2)
+        Z = CentredCalls(new.calls, self.centres, self.means).read()
+        return pd.DataFrame(Z, new.labels, self.marker_names, copy=False)
+
+    @property
+    def _few_markers(self) -> bool:
+        return len(self.centres) < self.size
+
+    @property
+    def _keeps_G(self) -> bool:
+        return not (self.lazy or self._few_markers)
+
+    @cached_property
+    def _G(self) -> Array:
+        return gram((Z for _, Z in self.Z.slabs(self.size)), self.size, self.scale)
+
+    @cached_property
+    def variances(self) -> Array:
+        return self.Z.row_squares() / self.scale
+
+    def multiply(self, V: Array) -> Array:
+        if self._keeps_G:
+            return self._G @ V
+        return self.Z.times(self.Z.transposed_times(V) / self.scale)
+
+    def rows(self, index: Array) -> Array:
+        if self._keeps_G:
+            return self._G[index]
+        return self.Z.times(self.Z.read(index).T / self.scale).T
+
+    def block(self, index: Array) -> Array:
+        if self._keeps_G:
+            return take(self._G, index)
+        distinct, positions = np.unique(index, return_inverse=True)
+        columns = (Z for _, Z in self.Z.slabs(len(distinct), distinct))
+        return take(gram(columns, len(distinct), self.scale), positions)
+
+    def _frame(self, index: Array) -> pd.DataFrame:
+        if self._keeps_G and len(index) < self.size:  # a fit wants all of G sooner or later, but a look-up does not
+            return replace(self, lazy=True)._frame(index)
+        return super()._frame(index)
+
+    @cached_property
+    def _latent(self) -> Latent:
+        if not self._few_markers:
+            return super().latent()
+        require_room(*self.genotypes.calls.shape, copies=2)
+        B = self.Z.read()
+        B /= np.sqrt(self.scale)
+        return Latent(B, None, 0.0)
+
+    def latent(self) -> Latent:
+        return self._latent
+
+    def latent_size(self) -> LatentSize:
+        return LatentSize(min(self.genotypes.calls.shape), dense=True)
+
+    def root(self) -> CovarianceRoot:
+        if not self._few_markers:
+            return super().root()
+        return CovarianceRoot(len(self.centres), lambda z: self.Z.times(z / np.sqrt(self.scale)))
+
+
+def vanraden(genotypes: Genotypes, centres: Array, dropped: pd.Index, lazy: bool) -> Genomic:
+    """G, with its description."""
+    n, p = genotypes.calls.shape
+    description = f"genomic relationship of {n:,} individuals from {p:,} markers"
+    if len(dropped):
+        description += f", {len(dropped):,} empty, constant or rare markers dropped"
+    missing = genotypes.tally.missing.sum()
+    if missing:
+        description += f", {missing:,} missing calls imputed"
+    return Genomic(genotypes.labels, description, genotypes, centres, dropped, lazy)
+
+
+def gram(columns: Iterable[Array], size: int, scale: float) -> Array:
+    """ZZ'/scale, from slabs of Z's columns."""
+    require_room(size, size, copies=2)
+    G = np.zeros((size, size))
+    for Z in columns:
+        G += Z @ Z.T
+    G /= scale
+    G.setflags(write=False)
+    return G
