@@ -16,19 +16,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Problem, Term
+from sommerpy.design.problem import Problem
 from sommerpy.linalg.least_squares import LeastSquares
 
 ITERATIONS = 7  # of a typical fit, over which a cost that is paid once is spread
 
 Determinant = Literal["exact", "approximate", "absent"]
+Counters = dict[str, dict[str, object]]  # groups of `engineDiagnostics`
 
 
 class Ineligible(ValueError):
@@ -64,12 +65,16 @@ class Diagonals(NamedTuple):
     def of_blocks(cls, P: Array, R: Array) -> Diagonals:
         """From diagonal blocks of P, alone or in a stack, outside which R is zero."""
         RP = R @ P
-        return cls(np.einsum("...ii->...i", P), 1 - np.einsum("...ii->...i", RP), (RP * R).sum(axis=-1))
+        return cls(
+            P=np.einsum("...ii->...i", P),
+            leverage=1 - np.einsum("...ii->...i", RP),
+            residual=(RP * R).sum(axis=-1),
+        )
 
     @classmethod
     def independent(cls, P: Array, R: Array) -> Diagonals:
         """From the diagonal of P, where R is diagonal."""
-        return cls(P, 1 - R * P, R**2 * P)
+        return cls(P, leverage=1 - R * P, residual=R**2 * P)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,12 @@ class Engine(ABC):
     @property
     def solver(self) -> str:
         return "cholesky"
+
+    @property
+    def freedom(self) -> int:
+        """The degrees of freedom of the likelihood: n − p under REML, and n under ML."""
+        n, p = self.problem.X.shape
+        return n - p if self.reml else n
 
     @abstractmethod
     def least_cost(self) -> Cost:
@@ -124,7 +135,8 @@ class Evaluation(ABC):
 
     def trace_covariance(self) -> Array:
         """The Monte Carlo covariance of `traces`, which is zero on an exact route."""
-        return np.zeros((len(self.problem.parameters),) * 2)
+        count = len(self.problem.parameters)
+        return np.zeros((count, count))
 
     def random_effects(self) -> list[Array]:
         """The random terms' û for y, the first system solved, if the route knows them better than GZ'Py does."""
@@ -134,73 +146,109 @@ class Evaluation(ABC):
         """None on an exact route."""
         return None
 
-    def counters(self) -> dict[str, dict[str, Any]]:
+    def counters(self) -> Counters:
         """What this route has to add to `engineDiagnostics`, for show only."""
         return {}
+
+    def project(self, B: Array) -> Array:
+        """PB."""
+        return self.solve(B)[0]
 
     def fixed_covariance(self, F: Array) -> Array:
         """Φ F, with Φ = (X'V⁻¹X)⁻¹."""
         n, p = self.problem.X.shape
-        parts = [-self.solve(np.zeros((n, len(part))), F[:, part])[1] for part in panels(F.shape[1], n)]
-        return np.hstack([np.zeros((p, 0)), *parts])
+        columns = [np.zeros((p, 0))]
+        for part in panels(F.shape[1], n):
+            _, b = self.solve(np.zeros((n, len(part))), F[:, part])
+            columns.append(-b)
+        return np.hstack(columns)
 
     def fixed_variances(self) -> Array:
         """The diagonal of Φ."""
         n, p = self.problem.X.shape
         variances = np.empty(p)
         for part in panels(p, n):
-            variances[part] = self.fixed_covariance(unit_columns(p, part))[part].diagonal()
+            columns = self.fixed_covariance(unit_columns(p, part))
+            variances[part] = columns[part].diagonal()
         return variances
 
     def pev(self, position: int) -> Array:
         """Var(u − û) = diag(G − GZ'PZG) for one term, in the order of its columns."""
-        term, covariance = self.problem.terms[position], self.covariances[position]
+        term = self.problem.terms[position]
+        covariance = self.covariances[position]
         variances = term.prior_variances(covariance)
-        for part in panels(len(variances), max(term.Z.shape)):
-            ZG = term.Z @ term.prior_times(covariance, unit_columns(len(variances), part))
-            variances[part] -= (ZG * self.solve(ZG)[0]).sum(axis=0)
+        count = len(variances)
+        for part in panels(count, max(term.Z.shape)):
+            ZG = term.Z @ term.prior_times(covariance, unit_columns(count, part))
+            variances[part] -= (ZG * self.project(ZG)).sum(axis=0)
         return np.maximum(variances, 0.0)
 
     def quadratic_forms(self, B: Array) -> Array:
         """diag(B'PB), the variances of B'Py."""
-        return np.einsum("ij,ij->j", B, self.solve(B)[0])
+        return np.einsum("ij,ij->j", B, self.project(B))
 
     def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
         """B'PB for each sparse B in turn. Unit columns give a block of P."""
-        return (B.T @ self.solve(B.toarray())[0] for B in designs)
+        return (B.T @ self.project(B.toarray()) for B in designs)
 
     def diagonals(self) -> Diagonals:
         """What residual diagnostics and leave-one-out predictions need. P is the REML projection under ML too."""
         return self._diagonals_by_solves(np.arange(len(self.problem.y)))
 
     def _diagonals_by_solves(self, records: Array) -> Diagonals:
-        n, independent = len(self.problem.y), self.has_independent_residuals
+        n = len(self.problem.y)
+        independent = self.has_independent_residuals
         P, RP, RPR = np.empty((3, len(records)))
         for part in panels(len(records), n):
-            E = unit_columns(n, rows := records[part])
-            PE, RE = self.solve(E)[0], self.residual_times(E)
-            PRE = PE * RE[rows].diagonal() if independent else self.solve(RE)[0]
-            P[part], RP[part], RPR[part] = PE[rows].diagonal(), PRE[rows].diagonal(), (RE * PRE).sum(axis=0)
-        return Diagonals(P, 1 - RP, RPR)
+            rows = records[part]
+            E = unit_columns(n, rows)
+            PE = self.project(E)
+            RE = self.residual_times(E)
+            PRE = PE * RE[rows].diagonal() if independent else self.project(RE)
+            P[part] = PE[rows].diagonal()
+            RP[part] = PRE[rows].diagonal()
+            RPR[part] = (RE * PRE).sum(axis=0)
+        return Diagonals(P, leverage=1 - RP, residual=RPR)
 
     @property
-    def _residuals(self) -> list[tuple[Term, Kronecker]]:
-        return list(zip(self.problem.residual, self.covariances[len(self.problem.random) :]))
+    def residual_covariances(self) -> tuple[Kronecker, ...]:
+        """The Σ of each section of the residual."""
+        return self.covariances[len(self.problem.random) :]
 
     @property
     def has_independent_residuals(self) -> bool:
-        return all(sigma.is_diagonal for _, sigma in self._residuals)
+        return all(sigma.is_diagonal for sigma in self.residual_covariances)
 
     def residual_times(self, B: Array) -> Array:
         """R B."""
-        return reduce(np.add, (term.Z @ term.prior_times(sigma, term.Z.T @ B) for term, sigma in self._residuals))
+        sections = zip(self.problem.residual, self.residual_covariances)
+        products = (term.Z @ term.prior_times(sigma, term.Z.T @ B) for term, sigma in sections)
+        return reduce(np.add, products)
 
     def residual_variances(self) -> Array:
         """The diagonal of R."""
-        return reduce(np.add, (term.Z @ term.prior_variances(sigma) for term, sigma in self._residuals))
+        sections = zip(self.problem.residual, self.residual_covariances)
+        variances = (term.Z @ term.prior_variances(sigma) for term, sigma in sections)
+        return reduce(np.add, variances)
+
+
+def scale_of(covariance: Kronecker) -> float:
+    """σ², for a term that has no other parameter."""
+    return covariance.shapes[0].diagonal()[0]
+
+
+def rough_variances(problem: Problem, covariances: tuple[Kronecker, ...]) -> Array:
+    """About the diagonal of V: each effect is taken as independent, with the typical variance of its A."""
+    by_term = []
+    for term, sigma in zip(problem.terms, covariances):
+        by_effect = np.repeat(sigma.diagonal(), term.shape[1])
+        by_record = term.Z.power(2) @ by_effect
+        by_term.append(by_record * term.relationship.typical_variance())
+    return np.sum(by_term, axis=0)
 
 
 def fitted_exactly(X: Sparse) -> Array:
     """The records that have a fixed effect to themselves, so that P_ii = 0. Least squares leaves them no residual."""
     probes = np.random.default_rng(0).normal(size=(X.shape[0], 2))
-    return np.abs(LeastSquares(X).residuals(probes)).max(axis=1) < 1e-7
+    residuals = LeastSquares(X).residuals(probes)
+    return np.abs(residuals).max(axis=1) < 1e-7

@@ -36,23 +36,37 @@ class Direct(Engine):
 
     @property
     def has_one_kernel(self) -> bool:
-        return [(term.shape[0], len(term.structure.parameters)) for term in self.problem.random] == [(1, 1)]
+        """Whether the random part is one matrix times one variance."""
+        if len(self.problem.random) != 1:
+            return False
+        term = self.problem.random[0]
+        return term.shape[0] == 1 and len(term.structure.parameters) == 1
 
     def least_cost(self) -> Cost:
         n, p = map(float, self.problem.X.shape)
+        cubic = 0.8 if self.has_one_kernel else 1.2
         return Cost(
-            (0.8 if self.has_one_kernel else 1.2) * n**3 + 4 * n**2 * p + 300 * n**2, 8 * (2 * n**2 + 3 * n * p)
+            flops=cubic * n**3 + 4 * n**2 * p + 300 * n**2,
+            bytes=8 * (2 * n**2 + 3 * n * p),
         )
 
     def cost(self) -> Cost:
-        least, entries = self.least_cost(), [kernel.entries for kernel in self.kernels]
-        return Cost(least.flops + 300 * sum(entries), least.bytes + 8 * (sum(entries) + max(entries)))
+        least = self.least_cost()
+        entries = [kernel.entries for kernel in self.kernels]
+        return Cost(
+            flops=least.flops + 300 * sum(entries),
+            bytes=least.bytes + 8 * (sum(entries) + max(entries)),
+        )
 
     def refine_start(self, theta: Array) -> Array:
-        problem, kernel = self.problem, self.kernels[0]
-        chosen = any(p.given or p.fixed for p in problem.parameters) or problem.ties
-        plain = self.has_one_kernel and len(theta) == 2 and problem.residual[0].template.is_diagonal
-        if chosen or not plain or len(problem.y) < KRYLOV_RECORDS or not isinstance(kernel, DenseKernel):
+        problem = self.problem
+        kernel = self.kernels[0]
+        if problem.ties or any(p.given or p.fixed for p in problem.parameters):
+            return theta
+        two_variances = self.has_one_kernel and len(theta) == 2
+        if not two_variances or not problem.residual[0].template.is_diagonal:
+            return theta
+        if len(problem.y) < KRYLOV_RECORDS or not isinstance(kernel, DenseKernel):
             return theta
         return np.array(krylov_variances(problem, kernel.K))
 
@@ -62,15 +76,21 @@ class Direct(Engine):
 
 class DirectEvaluation(Evaluation):
     def __init__(self, engine: Direct, covariances: tuple[Kronecker, ...]) -> None:
-        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
         X = self.problem.X
-        V = np.zeros((X.shape[0], X.shape[0]))
+        n = X.shape[0]
+        V = np.zeros((n, n))
         for kernel, covariance in zip(engine.kernels, covariances):
             kernel.add_to(V, covariance)
         # V is symmetric, so its transpose is the column-major matrix that LAPACK overwrites without a copy.
         self.L = linalg.cholesky(V.T, lower=True, overwrite_a=True, check_finite=False)
         self.Q, self.R = linalg.qr(self._forward(X.toarray()), mode="economic", check_finite=False)
-        self.log_det = 2 * (np.log(self.L.diagonal()).sum() + engine.reml * np.log(np.abs(self.R.diagonal())).sum())
+        half_log_det = np.log(self.L.diagonal()).sum()
+        if engine.reml:
+            half_log_det += np.log(np.abs(self.R.diagonal())).sum()
+        self.log_det = 2 * half_log_det
 
     def _forward(self, B: Array) -> Array:
         return linalg.solve_triangular(self.L, B, lower=True, check_finite=False)
@@ -78,53 +98,71 @@ class DirectEvaluation(Evaluation):
     def _backward(self, B: Array) -> Array:
         return linalg.solve_triangular(self.L, B, lower=True, trans="T", check_finite=False)
 
+    def _fixed_root(self) -> Array:
+        """F = L⁻ᵀQ, with which P = V⁻¹ − FF'."""
+        return self._backward(self.Q)
+
+    def _inverse_root(self) -> Array:
+        """L⁻¹."""
+        return lapack.dtrtri(self.L, lower=True)[0]
+
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         white = self._forward(B)
         explained = self.Q.T @ white
         if F is not None:
             explained -= linalg.solve_triangular(self.R, F, trans="T")
-        return self._backward(white - self.Q @ explained), linalg.solve_triangular(self.R, explained)
+        r = self._backward(white - self.Q @ explained)
+        b = linalg.solve_triangular(self.R, explained)
+        return r, b
 
     def fixed_covariance(self, F: Array) -> Array:
         return linalg.cho_solve((self.R, False), F)
 
     def quadratic_forms(self, B: Array) -> Array:
         white = self._forward(B)
-        return np.einsum("ij,ij->j", white, white) - np.square(self.Q.T @ white).sum(axis=0)
+        explained = np.square(self.Q.T @ white).sum(axis=0)
+        return np.einsum("ij,ij->j", white, white) - explained
 
     def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
-        root, explained = lapack.dtrtri(self.L, lower=True)[0].T, self._backward(self.Q)  # L⁻ᵀ and L⁻ᵀQ
+        root = self._inverse_root().T
+        fixed_root = self._fixed_root()
         for B in designs:
-            white, fixed = B.T @ root, B.T @ explained
+            white = B.T @ root
+            fixed = B.T @ fixed_root
             yield white @ white.T - fixed @ fixed.T
 
     def diagonals(self) -> Diagonals:
         if not self.has_independent_residuals:
             return super().diagonals()
-        P = lapack.dpotri(self.L, lower=True)[0].diagonal() - np.square(self._backward(self.Q)).sum(axis=1)
+        V_inverse, _ = lapack.dpotri(self.L, lower=True)
+        P = V_inverse.diagonal() - np.square(self._fixed_root()).sum(axis=1)
         return Diagonals.independent(P, self.residual_variances())
 
     def traces(self) -> Array:
-        if (traces := self._traces_from_diagonal()) is not None:
+        traces = self._traces_from_diagonal()
+        if traces is not None:
             return traces
-        half, _ = lapack.dpotri(self.L, lower=True)
+        lower, _ = lapack.dpotri(self.L, lower=True)
         if self.engine.reml and self.Q.size:
-            half = blas.dsyrk(-1.0, self._backward(self.Q), beta=1.0, c=half, lower=True, overwrite_c=True)
-        half = halved(half)
-        return np.concatenate([kernel.traces(half, s) for kernel, s in zip(self.engine.kernels, self.covariances)])
+            lower = blas.dsyrk(-1.0, self._fixed_root(), beta=1.0, c=lower, lower=True, overwrite_c=True)
+        half = halved(lower)
+        terms = zip(self.engine.kernels, self.covariances)
+        return np.concatenate([kernel.traces(half, sigma) for kernel, sigma in terms])
 
     def _traces_from_diagonal(self) -> Array | None:
         """For one kernel and independent errors, diag P is enough, at half the cost of P: tr(PV) = n − p."""
         if not self.engine.has_one_kernel or not self.has_independent_residuals:
             return None
-        (n, p), reml, variance = self.problem.X.shape, self.engine.reml, self.covariances[0].diagonal()
-        root = lapack.dtrtri(self.L, lower=True)[0]
-        P = np.einsum("ij,ij->j", root, root) - reml * np.square(self._backward(self.Q)).sum(axis=1)
-        share = n - reml * p - P @ self.residual_variances()
-        if share < 1e-4 * n:
+        root = self._inverse_root()
+        P = np.einsum("ij,ij->j", root, root)
+        if self.engine.reml:
+            P -= np.square(self._fixed_root()).sum(axis=1)
+        kernel_share = self.engine.freedom - P @ self.residual_variances()
+        if kernel_share < 1e-4 * len(P):
             return None  # the difference has lost its digits
-        traces = [share / variance]
-        for term, sigma in zip(self.problem.residual, self.covariances[1:]):
+        traces = [kernel_share / self.covariances[0].diagonal()]
+        for term, sigma in zip(self.problem.residual, self.residual_covariances):
+            by_coordinate = (term.Z.T @ P).reshape(term.shape).sum(axis=1)
             a = np.arange(term.shape[0])
-            traces.append(sigma.contract((term.Z.T @ P).reshape(term.shape).sum(axis=1), a, a))
+            traces.append(sigma.contract(by_coordinate, a, a))
         return np.concatenate(traces)

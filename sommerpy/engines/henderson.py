@@ -13,28 +13,48 @@ where nothing cancels as a variance vanishes.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly
-from sommerpy.engines.equations.latent import Size
+from sommerpy.engines.base import ITERATIONS, Cost, Counters, Diagonals, Engine, Evaluation, fitted_exactly, scale_of
+from sommerpy.engines.equations.latent import EquationSize
 from sommerpy.engines.equations.layout import EquationLayout
+from sommerpy.engines.equations.patterns import MOSTLY_ZERO
 from sommerpy.engines.equations.residual import GridPrecision
-from sommerpy.engines.equations.storage import MOSTLY_ZERO, DenseStorage, Equations, FullCholmodStorage, SparseStorage
+from sommerpy.engines.equations.storage import DenseStorage, Equations, FullCholmodStorage, SparseStorage
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
+DENSE_SHARE = 0.2  # and so it is for a C with more than this share of entries
+
 # What work outside BLAS costs in one iteration, in flops of a dense product.
-SPARSE_START, SPARSE_ENTRY, SPARSE_PRODUCT, DENSE_ENTRY = 1e8, 3000, 100, 300
+SPARSE_START = 1e8
+SPARSE_ENTRY = 3000
+SPARSE_PRODUCT = 100
+DENSE_ENTRY = 300
 
 
-def _suits_dense(size: Size) -> bool:
-    return size.order <= SMALL_ORDER or size.in_C > 0.2 * size.order**2
+class WeighedDesign(NamedTuple):
+    """All that the equations take from the residual, at one point."""
+
+    R_inverse: Matrix
+    log_det_R: float
+    gram: Matrix  # W₀'R⁻¹W₀
+    traces: Callable[[Array], Array] | None  # as in `ResidualInverse`. A mere scale needs none
+
+
+def _suits_dense(size: EquationSize) -> bool:
+    return size.order <= SMALL_ORDER or size.in_C > DENSE_SHARE * size.order**2
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return matrix.T.tocsr() if sparse.issparse(matrix) else matrix.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,49 +71,80 @@ class Henderson(Engine):
 
     @property
     def _is_dense(self) -> bool:
-        return _suits_dense(self.layout.expected_size(settled=True))
+        return _suits_dense(self.layout.expected_size(may_factorise=True))
 
-    def _assembly_cost(self, size: Size) -> Cost:
-        """All but a sparse factor, which only the symbolic analysis can tell."""
-        (order, width, in_C, in_W, _), n, in_R = size, self.problem.X.shape[0], self.layout.residual.entries
+    def _gram_flops(self, size: EquationSize) -> float:
+        """What the products with R⁻¹W₀ cost in one iteration."""
+        n = len(self.problem.y)
+        in_R = self.layout.residual.entries
         # A design that is mostly zeros multiplies as a sparse matrix, at a far lower speed.
-        is_full = _suits_dense(size) and in_W > MOSTLY_ZERO * n * width
-        gram = (2 * n * width**2 if is_full else SPARSE_PRODUCT * in_W**2 / n) + in_R * min(in_R / n, order)
-        products = gram / ITERATIONS if self.layout.residual.is_scaled_constant else 2 * gram
+        if _suits_dense(size) and size.in_design > MOSTLY_ZERO * n * size.width:
+            flops = 2 * n * size.width**2
+        else:
+            flops = SPARSE_PRODUCT * size.in_design**2 / n
+        flops += in_R * min(in_R / n, size.order)
+        if self.layout.residual.is_scaled_constant:
+            return flops / ITERATIONS
+        return 2 * flops
+
+    def _assembly_cost(self, size: EquationSize) -> Cost:
+        """All but a sparse factor, which only the symbolic analysis can tell."""
+        in_W = size.in_design
+        in_R = self.layout.residual.entries
+        gram = self._gram_flops(size)
         if _suits_dense(size):
-            flops = 1.5 * order**3 + 1000 * max(order, width) ** 2 + products + DENSE_ENTRY * (in_W + 5 * in_R)
-            return Cost(flops, 48 * max(order, width) ** 2 + 40 * (in_W + in_R))
-        flops = SPARSE_START + SPARSE_ENTRY * (in_C + in_R) + DENSE_ENTRY * in_W + products
-        return Cost(flops, 100 * (in_C + in_R) + 40 * in_W)
+            square = max(size.order, size.width) ** 2
+            factor = 1.5 * size.order**3 + 1000 * square
+            return Cost(
+                flops=factor + gram + DENSE_ENTRY * (in_W + 5 * in_R),
+                bytes=48 * square + 40 * (in_W + in_R),
+            )
+        entries = size.in_C + in_R
+        return Cost(
+            flops=SPARSE_START + SPARSE_ENTRY * entries + DENSE_ENTRY * in_W + gram,
+            bytes=100 * entries + 40 * in_W,
+        )
 
     def least_cost(self) -> Cost:
-        size = self.layout.expected_size(settled=False)
-        flops, memory = self._assembly_cost(size)
-        return Cost(flops + (not _suits_dense(size)) * size.in_dense_blocks**1.5 / 4, memory)
+        size = self.layout.expected_size(may_factorise=False)
+        assembly = self._assembly_cost(size)
+        if _suits_dense(size):
+            return assembly
+        dense_blocks = size.in_dense_blocks**1.5 / 4
+        return Cost(assembly.flops + dense_blocks, assembly.bytes)
 
     def cost(self) -> Cost:
-        assembly = self._assembly_cost(self.layout.expected_size(settled=True))
+        assembly = self._assembly_cost(self.layout.expected_size(may_factorise=True))
         if assembly.bytes > self.control.execution.memory() or isinstance(self.storage, DenseStorage):
             return assembly
-        analysis, factors = self.storage.analysis(), 1 if self.reml else 2
-        return Cost(assembly.flops + 4 * analysis.flops, assembly.bytes + factors * analysis.bytes)
+        analysis = self.storage.analysis()
+        factors = 1 if self.reml else 2
+        return Cost(
+            flops=assembly.flops + 4 * analysis.flops,
+            bytes=assembly.bytes + factors * analysis.bytes,
+        )
 
     @cached_property
     def storage(self) -> DenseStorage | SparseStorage:
-        prior = self.layout.unknowns.prior_pattern
-        if self._is_dense:
-            return (
-                FullCholmodStorage(prior)
-                if self.solver == "cholmod" and self.layout.unknowns.terms
-                else DenseStorage(prior)
-            )
-        # Positive values cannot cancel, so this is the structural pattern. Λ'Λ adds what PEV needs.
-        W0, root = self.layout.design.copy(), self.layout.unknowns.root_pattern.ones()
+        unknowns = self.layout.unknowns
+        if not self._is_dense:
+            return SparseStorage(unknowns.prior_pattern, self._sparse_pattern(), self.solver)
+        if self.solver == "cholmod" and unknowns.terms:
+            return FullCholmodStorage(unknowns.prior_pattern)
+        return DenseStorage(unknowns.prior_pattern)
+
+    def _sparse_pattern(self) -> Sparse:
+        """The structural pattern of C, from positive values, which cannot cancel. Λ'Λ adds what PEV needs."""
+        W0 = self.layout.design.copy()
         W0.data[:] = 1.0
-        gram = W0.T.tocsr() @ (self.layout.residual.pattern.ones() @ W0) + sparse.eye_array(W0.shape[1], format="csr")
-        pattern = root.T.tocsr() @ gram @ root + prior.ones()
+        R_inverse = self.layout.residual.pattern.ones()
+        root = self.layout.unknowns.root_pattern.ones()
+        prior = self.layout.unknowns.prior_pattern.ones()
+        identity = sparse.eye_array(W0.shape[1], format="csr")
+        gram = _transposed(W0) @ (R_inverse @ W0) + identity
+        pattern = _transposed(root) @ gram @ root + prior
         pattern.sort_indices()
-        return SparseStorage(prior, pattern, self.solver)
+        return pattern
 
     @cached_property
     def W0(self) -> Matrix:
@@ -101,25 +152,33 @@ class Henderson(Engine):
 
     @cached_property
     def _W0_transposed(self) -> Matrix:
-        return self.W0.T.tocsr() if sparse.issparse(self.W0) else self.W0.T
+        return _transposed(self.W0)
 
     @cached_property
-    def _unit_residual(self) -> tuple[Matrix, float, Matrix]:
-        return self._weigh((self.problem.residual[0].structure.at(np.ones(1)),))[:3]
+    def _at_unit_scale(self) -> WeighedDesign:
+        unit = self.problem.residual[0].structure.at(np.ones(1))
+        return self._weigh_afresh((unit,))._replace(traces=None)
 
-    def _weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
-        values, log_det, traces = self.layout.residual.invert(covariances)
-        R_inverse = self.layout.residual.pattern.matrix(values)
+    def _weigh_afresh(self, covariances: tuple[Kronecker, ...]) -> WeighedDesign:
+        inverse = self.layout.residual.invert(covariances)
+        R_inverse = self.layout.residual.pattern.matrix(inverse.values)
         if R_inverse.nnz > MOSTLY_ZERO * R_inverse.shape[0] ** 2:
             R_inverse = self.storage.operand(R_inverse)
-        return R_inverse, log_det, self._W0_transposed @ (R_inverse @ self.W0), traces
+        gram = self._W0_transposed @ (R_inverse @ self.W0)
+        return WeighedDesign(R_inverse, inverse.log_det, gram, inverse.traces)
 
-    def weigh(self, covariances: tuple[Kronecker, ...]) -> tuple:
-        """R⁻¹, log|R|, W₀'R⁻¹W₀ and the residual's trace function, which a mere scale does not need."""
+    def weigh(self, covariances: tuple[Kronecker, ...]) -> WeighedDesign:
+        """At one Σ for each section of the residual."""
         if not self.layout.residual.is_scaled_constant:
-            return self._weigh(covariances)
-        (R_inverse, log_det, gram), scale = self._unit_residual, covariances[0].shapes[0].diagonal()[0]
-        return R_inverse / scale, log_det + R_inverse.shape[0] * np.log(scale), gram / scale, None
+            return self._weigh_afresh(covariances)
+        unit = self._at_unit_scale
+        scale = scale_of(covariances[0])
+        return WeighedDesign(
+            R_inverse=unit.R_inverse / scale,
+            log_det_R=unit.log_det_R + unit.R_inverse.shape[0] * np.log(scale),
+            gram=unit.gram / scale,
+            traces=None,
+        )
 
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
         return HendersonEvaluation(self, covariances)
@@ -127,84 +186,116 @@ class Henderson(Engine):
 
 class HendersonEvaluation(Evaluation):
     def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...]) -> None:
-        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
-        storage, unknowns = engine.storage, engine.layout.unknowns
-        root, self.prior, log_det_prior = unknowns.at(covariances)
-        self.root = storage.operand(unknowns.root_pattern.matrix(root))
-        self.R_inverse, log_det_R, gram, self._residual_traces = engine.weigh(covariances[len(unknowns.terms) :])
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
 
-        self._half_whitened = gram @ self.root  # W₀'R⁻¹W
-        transposed = self.root.T.tocsr() if sparse.issparse(self.root) else self.root.T
-        self.system = Equations(engine, storage, transposed @ self._half_whitened, self.prior)
-        self.log_det = self.system.objective.log_det + log_det_R - log_det_prior
+        unknowns = engine.layout.unknowns
+        latent = unknowns.at(covariances)
+        self.prior = latent.prior
+        self.root = engine.storage.operand(unknowns.root_pattern.matrix(latent.root))
+
+        weighed = engine.weigh(self.residual_covariances)
+        self.R_inverse = weighed.R_inverse
+        self._residual_traces = weighed.traces
+
+        self._half_whitened = weighed.gram @ self.root  # W₀'R⁻¹W
+        data = _transposed(self.root) @ self._half_whitened
+        self.system = Equations(engine, engine.storage, data, self.prior)
+        self.log_det = self.system.objective.log_det + weighed.log_det_R - latent.log_det
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        (n, p), W0 = self.problem.X.shape, self.engine.W0
-        if self.engine.layout.residual.holes:
-            B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
-        x = self.system.solve(self.root.T @ (W0.T @ (self.R_inverse @ B)), F)
-        return (self.R_inverse @ (B - W0 @ (self.root @ x)))[:n], x[:p]
+        n, p = self.problem.X.shape
+        W0 = self.engine.W0
+        holes = self.engine.layout.residual.holes
+        if holes:
+            B = np.pad(B, ((0, holes), (0, 0)))
+        right = self.root.T @ (W0.T @ (self.R_inverse @ B))
+        x = self.system.solve(right, F)
+        r = self.R_inverse @ (B - W0 @ (self.root @ x))
+        return r[:n], x[:p]
 
     def traces(self) -> Array:
-        storage, unknowns = self.engine.storage, self.engine.layout.unknowns
+        storage = self.engine.storage
+        unknowns = self.engine.layout.unknowns
         S = self.system.objective_inverse()
         at_prior = storage.at_prior(S)
-        random = unknowns.traces(
-            self.covariances, storage.sample(self._half_whitened, S, None, *unknowns.varying), at_prior
-        )
-        if self._residual_traces is None:
-            # tr(C⁻¹W'R⁻¹W) is the order of C less the prior's share.
-            explained = S.shape[0] - self.system.left_out - self.prior @ at_prior
-            residual = (self.R_inverse.shape[0] - explained) / self.covariances[-1].shapes[0].diagonal()
-        else:
+        at_root = storage.sample(self._half_whitened, S, None, *unknowns.varying)
+        random = unknowns.traces(self.covariances, at_root, at_prior)
+        if self._residual_traces is not None:
             residual = self._residual_traces(self._fitted_covariances(S))
-        return np.concatenate([*random, residual])
+            return np.concatenate([*random, residual])
+        # tr(C⁻¹W'R⁻¹W) is the order of C less the prior's share.
+        explained = S.shape[0] - self.system.left_out - self.prior @ at_prior
+        of_scale = (self.R_inverse.shape[0] - explained) / scale_of(self.covariances[-1])
+        return np.concatenate([*random, [of_scale]])
 
     def _fitted_covariances(self, S: Matrix) -> Array:
         """W S W' on the pattern of R⁻¹."""
-        W, pattern = self.engine.W0 @ self.root, self.engine.layout.residual.pattern
+        W = self.engine.W0 @ self.root
+        pattern = self.engine.layout.residual.pattern
         return self.engine.storage.sample(W, S, W, pattern.rows, pattern.columns)
 
     def diagonals(self) -> Diagonals:
         """With S = W C⁻¹ W': P = R⁻¹ − R⁻¹SR⁻¹, the leverages are diag(SR⁻¹), and RPR = R − S."""
-        residual, n, R_inverse = self.engine.layout.residual, len(self.problem.y), self.R_inverse
-        S = self.engine.storage.operand(residual.pattern.matrix(self._fitted_covariances(self.system.inverse)))
+        n = len(self.problem.y)
+        residual = self.engine.layout.residual
+        R_inverse = self.R_inverse
+        fitted = residual.pattern.matrix(self._fitted_covariances(self.system.inverse))
+        S = self.engine.storage.operand(fitted)
         if any(isinstance(section, GridPrecision) for section in residual.sections):
             explained = self._row_variances(R_inverse @ (self.engine.W0 @ self.root))
         else:
             explained = ((R_inverse @ S) * R_inverse).sum(axis=1)
-        P, leverage = R_inverse.diagonal() - explained, (S * R_inverse).sum(axis=1)
-        values = np.array([P[:n], leverage[:n], self.residual_variances() - S.diagonal()[:n]])
+        precision = R_inverse.diagonal()[:n]
+        P = precision - explained[:n]
+        leverage = (S * R_inverse).sum(axis=1)[:n]
+        RPR = self.residual_variances() - S.diagonal()[:n]
+        values = np.array([P, leverage, RPR])
+
         # As R vanishes, these differences lose twice the digits that a solve does.
-        if (cancelled := (1e-4 * R_inverse.diagonal() > P)[:n]).any():
+        cancelled = 1e-4 * precision > P
+        if cancelled.any():
             records = np.flatnonzero(cancelled & ~fitted_exactly(self.problem.X))
             values[:, records] = self._diagonals_by_solves(records)
         return Diagonals(*values)
 
     def _row_variances(self, M: Matrix) -> Array:
         """diag(M C⁻¹ M'). M'M may reach beyond the pattern of C, which is then factorised on a wider one."""
-        storage, S, rows = self.engine.storage, self.system.inverse, np.arange(M.shape[0])
-        if isinstance(storage, SparseStorage):
-            reach = (M != 0).astype(float)
-            storage = SparseStorage(storage.prior, (storage.pattern + reach.T @ reach).sorted_indices(), storage.method)
-            S = storage.inverse(storage.factorise(storage.assemble(self.root.T @ self._half_whitened, self.prior)))
-        return storage.sample(M, S, M, rows, rows)
+        storage = self.engine.storage
+        rows = np.arange(M.shape[0])
+        if not isinstance(storage, SparseStorage):
+            return storage.sample(M, self.system.inverse, M, rows, rows)
+        reach = (M != 0).astype(float)
+        pattern = (storage.pattern + reach.T @ reach).sorted_indices()
+        wider = SparseStorage(storage.prior, pattern, storage.method)
+        C = wider.assemble(self.root.T @ self._half_whitened, self.prior)
+        S = wider.factorise(C).invert()
+        return wider.sample(M, S, M, rows, rows)
 
-    def counters(self) -> dict[str, dict[str, Any]]:
-        if isinstance(storage := self.engine.storage, DenseStorage):
+    def counters(self) -> Counters:
+        storage = self.engine.storage
+        if isinstance(storage, DenseStorage):
             return {}
-        return {"factor": {"flops": float(storage.analysis().flops), "entries": int(storage.analysis().entries)}}
+        analysis = storage.analysis()
+        return {"factor": {"flops": float(analysis.flops), "entries": int(analysis.entries)}}
 
     def fixed_covariance(self, F: Array) -> Array:
-        return self.system.factor.solve(np.pad(F, ((0, self.root.shape[1] - len(F)), (0, 0))))[: len(F)]
+        p = len(F)
+        order = self.root.shape[1]
+        right = np.pad(F, ((0, order - p), (0, 0)))
+        return self.system.factor.solve(right)[:p]
 
     def fixed_variances(self) -> Array:
-        return self.system.inverse.diagonal()[: self.problem.X.shape[1]]
+        p = self.problem.X.shape[1]
+        return self.system.inverse.diagonal()[:p]
 
     def pev(self, position: int) -> Array:
-        latent = self.engine.layout.unknowns.terms
-        if position >= len(latent) or latent[position].known.root is not None:
+        unknowns = self.engine.layout.unknowns
+        is_residual = position >= len(unknowns.terms)
+        if is_residual or unknowns.terms[position].known.root is not None:
             return super().pev(position)
-        first = self.engine.layout.unknowns.flat + sum(term.root_pattern.shape[0] for term in latent[:position])
-        rows = first + np.arange(latent[position].root_pattern.shape[0])
+        heights = [term.root_pattern.shape[0] for term in unknowns.terms]
+        first = unknowns.flat + sum(heights[:position])
+        rows = first + np.arange(heights[position])
         return self.engine.storage.sample(self.root, self.system.inverse, self.root, rows, rows)

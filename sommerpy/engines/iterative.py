@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import ConvergenceWarning, progress_bar
 from sommerpy.engines.base import Determinant, Engine, Evaluation, Ineligible, SolveCounts
 from sommerpy.linalg.randomised.conjugate import Solution
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 MOST_PEV = 5000  # effects, at one solve each
 
@@ -43,7 +46,7 @@ class Ledger:
     iterations: int = 0
     unconverged: int = 0
     closed: bool = False
-    bar: Any = None
+    bar: tqdm | None = None
 
     def tick(self) -> None:
         if self.bar is None and not self.closed:
@@ -105,7 +108,8 @@ class IterativeEvaluation(Evaluation):
         return self._samples.mean(axis=1)
 
     def trace_covariance(self) -> Array:
-        return np.atleast_2d(np.cov(self._samples)) / self._samples.shape[1]
+        probes = self._samples.shape[1]
+        return np.atleast_2d(np.cov(self._samples)) / probes
 
     def pev(self, position: int) -> Array:
         term = self.problem.terms[position]

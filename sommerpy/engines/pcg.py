@@ -18,14 +18,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.engines.base import Cost, Evaluation, SolveCounts
+from sommerpy.design.problem import Term
+from sommerpy.engines.base import Cost, Counters, Evaluation, SolveCounts, rough_variances, scale_of
 from sommerpy.engines.equations.latent import LatentTerm
 from sommerpy.engines.equations.layout import EquationLayout
 from sommerpy.engines.equations.patterns import Pattern, kronecker_values
@@ -37,6 +38,18 @@ from sommerpy.linalg.sparse.superlu import superlu
 
 MOST_STEPS = 10_000
 WIDEST_BLOCK = 40  # a term with more coordinates, such as a spatial one, is preconditioned by its diagonal
+
+
+class SignProbes(NamedTuple):
+    over_effects: list[Array]  # of each term, for its traces
+    over_equations: Array  # for log|C|
+
+
+class TermSamples(NamedTuple):
+    """One term's estimates, with a column for each probe."""
+
+    traces: Array  # tr(P ∂V), a row for each parameter
+    explained: Array  # tr(P Z G Z')
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,16 +66,25 @@ class PCG(IterativeEngine):
         return self._cost_of(self.control.score.traceProbes * len(self.problem.terms))
 
     def _cost_of(self, systems: int) -> Cost:
-        size = self.layout.expected_size(settled=True)
+        n = len(self.problem.y)
+        size = self.layout.expected_size(may_factorise=True)
         entries = size.in_design + self.layout.residual.entries + size.order
-        return Cost(2e4 * entries * systems, 100 * entries + 30 * systems * (size.order + len(self.problem.y)))
+        return Cost(
+            flops=2e4 * entries * systems,
+            bytes=100 * entries + 30 * systems * (size.order + n),
+        )
 
     @cached_property
-    def probes(self) -> list[Array]:
-        """Signs over each term's effects, and last over the equations."""
-        rng, count = probe_generator(self.control.execution.seed), self.control.score.traceProbes
-        sizes = [*(term.Z.shape[1] for term in self.problem.terms), self.layout.unknowns.root_pattern.shape[1]]
-        return [rademacher(size, count, rng).astype(np.int8) for size in sizes]
+    def probes(self) -> SignProbes:
+        rng = probe_generator(self.control.execution.seed)
+
+        def signs(size: int) -> Array:
+            return rademacher(size, self.control.score.traceProbes, rng).astype(np.int8)
+
+        return SignProbes(
+            over_effects=[signs(term.Z.shape[1]) for term in self.problem.terms],
+            over_equations=signs(self.layout.unknowns.root_pattern.shape[1]),
+        )
 
     @cached_property
     def warm_starts(self) -> dict[Hashable, Array]:
@@ -87,20 +109,27 @@ class TensorPrior:
     """One term's Q ⊗ Q_A, which occupies the rows `span` of C."""
 
     def __init__(self, term: LatentTerm, covariance: Kronecker, first: int) -> None:
+        order = term.root_pattern.shape[1]
+        self.rank = term.rank
+        self.levels = order // term.rank
+        self.span = slice(first, first + order)
+        self.root = term.root_values(covariance)
+
         shapes = [shape.latent for shape in covariance.shapes]
         cores = [shape.core.entries for shape in shapes]
-        self.rank, self.levels, self.Q_A = term.rank, term.root_pattern.shape[1] // term.rank, term.known.precision
-        self.span = slice(first, first + self.rank * self.levels)
         self.Q = Pattern.kronecker(cores).matrix(kronecker_values(cores))
-        self.root = np.repeat(kronecker_values([shape.root for shape in shapes]), self.levels)
-        self.log_det = self.rank * term.known.log_det
-        self.log_det += sum(self.rank * self.levels / s.root.shape[1] * s.core.log_det for s in shapes)
+        self.Q_A = term.known.precision
         self.level_diagonal = np.ones(self.levels) if self.Q_A is None else self.Q_A.diagonal()
 
+        from_Q = sum(order / shape.root.shape[1] * shape.core.log_det for shape in shapes)
+        self.log_det = self.rank * term.known.log_det + from_Q
+
     def multiply(self, V: Array) -> Array:
-        table = (self.Q @ V.reshape(self.rank, -1)).reshape(self.rank, self.levels, -1)
-        for coordinate in table if self.Q_A is not None else ():
-            coordinate[:] = self.Q_A @ coordinate
+        table = self.Q @ V.reshape(self.rank, -1)
+        table = table.reshape(self.rank, self.levels, -1)
+        if self.Q_A is not None:
+            for coordinate in table:
+                coordinate[:] = self.Q_A @ coordinate
         return table.reshape(V.shape)
 
     def diagonal(self) -> Array:
@@ -109,39 +138,60 @@ class TensorPrior:
     def inverse_blocks(self, W: Sparse, RW: Sparse, scales: Array) -> Array:
         """For each level, the inverse of its block in the scaled C, given the scaled W and R⁻¹W."""
         spans = np.arange(self.span.start, self.span.stop).reshape(self.rank, self.levels)
-        left, right = ([columns[:, span] for span in spans] for columns in (W.tocsc(), RW.tocsc()))
-        blocks, Q = np.tile(np.eye(self.rank), (self.levels, 1, 1)), self.Q.toarray()
+        left = _column_groups(W, spans)
+        right = _column_groups(RW, spans)
+        Q = self.Q.toarray()
+        blocks = np.tile(np.eye(self.rank), (self.levels, 1, 1))
         for a, b in combinations(range(self.rank), 2):
+            data = left[a].multiply(right[b]).sum(axis=0)
             prior = Q[a, b] * self.level_diagonal * scales[spans[a]] * scales[spans[b]]
-            blocks[:, a, b] = blocks[:, b, a] = left[a].multiply(right[b]).sum(axis=0) + prior
+            blocks[:, a, b] = blocks[:, b, a] = data + prior
         return np.linalg.inv(blocks)
+
+
+def _column_groups(M: Sparse, groups: Array) -> list[sparse.csc_array]:
+    by_column = M.tocsc()
+    return [by_column[:, group] for group in groups]
 
 
 class PCGEvaluation(IterativeEvaluation):
     def __init__(self, engine: PCG, covariances: tuple[Kronecker, ...]) -> None:
-        self.engine, self.problem, self.covariances, self.ledger = engine, engine.problem, covariances, engine.ledger
-        self.priors, flat = list[TensorPrior](), engine.layout.unknowns.flat
-        for term, covariance in zip(engine.layout.unknowns.terms, covariances):
-            self.priors.append(TensorPrior(term, covariance, self.priors[-1].span.stop if self.priors else flat))
-        values, log_det_R, _ = engine.layout.residual.invert(covariances[len(self.priors) :])
-        self.R_inverse = engine.layout.residual.pattern.matrix(values)
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
+        self.ledger = engine.ledger
+        self.solution_for_y: Solution | None = None
+
+        layout = engine.layout
+        flat = layout.unknowns.flat
+        self.priors: list[TensorPrior] = []
+        for term, covariance in zip(layout.unknowns.terms, covariances):
+            first = self.priors[-1].span.stop if self.priors else flat
+            self.priors.append(TensorPrior(term, covariance, first))
+        residual = layout.residual.invert(self.residual_covariances)
+        self.R_inverse = layout.residual.pattern.matrix(residual.values)
 
         roots = np.concatenate([np.ones(flat), *(prior.root for prior in self.priors)])
-        W = engine.layout.design @ engine.layout.unknowns.root_pattern.matrix(roots)
+        W = layout.design @ layout.unknowns.root_pattern.matrix(roots)
         diagonal = W.multiply(self.R_inverse @ W).sum(axis=0)
-        diagonal += np.concatenate([np.zeros(flat), *(prior.diagonal() for prior in self.priors)])
-        self.scales = 1 / np.sqrt(diagonal)[:, None]
-        self.W = W @ sparse.diags_array(self.scales[:, 0], format="csr")
+        for prior in self.priors:
+            diagonal[prior.span] += prior.diagonal()
+        scales = 1 / np.sqrt(diagonal)
+        self.scales = scales[:, None]
+        self.W = W @ sparse.diags_array(scales, format="csr")
         self.RW = self.R_inverse @ self.W
 
         self._flat_factor = superlu(self.W[:, :flat].T @ self.RW[:, :flat])
-        wide = [prior for prior in self.priors if 1 < prior.rank <= WIDEST_BLOCK]
-        self._blocks = [(prior, prior.inverse_blocks(self.W, self.RW, self.scales[:, 0])) for prior in wide]
-        self.solution_for_y: Solution | None = None
+        blocked = [prior for prior in self.priors if 1 < prior.rank <= WIDEST_BLOCK]
+        self._inverse_blocks = {prior: prior.inverse_blocks(self.W, self.RW, scales) for prior in blocked}
+
         self.log_det = np.nan
         if engine.determinant != "absent":
-            samples = log_det_samples(self._multiply, 1.0 * engine.probes[-1], engine.control.logdet.lanczosSteps)
-            self.log_det = samples.mean() + np.log(diagonal).sum() + log_det_R - sum(p.log_det for p in self.priors)
+            probes = engine.probes.over_equations.astype(float)
+            samples = log_det_samples(self._multiply, probes, engine.control.logdet.lanczosSteps)
+            log_det_C = samples.mean() + np.log(diagonal).sum()
+            log_det_prior = sum(prior.log_det for prior in self.priors)
+            self.log_det = log_det_C + residual.log_det - log_det_prior
 
     def _multiply(self, V: Array) -> Array:
         image = self.RW.T @ (self.W @ V)
@@ -151,76 +201,101 @@ class PCGEvaluation(IterativeEvaluation):
         return image
 
     def _precondition(self, V: Array) -> Array:
-        Z, flat = V.copy(), self.engine.layout.unknowns.flat
+        flat = self.engine.layout.unknowns.flat
+        Z = V.copy()
         Z[:flat] = self._flat_factor.solve(V[:flat])
-        for prior, inverses in self._blocks:
-            by_level = V[prior.span].reshape(prior.rank, prior.levels, -1).swapaxes(0, 1)
-            Z[prior.span] = (inverses @ by_level).swapaxes(0, 1).reshape(-1, V.shape[1])
+        for prior, inverses in self._inverse_blocks.items():
+            by_coordinate = V[prior.span].reshape(prior.rank, prior.levels, -1)
+            by_level = inverses @ by_coordinate.swapaxes(0, 1)
+            Z[prior.span] = by_level.swapaxes(0, 1).reshape(-1, V.shape[1])
         return Z
 
-    def _warm_start(self, kind: Hashable, right: Array) -> Array | None:
+    def _warm_start(self, key: Hashable, right: Array) -> Array | None:
         """The best multiple of the last solution of this kind, which is never worse than starting from zero."""
-        if kind not in self.engine.warm_starts:
+        if self.ledger.closed or key not in self.engine.warm_starts:
             return None
-        last = self.engine.warm_starts[kind] / self.scales
-        return last * column_dots(last, right) / np.maximum(column_dots(last, self._multiply(last)), 1e-300)
+        last = self.engine.warm_starts[key] / self.scales
+        curvature = column_dots(last, self._multiply(last))
+        return last * column_dots(last, right) / np.maximum(curvature, 1e-300)
 
     def solve(self, B: Array, F: Array | None = None, kind: Hashable = None) -> tuple[Array, Array]:
-        (n, p), settings, kind = self.problem.X.shape, self.engine.control.solve, (kind, B.shape[1])
+        n, p = self.problem.X.shape
+        settings = self.engine.control.solve
+        key = (kind, B.shape[1])
         B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
         right = self.RW.T @ B
         if F is not None:
             right[:p] -= self.scales[:p] * F
-        limit, start = settings.maxIters or MOST_STEPS, None if self.ledger.closed else self._warm_start(kind, right)
+        limit = settings.maxIters or MOST_STEPS
+        start = self._warm_start(key, right)
         solution = conjugate_gradients(
             self._multiply, right, self._precondition, settings.tol, limit, start, self.ledger.tick
         )
         self.ledger.record(solution)
-        self.solution_for_y = self.solution_for_y or solution
+        if self.solution_for_y is None:
+            self.solution_for_y = solution
         x = self.scales * solution.x
         if not self.ledger.closed:
-            self.engine.warm_starts[kind] = x
-        return (self.R_inverse @ (B - self.W @ solution.x))[:n], x[:p]
+            self.engine.warm_starts[key] = x
+        r = self.R_inverse @ (B - self.W @ solution.x)
+        return r[:n], x[:p]
 
     def random_effects(self) -> list[Array]:
         """u = (L ⊗ B) v. Going through GZ'Py would multiply the solver's error by the largest eigenvalues of A."""
         assert self.solution_for_y is not None
-        v, effects = (self.scales * self.solution_for_y.x)[:, 0], []
+        v = (self.scales * self.solution_for_y.x)[:, 0]
+        effects = []
         for term, prior in zip(self.engine.layout.unknowns.terms, self.priors):
-            table = (term.root_pattern.matrix(prior.root) @ v[prior.span]).reshape(-1, prior.levels)
-            effects.append((table if term.known.root is None else table @ term.known.root.T).ravel())
+            root = term.root_pattern.matrix(prior.root)
+            table = (root @ v[prior.span]).reshape(-1, prior.levels)
+            if term.known.root is not None:
+                table = table @ term.known.root.T
+            effects.append(table.ravel())
         return effects
 
     @cached_property
     def _record_variances(self) -> Array:
-        """About the diagonal of V."""
-        parts = [
-            term.Z.power(2) @ np.repeat(sigma.diagonal(), term.shape[1]) * term.relationship.typical_variance()
-            for term, sigma in zip(self.problem.terms, self.covariances)
-        ]
-        return np.sum(parts, axis=0)
+        return rough_variances(self.problem, self.covariances)
 
-    def _term_samples(self, position: int) -> Array:
-        """For each probe, a column of tr(P ∂V) for the term's parameters, and last tr(P Z G Z')."""
-        term, sigma, zeta = self.problem.terms[position], self.covariances[position], self.engine.probes[position]
-        (q, m), Z = term.shape, term.Z.tocoo()
-        variance, reach = (np.bincount(Z.col // m, part, q) for part in (self._record_variances[Z.row], Z.data**2))
-        typical = variance.sum() / reach.sum()
-        D = np.repeat(np.sqrt(np.divide(variance, reach, out=np.full(q, typical), where=reach > 0)), m)[:, None]
-        left = (term.Z.T @ self.solve(term.Z @ (D * zeta), kind=position)[0]).reshape(q, m, -1)
-        right = term.relate(zeta / D).reshape(q, m, -1)
-        pairs = zip(np.moveaxis(left, 2, 0), np.moveaxis(right, 2, 0))
-        return np.array(
-            [[*np.tensordot(sigma.apply_derivatives(b), a), np.vdot(sigma.apply(b), a)] for a, b in pairs]
-        ).T
+    def _probe_deviations(self, term: Term) -> Array:
+        """D as a column. A coordinate without records takes the typical value."""
+        q, m = term.shape
+        Z = term.Z.tocoo()
+        coordinate = Z.col // m
+        totals = np.bincount(coordinate, self._record_variances[Z.row], q)
+        reach = np.bincount(coordinate, Z.data**2, q)
+        typical = totals.sum() / reach.sum()
+        variances = np.divide(totals, reach, out=np.full(q, typical), where=reach > 0)
+        return np.repeat(np.sqrt(variances), m)[:, None]
+
+    def _term_samples(self, position: int) -> TermSamples:
+        term = self.problem.terms[position]
+        sigma = self.covariances[position]
+        zeta = self.engine.probes.over_effects[position]
+        D = self._probe_deviations(term)
+        q, m = term.shape
+        r, _ = self.solve(term.Z @ (D * zeta), kind=position)
+        left = (term.Z.T @ r).reshape(q, m, -1)  # Z'PZ Dζ
+        right = term.relate(zeta / D).reshape(q, m, -1)  # (I ⊗ A) D⁻¹ζ
+        traces = []
+        explained = []
+        for probe in range(zeta.shape[1]):
+            a = left[:, :, probe]
+            b = right[:, :, probe]
+            traces.append(np.tensordot(sigma.apply_derivatives(b), a))
+            explained.append(np.vdot(sigma.apply(b), a))
+        return TermSamples(np.transpose(traces), np.array(explained))
 
     def sample_traces(self) -> Array:
-        scale_only, (n, p) = self.engine.layout.residual.is_scaled_constant, self.problem.X.shape
-        tables = [self._term_samples(position) for position in range(len(self.problem.terms) - scale_only)]
-        rows = [table[:-1] for table in tables]
+        scale_only = self.engine.layout.residual.is_scaled_constant
+        probed = self.problem.random if scale_only else self.problem.terms
+        samples = [self._term_samples(position) for position in range(len(probed))]
+        rows = [sample.traces for sample in samples]
         if scale_only:  # tr(PV) = n − p gives the residual's trace with no solve
-            explained = sum((table[-1] for table in tables), np.zeros(self.engine.control.score.traceProbes))
-            rows.append((n - p - explained) / self.covariances[-1].shapes[0].diagonal())
+            explained = np.zeros(self.engine.control.score.traceProbes)
+            for sample in samples:
+                explained += sample.explained
+            rows.append((self.engine.freedom - explained) / scale_of(self.covariances[-1]))
         return np.vstack(rows)
 
     def pev(self, position: int) -> Array:
@@ -236,5 +311,5 @@ class PCGEvaluation(IterativeEvaluation):
         probes = 0 if self.engine.determinant == "absent" else self.engine.control.score.traceProbes
         return self.ledger.counts(probes, self._residual_history()[-1])
 
-    def counters(self) -> dict[str, dict[str, Any]]:
+    def counters(self) -> Counters:
         return {"iterative": {"residualHistory": self._residual_history()}}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sommerpy.base.memory import size_text
 from sommerpy.control import Control
@@ -41,12 +41,18 @@ class Plan:
 
     engine: Engine
     route: Route
-    counters: dict[str, Any]
+    counters: dict[str, object]
 
     @classmethod
     def requested(cls, engine: Engine) -> Plan:
         """For an engine that the caller has set up."""
         return cls(engine, _route(engine.name, engine, engine.least_cost().flops), {})
+
+
+class RouteChoice(NamedTuple):
+    route: str
+    cost: Cost
+    estimates: dict[str, dict[str, object]]  # what was found out about each candidate, for show
 
 
 def _route(name: str, engine: Engine, flops: float) -> Route:
@@ -58,13 +64,14 @@ def plan(problem: Problem, reml: bool, control: Control, known: bool = False) ->
     steps = reductions(problem)
     reduced = steps[-1].reduced if steps else problem
     engines = {route: ROUTES[route](reduced, reml, control) for route in _allowed_routes(control, known)}
-    route, estimates = _cheapest(engines, control.execution.memory())
-    engine = wrapped = engines[route]
+    choice = _cheapest(engines, control.execution.memory())
+    engine = engines[choice.route]
+    route = _route(choice.route, engine, choice.cost.flops)
     for step in reversed(steps):
-        wrapped = Reduced(step.problem, reml, control, wrapped, step)
+        engine = Reduced(step.problem, reml, control, engine, step)
     reason = "requested" if len(engines) == 1 else "the fewest estimated flops among the routes that fit in memory"
-    counters = {"reason": reason, "estimates": estimates, "records": len(reduced.y)}
-    return Plan(wrapped, _route(route, engine, estimates[route]["flops"]), counters)
+    counters = {"reason": reason, "estimates": choice.estimates, "records": len(reduced.y)}
+    return Plan(engine, route, counters)
 
 
 def _allowed_routes(control: Control, known: bool) -> list[str]:
@@ -74,14 +81,17 @@ def _allowed_routes(control: Control, known: bool) -> list[str]:
         return ["schur"]
     if control.solve.method != "auto":
         return ["henderson"]
-    routes = {"auto": ["henderson", "direct", "spectral", "schur"], "henderson": ["henderson", "schur"]}
-    allowed = routes.get(control.formulation, [control.formulation])
-    return [route for route in allowed if route != "schur" or control.solve.blockSchur == "auto"]
+    routes = [control.formulation]
+    if control.formulation == "auto":
+        routes = ["henderson", "direct", "spectral"]
+    if "henderson" in routes and control.solve.blockSchur == "auto":
+        routes.append("schur")
+    return routes
 
 
-def _cheapest(engines: dict[str, Engine], memory: float) -> tuple[str, dict[str, dict[str, Any]]]:
+def _cheapest(engines: dict[str, Engine], memory: float) -> RouteChoice:
     costs: dict[str, Cost] = {}
-    estimates: dict[str, dict[str, Any]] = {}
+    estimates: dict[str, dict[str, object]] = {}
     for route, engine in engines.items():
         try:
             costs[route] = engine.least_cost()
@@ -89,13 +99,17 @@ def _cheapest(engines: dict[str, Engine], memory: float) -> tuple[str, dict[str,
             if len(engines) == 1:
                 raise
             estimates[route] = {"eligible": False, "reason": str(refusal)}
-    best = None
+    best: str | None = None
+
+    def is_better(cost: Cost) -> bool:
+        return cost.bytes <= memory and (best is None or cost.flops < costs[best].flops)
+
     for route in sorted(costs, key=lambda route: costs[route].flops):
         # The full estimate may need a symbolic analysis, which is wasted on a route that has already lost.
-        contends = costs[route].bytes <= memory and (best is None or costs[route].flops < costs[best].flops)
+        contends = is_better(costs[route])
         if contends:
             costs[route] = engines[route].cost()
-            if costs[route].bytes <= memory and (best is None or costs[route].flops < costs[best].flops):
+            if is_better(costs[route]):
                 best = route
         estimates[route] = {"eligible": True, **costs[route]._asdict(), "lower_bound": not contends}
     if best is None:
@@ -105,4 +119,4 @@ def _cheapest(engines: dict[str, Engine], memory: float) -> tuple[str, dict[str,
             f"{size_text(memory)} is available. Use a cheaper model (fam or dsm for usm, a pedigree for a dense Gu), "
             "or a route that factorises nothing: control={'solve': {'method': 'pcg'}} or {'formulation': 'sketch'}."
         )
-    return best, estimates
+    return RouteChoice(best, costs[best], estimates)

@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import tee
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -21,7 +20,7 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse, unit_columns
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
-from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, SolveCounts
+from sommerpy.engines.base import Cost, Counters, Diagonals, Engine, Evaluation, SolveCounts
 from sommerpy.engines.equations.patterns import count_within, number_rows
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
@@ -43,8 +42,10 @@ def reductions(problem: Problem) -> list[Reduction]:
     """Those that pay, each applied to the result of the one before."""
     found: list[Reduction] = []
     for find in (Collapsed.find, Conditioned.find):
-        if reduction := find(found[-1].reduced if found else problem):
+        reduction = find(problem)
+        if reduction is not None:
             found.append(reduction)
+            problem = reduction.reduced
     return found
 
 
@@ -60,8 +61,9 @@ class Reduced(Engine):
         return self.inner.running()
 
     def refine_start(self, theta: Array) -> Array:
-        # Cell means alone would lose what the replicates say about the residual.
-        return self.inner.refine_start(theta) if len(self.inner.problem.y) == len(self.problem.y) else theta
+        if len(self.inner.problem.y) < len(self.problem.y):
+            return theta  # cell means alone would lose what the replicates say about the residual
+        return self.inner.refine_start(theta)
 
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
         return self.reduction.answer(self.inner.at(covariances))
@@ -71,7 +73,10 @@ class Wrapped(Evaluation):
     """An inner evaluation's answers, passed on unchanged."""
 
     def __init__(self, problem: Problem, inner: Evaluation) -> None:
-        self.problem, self.inner, self.covariances, self.log_det = problem, inner, inner.covariances, inner.log_det
+        self.problem = problem
+        self.inner = inner
+        self.covariances = inner.covariances
+        self.log_det = inner.log_det
 
     def traces(self) -> Array:
         return self.inner.traces()
@@ -85,7 +90,7 @@ class Wrapped(Evaluation):
     def solve_counts(self) -> SolveCounts | None:
         return self.inner.solve_counts()
 
-    def counters(self) -> dict[str, dict[str, Any]]:
+    def counters(self) -> Counters:
         return self.inner.counters()
 
     def fixed_covariance(self, F: Array) -> Array:
@@ -104,7 +109,9 @@ class Wrapped(Evaluation):
         return self.inner.diagonals()
 
     def pev(self, position: int) -> Array:
-        return self.inner.pev(position) if position < len(self.problem.random) else super().pev(position)
+        if position < len(self.problem.random):
+            return self.inner.pev(position)
+        return super().pev(position)
 
 
 @dataclass(eq=False)
@@ -117,24 +124,43 @@ class Conditioned(Reduction):
     def find(cls, problem: Problem) -> Conditioned | None:
         # It is X'R⁻¹X that is factorised, in which a trait in large units all but drops out of the intercept.
         spreads = _spreads(problem)
-        uneven = spreads.max() > UNEVEN * spreads.min()
-        T = conditioning(sparse.diags_array(1 / spreads, format="csr") @ problem.X if uneven else problem.X)
-        return None if T.nnz == T.shape[0] else cls(problem, replace(problem, X=problem.X @ T), T)
+        X = problem.X
+        if spreads.max() > UNEVEN * spreads.min():
+            X = sparse.diags_array(1 / spreads, format="csr") @ X
+        T = conditioning(X)
+        is_identity = T.nnz == T.shape[0]
+        if is_identity:
+            return None
+        return cls(problem, replace(problem, X=problem.X @ T), T)
 
     def answer(self, inner: Evaluation) -> Evaluation:
         return ConditionedEvaluation(self, inner)
 
 
+def _variance_groups(problem: Problem) -> Array:
+    """Number the records so that those with the same residual variance share a number."""
+    groups = np.zeros(len(problem.y), dtype=np.intp)
+    for term in problem.residual:
+        Z = term.Z.tocoo()
+        indices = np.unravel_index(Z.col // term.shape[1], term.structure.sizes)
+        keys = [
+            index
+            for factor, index in zip(term.structure.factors, indices)
+            if factor.size > 1 and any(p.units for p in factor.parameters)
+        ]
+        within_section = number_rows(keys) if keys else 0
+        groups[Z.row] = groups.max() + 1 + within_section
+    return groups
+
+
 def _spreads(problem: Problem) -> Array:
     """For each record, the standard deviation of y among the records that share its residual variance."""
-    groups, y = np.zeros(len(problem.y), dtype=np.intp), problem.y
-    for term in problem.residual:
-        Z, structure = term.Z.tocoo(), term.structure
-        indices = zip(structure.factors, np.unravel_index(Z.col // term.shape[1], structure.sizes))
-        levels = [index for factor, index in indices if factor.size > 1 and any(p.units for p in factor.parameters)]
-        groups[Z.row] = groups.max() + 1 + (number_rows(levels) if levels else 0)
+    y = problem.y
+    groups = _variance_groups(problem)
     counts = np.maximum(np.bincount(groups), 1)
-    spreads = np.sqrt(np.bincount(groups, (y - (np.bincount(groups, y) / counts)[groups]) ** 2) / counts)[groups]
+    means = np.bincount(groups, y) / counts
+    variances = np.bincount(groups, (y - means[groups]) ** 2) / counts
+    spreads = np.sqrt(variances)[groups]
     trusted = (counts[groups] > 4) & (spreads > 1e-12 * np.abs(y))  # a few records may agree by chance
     return np.where(trusted, spreads, spreads.max() or 1.0)
 
@@ -153,10 +179,13 @@ class ConditionedEvaluation(Wrapped):
 
     def fixed_variances(self) -> Array:
         # T = I + N, and N has a column only for each covariate: TΦT' = Φ + NΦ + ΦN' + NΦN'.
-        N = self.T - sparse.eye_array(self.T.shape[0], format="csr")
-        moved = np.unique(N.indices)
-        N, phi = N[:, moved].toarray(), self.inner.fixed_covariance(unit_columns(N.shape[0], moved))
-        return self.inner.fixed_variances() + (N * (2 * phi + N @ phi[moved])).sum(axis=1)
+        p = self.T.shape[0]
+        shift = self.T - sparse.eye_array(p, format="csr")
+        moved = np.unique(shift.indices)
+        N = shift[:, moved].toarray()
+        Phi = self.inner.fixed_covariance(unit_columns(p, moved))
+        added = (N * (2 * Phi + N @ Phi[moved])).sum(axis=1)
+        return self.inner.fixed_variances() + added
 
 
 @dataclass(eq=False)
@@ -171,17 +200,20 @@ class Collapsed(Reduction):
             return None
         n = len(problem.y)
         scale = np.ones(n) if problem.row_scale is None else problem.row_scale
-        residuals = [term.Z @ (1.0 + np.arange(term.Z.shape[1]) // term.shape[1]) for term in problem.residual]
-        cells = np.zeros(n, dtype=int)
-        for design in [*(term.Z for term in problem.random), problem.X]:
-            cells = number_rows([cells, _fingerprints(design, scale), *residuals])
-            if cells.max() >= 0.9 * n:
-                return None
-        U = sparse.csr_array((scale / np.sqrt(np.bincount(cells, scale**2))[cells], (cells, np.arange(n))))
-        first = np.unique(cells, return_index=True)[1]
-        random = tuple(replace(term, Z=U @ term.Z) for term in problem.random)
-        residual = tuple(_residual_of(term, first) for term in problem.residual)
-        return cls(problem, Problem(U @ problem.y, U @ problem.X, random, residual, row_scale=U @ scale), U)
+        cells = _replicate_cells(problem, scale)
+        if cells is None:
+            return None
+        lengths = np.sqrt(np.bincount(cells, scale**2))
+        U = sparse.csr_array((scale / lengths[cells], (cells, np.arange(n))))
+        _, first_records = np.unique(cells, return_index=True)
+        reduced = Problem(
+            y=U @ problem.y,
+            X=U @ problem.X,
+            random=tuple(replace(term, Z=U @ term.Z) for term in problem.random),
+            residual=tuple(_residual_of(term, first_records) for term in problem.residual),
+            row_scale=U @ scale,
+        )
+        return cls(problem, reduced, U)
 
     @cached_property
     def contrasts(self) -> list[Array]:
@@ -193,14 +225,31 @@ class Collapsed(Reduction):
         return CollapsedEvaluation(self, inner)
 
 
+def _replicate_cells(problem: Problem, scale: Array) -> Array | None:
+    """Number the records so that replicates share a number. None if they are too few to pay."""
+    n = len(problem.y)
+    coordinates = []
+    for term in problem.residual:
+        of_column = np.arange(term.Z.shape[1]) // term.shape[1]
+        coordinates.append(term.Z @ (1.0 + of_column))  # zero is left for the records of other sections
+    cells = np.zeros(n, dtype=int)
+    for design in [*(term.Z for term in problem.random), problem.X]:
+        cells = number_rows([cells, _fingerprints(design, scale), *coordinates])
+        if cells.max() >= 0.9 * n:
+            return None
+    return cells
+
+
 def _fingerprints(design: Sparse, scale: Array) -> Array:
     """A 64-bit hash of each row with its weight divided out, blind to the rounding of that division."""
     values = design.data / np.repeat(scale, np.diff(design.indptr))
-    mixed = ((values.view(np.uint64) + np.uint64(8)) >> np.uint64(4)) * np.uint64(0x9E3779B97F4A7C15)
+    rounded = (values.view(np.uint64) + np.uint64(8)) >> np.uint64(4)
+    mixed = rounded * np.uint64(0x9E3779B97F4A7C15)
     mixed += design.indices.astype(np.uint64)
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x9E3779B97F4A7C15):
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(multiplier)
-    return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])[design.indptr])
+    running_sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])
+    return np.diff(running_sums[design.indptr])
 
 
 def _records_by_coordinate(term: Term) -> Array:
@@ -213,43 +262,54 @@ def _residual_of(term: Term, records: Array) -> Term:
     coordinate = Z.indices.astype(np.int64) // term.shape[1]
     block = count_within(coordinate)
     m = block.max() + 1
-    Z = sparse.csr_array((Z.data, coordinate * m + block, Z.indptr), (len(records), term.shape[0] * m))
+    shape = (len(records), term.shape[0] * m)
+    Z = sparse.csr_array((Z.data, coordinate * m + block, Z.indptr), shape)
     return replace(term, Z=Z, relationship=Independent(term.relationship.labels[:m]))
 
 
 class CollapsedEvaluation(Wrapped):
     def __init__(self, reduction: Collapsed, inner: Evaluation) -> None:
         super().__init__(reduction.problem, inner)
-        self.U, self.contrasts = reduction.U, reduction.contrasts
-        self.residual = self.covariances[len(self.problem.random) :]
-        variances = [sigma.diagonal() for sigma in self.residual]
+        self.U = reduction.U
+        self.contrasts = reduction.contrasts
         self.R = self.residual_variances()
         if not np.all(self.R > 0):
             raise np.linalg.LinAlgError("Replicates need a positive residual variance.")
-        self.log_det += sum(count[count > 0] @ np.log(v[count > 0]) for count, v in zip(self.contrasts, variances))
+        log_det_within = 0.0
+        for counts, sigma in zip(self.contrasts, self.residual_covariances):
+            a = np.flatnonzero(counts)
+            log_det_within += counts[a] @ np.log(sigma.diagonal()[a])
+        self.log_det += log_det_within
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         means = self.U @ B
         r, b = self.inner.solve(means, F)
-        return self.U.T @ r + (B - self.U.T @ means) / self.R[:, None], b
+        within = (B - self.U.T @ means) / self.R[:, None]
+        return self.U.T @ r + within, b
 
     def quadratic_forms(self, B: Array) -> Array:
         means = self.U @ B
-        return self.inner.quadratic_forms(means) + (1 / self.R) @ np.square(B - self.U.T @ means)
+        within = (1 / self.R) @ np.square(B - self.U.T @ means)
+        return self.inner.quadratic_forms(means) + within
 
     def sandwiches(self, designs: Iterable[Sparse]) -> Iterator[Array]:
+        R_inverse = sparse.diags_array(1 / self.R)
         designs, again = tee(designs)
-        for B, between in zip(designs, self.inner.sandwiches(self.U @ B for B in again)):
+        of_means = self.inner.sandwiches(self.U @ B for B in again)
+        for B, between in zip(designs, of_means):
             within = B - self.U.T @ (self.U @ B)
-            yield between + (within.T @ sparse.diags_array(1 / self.R) @ within).toarray()
+            yield between + (within.T @ R_inverse @ within).toarray()
 
     def diagonals(self) -> Diagonals:
         shares = self.U.power(2)
-        return Diagonals.independent(shares.T @ self.inner.diagonals().P + (1 - shares.sum(axis=0)) / self.R, self.R)
+        between = shares.T @ self.inner.diagonals().P
+        within = (1 - shares.sum(axis=0)) / self.R
+        return Diagonals.independent(between + within, self.R)
 
     def traces(self) -> Array:
         traces = self.inner.traces()
-        for count, sigma, part in zip(self.contrasts, self.residual, self.problem.slices[len(self.problem.random) :]):
-            a = np.flatnonzero(count)
-            traces[part] += sigma.contract(count[a] / sigma.diagonal()[a], a, a)
+        slices = self.problem.slices[len(self.problem.random) :]
+        for counts, sigma, part in zip(self.contrasts, self.residual_covariances, slices):
+            a = np.flatnonzero(counts)
+            traces[part] += sigma.contract(counts[a] / sigma.diagonal()[a], a, a)
         return traces

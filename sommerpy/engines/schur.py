@@ -12,7 +12,7 @@ W stays sparse, over the levels. Where A has a dense root B, it is applied to C 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,60 +20,17 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.memory import require_memory
-from sommerpy.covariance.entries import Entries
-from sommerpy.covariance.shape import LatentShape
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel_of
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
-from sommerpy.engines.equations.patterns import Pattern, determines, independent_groups
+from sommerpy.engines.equations.patterns import Pattern, determines, split_into
+from sommerpy.engines.equations.splitting import Role, SplitCovariance, role_of, splittable
 from sommerpy.engines.equations.storage import DenseStorage, Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
 from sommerpy.linalg.threads import share_out
-
-
-class Role(NamedTuple):
-    """Where a term goes: into the blocks, into the border, or into both when it is split at the factor `axis`."""
-
-    local: bool
-    shared: bool
-    axis: int | None = None
-
-    def parts(self, sigma: Kronecker) -> tuple[Kronecker, Kronecker] | None:
-        """The local and the shared covariance. None where the factor has no such form, as `csm` has not for ρ < 0."""
-        if self.axis is None:
-            return sigma, sigma
-        if (shape := sigma.shapes[self.axis].low_rank()) is None:
-            return None
-        k = shape.root.shape[1] - shape.size
-        local, shared = (
-            Kronecker((*sigma.shapes[: self.axis], LatentShape.of_root(root), *sigma.shapes[self.axis + 1 :]))
-            for root in (_columns(shape.root, k, k + shape.size), _columns(shape.root, 0, k))
-        )
-        return local, shared
-
-
-def _columns(root: Entries, first: int, stop: int) -> Entries:
-    kept = np.flatnonzero((first <= root.columns) & (root.columns < stop))
-    shape = (root.shape[0], stop - first)
-    return Entries(shape, root.rows[kept], root.columns[kept] - first, root.values[kept], root.jacobian[:, kept])
-
-
-def _splits(term: Term) -> list[tuple[int, Array]]:
-    """The factors that have loadings and a diagonal, each with its level for every entry of Z."""
-    indices = np.unravel_index(term.Z.indices // term.shape[1], term.template.sizes)
-    return [(axis, indices[axis]) for axis, s in enumerate(term.template.shapes) if s.size > 1 and s.low_rank()]
-
-
-def _role(term: Term, environment: Array) -> Role:
-    of_entry = np.repeat(environment, np.diff(term.Z.indptr))
-    if determines(independent_groups(term, term.Z.indices), of_entry):
-        return Role(local=True, shared=False)
-    axis = next((axis for axis, index in _splits(term) if determines(index, of_entry)), None)
-    return Role(local=axis is not None, shared=True, axis=axis)
 
 
 class EnvironmentBlock(NamedTuple):
@@ -95,9 +52,24 @@ class FactoredBlock(NamedTuple):
     W: Sparse
 
     def projection(self, S: Array) -> tuple[Array, Array]:
-        """P_ee and V_e⁻¹ W_e S, given S = C⁻¹ over the border's levels."""
+        """P_ee and Y = V_e⁻¹ W_e S, given S = C⁻¹ over the border's levels."""
         Y = self.inverse @ (self.W @ S.take(self.block.within(len(S))))
-        return self.inverse - self.inverse @ (self.W @ Y.T), Y
+        P = self.inverse - self.inverse @ (self.W @ Y.T)
+        return P, Y
+
+
+class BlockShare(NamedTuple):
+    """What one block adds to the likelihood and to C."""
+
+    factored: FactoredBlock
+    log_det: float  # log|V_e|
+    gram: Array  # W_e'V_e⁻¹W_e
+    positions: Array  # of its entries, in the flattened border
+
+
+class BlockTraces(NamedTuple):
+    at_root: Array  # W₀'V₀⁻¹WC⁻¹, at the block's entries of Λ
+    local: dict[int, Array]  # the traces within the block, by the position of the term
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,18 +83,22 @@ class Schur(Engine):
     @cached_property
     def environment(self) -> Array:
         """The block of each record: its level in the first factor of a related term that can be split."""
+        n = len(self.problem.y)
         for term in self.problem.random:
-            record = np.repeat(np.arange(term.Z.shape[0]), np.diff(term.Z.indptr))
-            for _, index in () if term.relationship.is_identity else _splits(term):
-                if determines(record, index):
-                    environment = np.full(term.Z.shape[0], -1)
-                    environment[record] = index
-                    return np.unique(environment, return_inverse=True)[1]
+            if term.relationship.is_identity:
+                continue
+            record = np.repeat(np.arange(n), np.diff(term.Z.indptr))
+            for level in splittable(term).values():
+                if determines(record, level):
+                    of_record = np.full(n, -1)
+                    of_record[record] = level
+                    _, numbers = np.unique(of_record, return_inverse=True)
+                    return numbers
         raise Ineligible("Block-Schur needs a random term with Gu and a factor such as fam, rrm, dsm or csm.")
 
     @cached_property
     def roles(self) -> list[Role]:
-        roles = [_role(term, self.environment) for term in self.problem.terms]
+        roles = [role_of(term, self.environment) for term in self.problem.terms]
         if any(role.shared for role in roles[len(self.problem.random) :]):
             raise Ineligible("Block-Schur needs residuals that are independent between the levels of the split factor.")
         return roles
@@ -133,31 +109,50 @@ class Schur(Engine):
 
     @cached_property
     def unknowns(self) -> Unknowns:
-        terms = [(self.problem.terms[position], self.roles[position]) for position in self.border]
-        shared = [LatentTerm(t, parts[1], folded=False) for t, role in terms if (parts := role.parts(t.template))]
+        shared = []
+        for position in self.border:
+            term = self.problem.terms[position]
+            split = self.roles[position].split(term.template)
+            if split is not None:
+                shared.append(LatentTerm(term, split.shared, folded=False))
         return Unknowns(self.problem.X.shape[1], shared)
 
     def least_cost(self) -> Cost:
-        sizes, terms = np.bincount(self.environment).astype(float), self.unknowns.terms
-        w, rank = self.unknowns.flat + float(sum(t.rank * t.term.shape[1] for t in terms)), sum(t.rank for t in terms)
-        touched = np.minimum(rank * sizes + self.unknowns.flat, w)
-        blocks = 4 * sizes**3 + 2 * sizes**2 * touched + 600 * sizes**2 + 300 * touched**2 + 3e7
+        sizes = np.bincount(self.environment).astype(float)
+        flat = self.unknowns.flat
+        rank = sum(latent.rank for latent in self.unknowns.terms)
+        w = flat + float(sum(latent.rank * latent.term.shape[1] for latent in self.unknowns.terms))
+        touched = np.minimum(rank * sizes + flat, w)  # the columns of the border that each block reaches
+        products = 4 * sizes**3 + 2 * sizes**2 * touched
+        blocks = products + 600 * sizes**2 + 300 * touched**2 + 3e7
         solves = len(self.problem.parameters) * (4 * sizes @ sizes + 2 * w**2)
-        return Cost(blocks.sum() + 8 * w**3 + 1000 * w**2 + solves, 8 * (5 * sizes @ sizes + 7 * w**2))
+        return Cost(
+            flops=blocks.sum() + 8 * w**3 + 1000 * w**2 + solves,
+            bytes=8 * (5 * sizes @ sizes + 7 * w**2),
+        )
 
     @cached_property
     def blocks(self) -> list[EnvironmentBlock]:
-        W0 = sparse.hstack([self.problem.X, *(term.design() for term in self.unknowns.terms)], format="csr")
+        designs = [term.design() for term in self.unknowns.terms]
+        W0 = sparse.hstack([self.problem.X, *designs], format="csr")
         order = np.argsort(self.environment, kind="stable")
-        return [self._block(rows, W0[rows]) for rows in np.split(order, np.cumsum(np.bincount(self.environment))[:-1])]
+        by_environment = split_into(order, np.bincount(self.environment))
+        return [self._block(records, W0[records]) for records in by_environment]
 
     def _block(self, records: Array, W0: Sparse) -> EnvironmentBlock:
-        local = {i: replace(t, Z=t.Z[records]) for i, t in enumerate(self.problem.terms) if self.roles[i].local}
-        root, touched = self.unknowns.root_pattern, np.unique(W0.indices)
+        kernels = {}
+        for position, (term, role) in enumerate(zip(self.problem.terms, self.roles)):
+            if not role.local:
+                continue
+            Z = term.Z[records]
+            if Z.nnz:
+                kernels[position] = kernel_of(replace(term, Z=Z))
+        root = self.unknowns.root_pattern
+        touched = np.unique(W0.indices)
         entries = np.flatnonzero(np.isin(root.rows, touched))
+        row_of = np.searchsorted(touched, root.rows[entries])
         columns, column_of = np.unique(root.columns[entries], return_inverse=True)
-        pattern = Pattern(np.searchsorted(touched, root.rows[entries]), column_of, (len(touched), len(columns)))
-        kernels = {position: kernel_of(term) for position, term in local.items() if term.Z.nnz}
+        pattern = Pattern(row_of, column_of, (len(touched), len(columns)))
         return EnvironmentBlock(records, kernels, W0[:, touched], pattern, entries, columns)
 
     def to_latent(self, M: Array) -> Array:
@@ -165,16 +160,21 @@ class Schur(Engine):
         return self._through_roots(M, forward=True)
 
     def to_levels(self, M: Array) -> Array:
+        """The way back: diag(I, I ⊗ B) M."""
         return self._through_roots(M, forward=False)
 
     def _through_roots(self, M: Array, forward: bool) -> Array:
-        parts, first = [M[: self.unknowns.flat]], self.unknowns.flat
-        for term in self.unknowns.terms:
-            B = term.known.root
-            for _ in range(term.rank):
-                height = term.term.shape[1] if forward or B is None else B.shape[1]
-                part, first = M[first : first + height], first + height
-                parts.append(part if B is None else product(B.T if forward else B, part))
+        first = self.unknowns.flat
+        parts = [M[:first]]
+        for latent in self.unknowns.terms:
+            B = latent.known.root
+            if B is not None and forward:
+                B = B.T
+            height = latent.term.shape[1] if B is None else B.shape[1]
+            for _ in range(latent.rank):
+                rows = M[first : first + height]
+                parts.append(rows if B is None else product(B, rows))
+                first += height
         return np.vstack(parts)
 
     @cached_property
@@ -184,83 +184,116 @@ class Schur(Engine):
         return direct
 
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        parts = [part for role, sigma in zip(self.roles, covariances) if (part := role.parts(sigma))]
-        return (
-            SchurEvaluation(self, covariances, parts)
-            if len(parts) == len(covariances)
-            else self._unsplit.at(covariances)
-        )
+        splits = []
+        for role, sigma in zip(self.roles, covariances):
+            split = role.split(sigma)
+            if split is None:
+                return self._unsplit.at(covariances)
+            splits.append(split)
+        return SchurEvaluation(self, covariances, splits)
 
 
 class SchurEvaluation(Evaluation):
-    def __init__(
-        self, engine: Schur, covariances: tuple[Kronecker, ...], parts: list[tuple[Kronecker, Kronecker]]
-    ) -> None:
-        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
-        self.local, self.shared = [local for local, _ in parts], [parts[position][1] for position in engine.border]
-        root, prior, log_det_prior = engine.unknowns.at(self.shared)
-        self.log_det, self.order = -log_det_prior, engine.unknowns.root_pattern.shape[1]
+    def __init__(self, engine: Schur, covariances: tuple[Kronecker, ...], splits: list[SplitCovariance]) -> None:
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
+        self.local = [split.local for split in splits]
+        self.shared = [splits[position].shared for position in engine.border]
+        self.order = engine.unknowns.root_pattern.shape[1]
 
-        def factorise(block: EnvironmentBlock) -> tuple[FactoredBlock, float, Array, Array]:
-            V = np.zeros((len(block.records), len(block.records)))
-            for position, kernel in block.kernels.items():
-                kernel.add_to(V, self.local[position])
-            factor, W = DenseCholesky(V, overwrite=True), block.W0 @ block.root.matrix(root[block.entries])
-            inverse = factor.inverse()
-            return FactoredBlock(block, inverse, W), factor.log_det, block.within(self.order), W.T @ (W.T @ inverse).T
-
+        latent = engine.unknowns.at(self.shared)
+        self.log_det = -latent.log_det
         self.blocks: list[FactoredBlock] = []
         gram = np.zeros((self.order, self.order))
-        for factored, log_det, positions, part in share_out(factorise, engine.blocks):
-            np.add.at(gram.ravel(), positions.ravel(), part.ravel())
-            self.log_det += log_det
-            self.blocks.append(factored)
+        for share in share_out(partial(self._factorise, latent.root), engine.blocks):
+            np.add.at(gram.ravel(), share.positions.ravel(), share.gram.ravel())
+            self.log_det += share.log_det
+            self.blocks.append(share.factored)
 
         storage = DenseStorage(engine.unknowns.prior_pattern)
-        self.system = Equations(engine, storage, engine.to_latent(engine.to_latent(gram).T), prior)
+        data = engine.to_latent(engine.to_latent(gram).T)
+        self.system = Equations(engine, storage, data, latent.prior)
         self.log_det += self.system.objective.log_det
 
-    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        right, p = np.zeros((self.order, B.shape[1])), self.problem.X.shape[1]
-        for factored, part in share_out(lambda e: (e, e.W.T @ (e.inverse @ B[e.block.records])), self.blocks):
-            right[factored.block.columns] += part
-        x, r = self.engine.to_levels(self.system.solve(self.engine.to_latent(right), F)), np.empty(B.shape)
+    def _block_covariance(self, block: EnvironmentBlock, first_term: int = 0) -> Array:
+        """V_e, or the part of it that is due to the terms from this position on."""
+        size = len(block.records)
+        V = np.zeros((size, size))
+        for position, kernel in block.kernels.items():
+            if position >= first_term:
+                kernel.add_to(V, self.local[position])
+        return V
 
-        def fill(e: FactoredBlock) -> None:
-            r[e.block.records] = e.inverse @ (B[e.block.records] - e.W @ x[e.block.columns])
+    def _factorise(self, root: Array, block: EnvironmentBlock) -> BlockShare:
+        factor = DenseCholesky(self._block_covariance(block), overwrite=True)
+        inverse = factor.inverse()
+        W = block.W0 @ block.root.matrix(root[block.entries])
+        return BlockShare(
+            factored=FactoredBlock(block, inverse, W),
+            log_det=factor.log_det,
+            gram=W.T @ (W.T @ inverse).T,
+            positions=block.within(self.order),
+        )
+
+    def _over_levels(self, S: Array) -> Array:
+        """A symmetric matrix over the latent effects, carried to the border's levels."""
+        return self.engine.to_levels(self.engine.to_levels(S).T)
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        def right_side(factored: FactoredBlock) -> Array:
+            return factored.W.T @ (factored.inverse @ B[factored.block.records])
+
+        right = np.zeros((self.order, B.shape[1]))
+        for part, factored in zip(share_out(right_side, self.blocks), self.blocks):
+            right[factored.block.columns] += part
+        latent = self.system.solve(self.engine.to_latent(right), F)
+        x = self.engine.to_levels(latent)
+        r = np.empty(B.shape)
+
+        def fill(factored: FactoredBlock) -> None:
+            block = factored.block
+            residuals = B[block.records] - factored.W @ x[block.columns]
+            r[block.records] = factored.inverse @ residuals
 
         list(share_out(fill, self.blocks))
+        p = self.problem.X.shape[1]
         return r, x[:p]
 
     def diagonals(self) -> Diagonals:
-        S = self.engine.to_levels(self.engine.to_levels(self.system.inverse).T)
+        S = self._over_levels(self.system.inverse)
         values = np.empty((3, len(self.problem.y)))
         for factored in self.blocks:
-            block, R = factored.block, np.zeros_like(factored.inverse)
-            for position, kernel in block.kernels.items():
-                if position >= len(self.problem.random):
-                    kernel.add_to(R, self.local[position])
-            values[:, block.records] = Diagonals.of_blocks(factored.projection(S)[0], R)
+            P, _ = factored.projection(S)
+            R = self._block_covariance(factored.block, first_term=len(self.problem.random))
+            values[:, factored.block.records] = Diagonals.of_blocks(P, R)
         return Diagonals(*values)
 
+    def _block_traces(self, S: Array, factored: FactoredBlock) -> BlockTraces:
+        block = factored.block
+        P, Y = factored.projection(S)
+        local = {}
+        for position, kernel in block.kernels.items():
+            local[position] = kernel.traces(P, self.local[position]) / 2  # a kernel expects half of P
+        at_root = (block.W0.T @ Y)[block.root.rows, block.root.columns]
+        return BlockTraces(at_root, local)
+
     def traces(self) -> Array:
-        engine, slices = self.engine, self.problem.slices
-        latent = self.system.objective_inverse()
-        S = np.ascontiguousarray(engine.to_levels(engine.to_levels(latent).T))
-        traces, at_root = np.zeros(len(self.problem.parameters)), np.zeros(len(engine.unknowns.root_pattern))
+        unknowns = self.engine.unknowns
+        slices = self.problem.slices
+        inverse = self.system.objective_inverse()
+        S = np.ascontiguousarray(self._over_levels(inverse))
 
-        def contract(factored: FactoredBlock) -> tuple[EnvironmentBlock, Array, dict[int, Array]]:
-            block, (P, Y) = factored.block, factored.projection(S)
-            local = {position: k.traces(P, self.local[position]) / 2 for position, k in block.kernels.items()}
-            return block, (block.W0.T @ Y)[block.root.rows, block.root.columns], local
-
-        for block, at_entries, local in share_out(contract, self.blocks):
-            at_root[block.entries] += at_entries
-            for position, part in local.items():
+        traces = np.zeros(len(self.problem.parameters))
+        at_root = np.zeros(len(unknowns.root_pattern))
+        by_block = share_out(partial(self._block_traces, S), self.blocks)
+        for found, block in zip(by_block, self.engine.blocks):
+            at_root[block.entries] += found.at_root
+            for position, part in found.local.items():
                 traces[slices[position]] += part
-        shared = engine.unknowns.traces(
-            self.shared, at_root[engine.unknowns.flat :], self.system.storage.at_prior(latent)
-        )
-        for position, part in zip(engine.border, shared):
+
+        at_prior = self.system.storage.at_prior(inverse)
+        shared = unknowns.traces(self.shared, at_root[unknowns.flat :], at_prior)
+        for position, part in zip(self.engine.border, shared):
             traces[slices[position]] += part
         return traces

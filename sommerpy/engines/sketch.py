@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -23,7 +23,7 @@ from scipy.sparse.linalg import SuperLU
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Ineligible, SolveCounts
+from sommerpy.engines.base import Cost, Counters, Ineligible, SolveCounts, scale_of
 from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
 from sommerpy.linalg.operators import Operator, column_dots
 from sommerpy.linalg.randomised.low_rank import LowRank, NystromPreconditioner, nystrom, rpchol
@@ -31,9 +31,16 @@ from sommerpy.linalg.randomised.subspace import ShiftedSystem, Subspace
 from sommerpy.linalg.randomised.traces import draw_probes, trace_samples
 from sommerpy.linalg.sparse.superlu import superlu
 
-KRYLOV_ROOM, RESERVE = 600, 250  # columns of the subspace, beside those that it starts from
-PRODUCTS, MOST_STEPS = 40, 1000
+KRYLOV_ROOM = 600  # columns of the subspace, beside those that it starts from
+RESERVE = 250  # and of its reserve
+PRODUCTS = 40  # the fewest for each trace, by default
+MOST_STEPS = 1000
 INDEFINITE = 1e-5  # a negative eigenvalue below this share of the largest is not put down to rounding
+
+
+class SubspaceRoom(NamedTuple):
+    columns: int
+    reserve: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +54,9 @@ class Kernel(Operator):
         return self.term.Z.shape[0]
 
     def multiply(self, V: Array) -> Array:
-        return self.term.Z @ self.term.prior_times(self.term.structure.at(np.ones(1)), self.term.Z.T @ V)
+        term = self.term
+        unit = term.structure.at(np.ones(1))
+        return term.Z @ term.prior_times(unit, term.Z.T @ V)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,16 +72,13 @@ class Sketch(IterativeEngine):
     route = "sketch"
 
     @property
-    def freedom(self) -> int:
-        return self.problem.X.shape[0] - self.problem.X.shape[1]
-
-    @property
     def _products(self) -> int:
         return self.m or max(PRODUCTS, 2 * self.control.score.traceProbes)
 
     def least_cost(self) -> Cost:
         require_reml(self, "formulation='sketch'")
-        random, residual = self.problem.random, self.problem.residual
+        random = self.problem.random
+        residual = self.problem.residual
         structured = [term for term in random if len(term.structure.parameters) > 1]
         structured += [term for term in residual if len(residual) > 1 or term.shape[0] > 1]
         if structured or not random:
@@ -81,16 +87,26 @@ class Sketch(IterativeEngine):
                 f"formulation='sketch' fits one variance for each random term and one for independent errors, but "
                 f"{fault}. Use control={{'solve': {{'method': 'pcg'}}}}, or an exact route."
             )
-        n, columns = self.problem.X.shape[0], float(sum(self._room))
-        return Cost(8 * n * columns**2, 8 * n * (columns * (len(random) + 1) + 10 * self._products))
+        n = len(self.problem.y)
+        columns = float(self._room.columns + self._room.reserve)
+        copies = len(random) + 1  # the basis, and its image under each kernel
+        return Cost(
+            flops=8 * n * columns**2,
+            bytes=8 * n * (columns * copies + 10 * self._products),
+        )
 
     @cached_property
-    def _room(self) -> tuple[int, int]:
+    def _room(self) -> SubspaceRoom:
         """The columns of the subspace and of its reserve, fewer where they would take half the memory."""
-        count, n = len(self.problem.random), self.problem.X.shape[0]
-        affordable = self.control.execution.memory() / (16 * n * (count + 1))
-        share, first = min(affordable / (KRYLOV_ROOM + RESERVE), 1.0), self.rank * count + self._products + 1
-        return min(first + int(share * KRYLOV_ROOM), n), min(int(share * RESERVE) + self._products, n)
+        n = len(self.problem.y)
+        kernels = len(self.problem.random)
+        affordable = self.control.execution.memory() / (16 * n * (kernels + 1))
+        share = min(affordable / (KRYLOV_ROOM + RESERVE), 1.0)
+        at_start = self.rank * kernels + self._products + 1
+        return SubspaceRoom(
+            columns=min(at_start + int(share * KRYLOV_ROOM), n),
+            reserve=min(int(share * RESERVE) + self._products, n),
+        )
 
     @cached_property
     def normal(self) -> SuperLU:
@@ -104,8 +120,9 @@ class Sketch(IterativeEngine):
     @cached_property
     def probes(self) -> Array:
         """Ω, in the range of S."""
-        n, rng = len(self.problem.y), probe_generator(self.control.execution.seed)
-        return self.problem.least_squares.residuals(draw_probes(self.estimator, n, self._products, rng))
+        rng = probe_generator(self.control.execution.seed)
+        drawn = draw_probes(self.estimator, len(self.problem.y), self._products, rng)
+        return self.problem.least_squares.residuals(drawn)
 
     @cached_property
     def factors(self) -> list[Array]:
@@ -113,7 +130,8 @@ class Sketch(IterativeEngine):
         return [self.problem.least_squares.residuals(self._low_rank(kernel)) for kernel in self.kernels]
 
     def _low_rank(self, kernel: Kernel) -> Array:
-        term, seed = kernel.term, self.control.execution.seed
+        seed = self.control.execution.seed
+        term = kernel.term
         A = term.relationship
         try:
             if self.approx == "nystrom" or A.is_identity or term.shape[0] > 1:
@@ -124,8 +142,9 @@ class Sketch(IterativeEngine):
 
     @cached_property
     def subspace(self) -> Subspace:
-        kernels, project = [kernel.multiply for kernel in self.kernels], self.problem.least_squares.residuals
-        space = Subspace(kernels, project, len(self.problem.y), *self._room)
+        project = self.problem.least_squares.residuals
+        products = [kernel.multiply for kernel in self.kernels]
+        space = Subspace(products, project, len(self.problem.y), self._room.columns, self._room.reserve)
         space.extend(np.column_stack([project(self.problem.y), self.probes, *self.factors]))
         return space
 
@@ -140,26 +159,34 @@ class Sketch(IterativeEngine):
 
 class SketchEvaluation(IterativeEvaluation):
     def __init__(self, engine: Sketch, covariances: tuple[Kronecker, ...]) -> None:
-        self.engine, self.problem, self.covariances, self.ledger = engine, engine.problem, covariances, engine.ledger
-        *weights, shift = (covariance.shapes[0].diagonal()[0] for covariance in covariances)
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
+        self.ledger = engine.ledger
+
+        *weights, shift = map(scale_of, covariances)
         if not shift > 0:
             raise linalg.LinAlgError("The residual variance is zero.")
-        low_rank = LowRank(np.hstack([np.sqrt(weight) * F for weight, F in zip(weights, engine.factors)]))
-        tol, limit = engine.control.solve.tol, engine.control.solve.maxIters or MOST_STEPS
-        self.system = ShiftedSystem(np.array(weights), shift, NystromPreconditioner(low_rank, shift), tol, limit)
+        root = np.hstack([np.sqrt(weight) * F for weight, F in zip(weights, engine.factors)])
+        preconditioner = NystromPreconditioner(LowRank(root), shift)
+        settings = engine.control.solve
+        limit = settings.maxIters or MOST_STEPS
+        self.system = ShiftedSystem(np.array(weights), shift, preconditioner, settings.tol, limit)
+
         # y rides along with the probes, so that one block Krylov space grows for all of them.
-        images = np.hstack(engine.probe_images)
         try:
-            solved = self._solve(np.column_stack([self.problem.y, images]))[0]
+            solved, _ = self._solve(np.column_stack([self.problem.y, *engine.probe_images]))
         finally:
             self._refuse_indefinite()
         self._sketches = np.hsplit(solved[:, 1:], len(weights))  # P K_j Ω
-        self.log_det = self._quadrature() + np.log(np.abs(engine.normal.U.diagonal())).sum()
+        log_det_normal = np.log(np.abs(engine.normal.U.diagonal())).sum()
+        self.log_det = self._quadrature() + log_det_normal
 
     def _refuse_indefinite(self) -> None:
         for term, gram in zip(self.problem.random, self.engine.subspace.grams):
             values = np.linalg.eigvalsh(gram)
-            if values[0] < -INDEFINITE * max(values[-1], 1e-6 * term.relationship.typical_variance()):
+            largest = max(values[-1], 1e-6 * term.relationship.typical_variance())
+            if values[0] < -INDEFINITE * largest:
                 raise ValueError(
                     f"{term.label} is not positive semidefinite: it has an eigenvalue of {values[0]:.3g} or less. "
                     "Give the covariance itself, with all its digits."
@@ -167,10 +194,12 @@ class SketchEvaluation(IterativeEvaluation):
 
     def _quadrature(self) -> float:
         """log|SVS|₊ by block Lanczos quadrature, since the subspace holds the Krylov space of the probes."""
-        space, omega = self.engine.subspace, self.engine.probes
+        space = self.engine.subspace
+        omega = self.engine.probes
         nodes, vectors = np.linalg.eigh(space.reduced(self.system))
         weights = np.square(vectors.T @ (space.basis @ omega))
-        return float(self.engine.freedom * np.mean(np.log(nodes) @ weights / column_dots(omega, omega)))
+        mean_logs = np.log(nodes) @ weights / column_dots(omega, omega)
+        return float(self.engine.freedom * np.mean(mean_logs))
 
     def _solve(self, B: Array) -> tuple[Array, Array]:
         """PB and VPB."""
@@ -179,29 +208,31 @@ class SketchEvaluation(IterativeEvaluation):
         return solution.x, image
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        particular: Any = 0.0
         if F is not None:
             particular = self.problem.X @ self.engine.normal.solve(F)  # X'r = F
-            B = B - self.engine.subspace.multiply(self.system, particular)
+            r, b = self.solve(B - self.engine.subspace.multiply(self.system, particular))
+            return particular + r, b
         r, Vr = self._solve(B)
-        return particular + r, self.problem.least_squares.coefficients(B - Vr)
+        return r, self.problem.least_squares.coefficients(B - Vr)
 
     def sample_traces(self) -> Array:
         engine = self.engine
-        tau = np.array(
-            [
-                trace_samples(engine.estimator, engine.probes, Y, partial(self._after_kernel, kernel), engine.freedom)
-                for kernel, Y in zip(engine.kernels, self._sketches)
-            ]
-        )
-        return np.vstack([tau, (engine.freedom - self.system.weights @ tau) / self.system.shift])
+        samples = []
+        for kernel, sketch in zip(engine.kernels, self._sketches):
+            PK = partial(self._after_kernel, kernel)
+            samples.append(trace_samples(engine.estimator, engine.probes, sketch, PK, engine.freedom))
+        tau = np.array(samples)
+        trace_P = (engine.freedom - self.system.weights @ tau) / self.system.shift
+        return np.vstack([tau, trace_P])
 
     def _after_kernel(self, kernel: Kernel, V: Array) -> Array:
-        return self._solve(kernel.multiply(V))[0]
+        """PKV."""
+        PKV, _ = self._solve(kernel.multiply(V))
+        return PKV
 
     def solve_counts(self) -> SolveCounts:
         return self.ledger.counts(self.engine.probes.shape[1])
 
-    def counters(self) -> dict[str, dict[str, Any]]:
+    def counters(self) -> Counters:
         ranks = [F.shape[1] for F in self.engine.factors]
         return {"iterative": {"rank": ranks, "subspace": self.engine.subspace.dimension}}

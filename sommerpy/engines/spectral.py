@@ -11,17 +11,18 @@ in Henderson's equations. An iteration costs mt·w² for w such columns, however
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 from scipy.linalg import blas
 
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Term
+from sommerpy.design.problem import Problem, Term
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
 from sommerpy.engines.equations.patterns import (
@@ -31,7 +32,8 @@ from sommerpy.engines.equations.patterns import (
     number_rows,
     single_entries,
 )
-from sommerpy.engines.equations.storage import DenseStorage, Equations
+from sommerpy.engines.equations.storage import CholeskyFactor, DenseStorage, Equations
+from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import gram, product
 
 EIGH = 10  # an eigendecomposition takes as long as this many times m³ flops of a product
@@ -50,32 +52,72 @@ class GridTerm(NamedTuple):
         return np.outer(self.z, self.z) if self.pairs else np.diag(self.z**2)
 
     def covariance(self, sigma: Kronecker) -> Array:
-        return reduce(np.multiply, sigma.sample(self.coordinate[:, None], self.coordinate), self.weights())
+        factors = sigma.sample(self.coordinate[:, None], self.coordinate)
+        return reduce(np.multiply, factors, self.weights())
 
     def traces(self, T: Array, sigma: Kronecker) -> Array:
         return sigma.contract(T * self.weights(), self.coordinate[:, None], self.coordinate)
 
+    def at_records(self, records: Array) -> GridTerm:
+        return self._replace(coordinate=self.coordinate[records], z=self.z[records])
 
-class Layout(NamedTuple):
+
+class Spectrum(NamedTuple):
+    """A = U diag(d) U', over the levels that have records."""
+
+    d: Array
+    U: Array
+
+
+class GridLayout(NamedTuple):
     main: Term
     levels: Array  # those of the main term that have records
     cells: Array  # for each record, level · t + class
     t: int
     members: list[GridTerm]
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """m and t."""
+        return len(self.levels), self.t
 
-def _member(position: int, term: Term, main: Term, level: Array) -> GridTerm | None:
-    if not (entries := single_entries(term.Z)):
+
+def _main_term(problem: Problem) -> Term:
+    """The term whose A is diagonalised: the largest that can be."""
+    related = [term for term in problem.random if not term.relationship.is_identity]
+    candidates = [term for term in related if (np.diff(term.Z.indptr) == 1).all()]
+    if not candidates:
+        raise Ineligible("The spectral engine needs a random term with Gu that gives each record exactly one effect.")
+    return max(candidates, key=lambda term: term.Z.shape[1])
+
+
+def _member(position: int, term: Term, main: Term, main_level: Array) -> GridTerm | None:
+    """The term as it lies on the grid, or None if it does not."""
+    entries = single_entries(term.Z)
+    if entries is None:
         return None
-    (coordinate, own), z = np.divmod(entries[0], term.shape[1]), entries[1]
-    own, level = own[z != 0], level[z != 0]
+    coordinate, own_level = np.divmod(entries.columns, term.shape[1])
+    z = entries.values
+    own_level = own_level[z != 0]
+    main_level = main_level[z != 0]
     if term.relationship is main.relationship:
-        return GridTerm(position, True, True, coordinate, z) if np.array_equal(own, level) else None
+        if not np.array_equal(own_level, main_level):
+            return None
+        return GridTerm(position, related=True, pairs=True, coordinate=coordinate, z=z)
     if not term.relationship.is_identity:
         return None
-    if np.bincount(independent_groups(term, term.Z.indices)).max(initial=0) <= 1:
-        return GridTerm(position, False, False, coordinate, z)
-    return GridTerm(position, False, True, coordinate, z) if determines(own, level) and determines(level, own) else None
+    group_sizes = np.bincount(independent_groups(term, term.Z.indices))
+    pairs = bool(group_sizes.max(initial=0) > 1)
+    if pairs and not (determines(own_level, main_level) and determines(main_level, own_level)):
+        return None
+    return GridTerm(position, related=False, pairs=pairs, coordinate=coordinate, z=z)
+
+
+def _classes(members: list[GridTerm], level: Array) -> Array:
+    """Records of a class are alike in every term on the grid, and no two of them share a level."""
+    kind = number_rows([key for member in members for key in (member.coordinate, member.z)])
+    replicate = count_within(number_rows([kind, level]))
+    return number_rows([kind, replicate])
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +125,9 @@ class Spectral(Engine):
     name = "spectral"
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> GridLayout:
         problem = self.problem
-        mains = [t for t in problem.random if not t.relationship.is_identity and (np.diff(t.Z.indptr) == 1).all()]
-        if not mains:
-            raise Ineligible(
-                "The spectral engine needs a random term with Gu that gives each record exactly one effect."
-            )
-        main = max(mains, key=lambda term: term.Z.shape[1])
+        main = _main_term(problem)
         level = main.Z.indices % main.shape[1]
         found = [_member(position, term, main, level) for position, term in enumerate(problem.terms)]
         if not all(found[len(problem.random) :]):
@@ -98,123 +135,171 @@ class Spectral(Engine):
                 f"The spectral engine needs residuals that are correlated only within the levels of {main.label}."
             )
         members = [member for member in found if member]
-        classes = number_rows([key for member in members for key in (member.coordinate, member.z)])
-        classes = number_rows([classes, count_within(number_rows([classes, level]))])
-        first, (levels, level) = np.unique(classes, return_index=True)[1], np.unique(level, return_inverse=True)
-        members = [member._replace(coordinate=member.coordinate[first], z=member.z[first]) for member in members]
-        return Layout(main, levels, level * len(first) + classes, len(first), members)
+        classes = _classes(members, level)
+        _, first_records = np.unique(classes, return_index=True)
+        levels, row = np.unique(level, return_inverse=True)
+        t = len(first_records)
+        by_class = [member.at_records(first_records) for member in members]
+        return GridLayout(main, levels, row * t + classes, t, by_class)
 
     @cached_property
     def border(self) -> list[int]:
         """The positions of the terms that are not on the grid."""
-        return sorted(set(range(len(self.problem.terms))) - {member.position for member in self.layout.members})
+        on_grid = {member.position for member in self.layout.members}
+        return [position for position in range(len(self.problem.terms)) if position not in on_grid]
 
     @cached_property
     def unknowns(self) -> Unknowns:
-        (n, p), terms = self.problem.X.shape, [self.problem.terms[position] for position in self.border]
-        return Unknowns(p + len(self.layout.levels) * self.layout.t - n, [LatentTerm(t, t.template) for t in terms])
+        n, p = self.problem.X.shape
+        m, t = self.layout.shape
+        empty_cells = m * t - n
+        terms = [self.problem.terms[position] for position in self.border]
+        return Unknowns(p + empty_cells, [LatentTerm(term, term.template) for term in terms])
 
     def least_cost(self) -> Cost:
-        m, t = float(len(self.layout.levels)), self.layout.t
-        w = self.unknowns.flat + float(
-            sum(max(term.expected_size().order, term.term.Z.shape[1]) for term in self.unknowns.terms)
-        )
-        once = EIGH * m**3 + 2 * m**2 * t * (w - self.unknowns.flat + self.problem.X.shape[1])
+        m, t = map(float, self.layout.shape)
+        p = self.problem.X.shape[1]
+        widths = [max(latent.expected_size().order, latent.term.Z.shape[1]) for latent in self.unknowns.terms]
+        random = float(sum(widths))
+        w = self.unknowns.flat + random
+
+        once = EIGH * m**3 + 2 * m**2 * t * (random + p)
+        gram = 2.5 * m * t * w**2
+        factor = 2 * w**3
+        whitening = (600 + 4 * t) * m * t * (w + t)
         solves = len(self.problem.parameters) * (4 * m * t * (m + w))
-        flops = once / ITERATIONS + 2.5 * m * t * w**2 + 2 * w**3 + (600 + 4 * t) * m * t * (w + t) + solves
-        return Cost(flops, 8 * (4 * m**2 + 4 * m * t * (w + t) + 4 * w**2))
+        return Cost(
+            flops=once / ITERATIONS + gram + factor + whitening + solves,
+            bytes=8 * (4 * m**2 + 4 * m * t * (w + t) + 4 * w**2),
+        )
 
     @cached_property
-    def spectrum(self) -> tuple[Array, Array]:
-        d, U = linalg.eigh(
-            self.layout.main.relationship.submatrix(self.layout.levels), driver="evd", check_finite=False
-        )
-        return np.maximum(d, 0.0), U
+    def spectrum(self) -> Spectrum:
+        A = self.layout.main.relationship.submatrix(self.layout.levels)
+        d, U = linalg.eigh(A, driver="evd", check_finite=False)
+        return Spectrum(np.maximum(d, 0.0), U)
 
     def rotate(self, B: Array) -> Array:
         """Columns over the records, laid on the grid and rotated: levels × classes × columns."""
-        m, t = len(self.layout.levels), self.layout.t
+        m, t = self.layout.shape
         grid = np.zeros((m * t, B.shape[1]))
         grid[self.layout.cells] = B
-        return product(self.spectrum[1].T, grid.reshape(m, -1)).reshape(m, t, -1)
+        return _across_levels(self.spectrum.U.T, grid.reshape(m, t, -1))
 
     def unrotate(self, rotated: Array) -> Array:
         m, t, columns = rotated.shape
-        return product(self.spectrum[1], rotated.reshape(m, -1)).reshape(m * t, columns)[self.layout.cells]
+        grid = _across_levels(self.spectrum.U, rotated)
+        return grid.reshape(m * t, columns)[self.layout.cells]
 
     @cached_property
     def W0(self) -> Array:
         """[X, dummies, the other terms], rotated."""
-        m, t = len(self.layout.levels), self.layout.t
-        level, kind = np.divmod(np.setdiff1d(np.arange(m * t), self.layout.cells), t)
-        dummies = np.zeros((m, t, len(level)))
-        dummies[:, kind, np.arange(len(level))] = self.spectrum[1][level].T
-        X, *others = (
-            self.rotate(part.toarray()) for part in [self.problem.X, *(t.design() for t in self.unknowns.terms)]
-        )
+        m, t = self.layout.shape
+        empty = np.setdiff1d(np.arange(m * t), self.layout.cells)
+        levels, classes = np.divmod(empty, t)
+        dummies = np.zeros((m, t, len(empty)))
+        dummies[:, classes, np.arange(len(empty))] = self.spectrum.U[levels].T
+        X = self.rotate(self.problem.X.toarray())
+        others = [self.rotate(term.design().toarray()) for term in self.unknowns.terms]
         return np.concatenate([X, dummies, *others], axis=2)
 
     def at(self, covariances: tuple[Kronecker, ...]) -> SpectralEvaluation:
         return SpectralEvaluation(self, covariances)
 
 
+def _across_levels(M: Array, grid: Array) -> Array:
+    """M times the first axis of a grid of levels × classes × columns."""
+    m, t, _ = grid.shape
+    return product(M, grid.reshape(m, -1)).reshape(m, t, -1)
+
+
+def _over_root(W: Array, factor: CholeskyFactor) -> Array:
+    """H = W L⁻ᵀ, so that HH' = W C⁻¹ W' for C = LL'."""
+    assert isinstance(factor, DenseCholesky)
+    return blas.dtrsm(1.0, factor.L, W.T, lower=True).T if W.size else W
+
+
 class SpectralEvaluation(Evaluation):
     def __init__(self, engine: Spectral, covariances: tuple[Kronecker, ...]) -> None:
-        self.engine, self.problem, self.covariances = engine, engine.problem, covariances
-        d, members, unknowns = engine.spectrum[0], engine.layout.members, engine.unknowns
-        genetic, residual = (
-            sum(member.covariance(covariances[member.position]) for member in members if member.related == related)
-            for related in (True, False)
-        )
+        self.engine = engine
+        self.problem = engine.problem
+        self.covariances = covariances
+
+        d = engine.spectrum.d
+        members = engine.layout.members
+        sigma_g = self._summed(member for member in members if member.related)
+        sigma_e = self._summed(member for member in members if not member.related)
         # Their sum is the metric, since either may be singular.
-        total = d.mean() * genetic + residual
-        self.Theta = linalg.eigh(genetic, total)[1]
-        g, e = (np.einsum("ak,ab,bk->k", self.Theta, sigma, self.Theta) for sigma in (genetic, residual))
+        total = d.mean() * sigma_g + sigma_e
+        _, Theta = linalg.eigh(sigma_g, total)
+        g = np.einsum("ak,ab,bk->k", Theta, sigma_g, Theta)
+        e = np.einsum("ak,ab,bk->k", Theta, sigma_e, Theta)
         variances = np.outer(d, np.maximum(g, 0.0)) + e
         if not (variances > 0).all():
             raise np.linalg.LinAlgError("V is singular.")
-        self.whitener = self.Theta.T / np.sqrt(variances)[:, :, None]  # one t × t matrix for each rotated level
+        self.whitener = Theta.T / np.sqrt(variances)[:, :, None]  # one t × t matrix for each rotated level
+        log_det_grid = np.log(variances).sum() + len(d) * np.linalg.slogdet(total).logabsdet
 
+        unknowns = engine.unknowns
         self._border = [covariances[position] for position in engine.border]
-        root, prior, log_det_prior = unknowns.at(self._border)
-        self.root: sparse.csr_array = unknowns.root_pattern.matrix(root)
+        latent = unknowns.at(self._border)
+        self.root = unknowns.root_pattern.matrix(latent.root)
         self.W0 = (self.whitener @ engine.W0).reshape(variances.size, -1)
         self._half_whitened = gram(self.W0) @ self.root
-        self.system = Equations(engine, DenseStorage(unknowns.prior_pattern), self.root.T @ self._half_whitened, prior)
-        log_det_grid = np.log(variances).sum() + len(d) * np.linalg.slogdet(total)[1]
-        self.log_det = log_det_grid + self.system.objective.log_det - log_det_prior
+        data = self.root.T @ self._half_whitened
+        self.system = Equations(engine, DenseStorage(unknowns.prior_pattern), data, latent.prior)
+        self.log_det = log_det_grid + self.system.objective.log_det - latent.log_det
+
+    def _summed(self, members: Iterable[GridTerm]) -> Array:
+        """The t × t covariance that these terms give the classes of a level."""
+        return reduce(np.add, (member.covariance(self.covariances[member.position]) for member in members))
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        white, p = self.whitener @ self.engine.rotate(B), self.problem.X.shape[1]
-        x = self.system.solve(self.root.T @ product(self.W0.T, white.reshape(len(self.W0), -1)), F)
+        p = self.problem.X.shape[1]
+        white = self.whitener @ self.engine.rotate(B)
+        right = self.root.T @ product(self.W0.T, white.reshape(len(self.W0), -1))
+        x = self.system.solve(right, F)
         white -= product(self.W0, self.root @ x).reshape(white.shape)
-        return self.engine.unrotate(self.whitener.swapaxes(1, 2) @ white), x[:p]
+        r = self.engine.unrotate(self.whitener.mT @ white)
+        return r, x[:p]
 
     def diagonals(self) -> Diagonals:
-        """From each level's t × t block of P, which is zero at empty cells."""
-        U, layout, (m, t, _) = self.engine.spectrum[1], self.engine.layout, self.whitener.shape
-        W, back = self.W0 @ self.root, self.whitener.swapaxes(1, 2)
-        H = blas.dtrsm(1.0, self.system.factor.L, W.T, lower=True).T if W.size else W
-        H = product(U, (back @ H.reshape(m, t, -1)).reshape(m, -1)).reshape(m, t, -1)
-        P = product(U**2, (back @ self.whitener).reshape(m, -1)).reshape(m, t, t) - H @ H.swapaxes(1, 2)
-        residual = [member for member in layout.members if member.position >= len(self.problem.random)]
-        R = np.sum([member.covariance(self.covariances[member.position]) for member in residual], axis=0)
-        return Diagonals(*(part.ravel()[layout.cells] for part in Diagonals.of_blocks(P, R)))
+        """From each level's t × t block of P = V₀⁻¹ − HH', which is zero at empty cells."""
+        layout = self.engine.layout
+        m, t = layout.shape
+        U = self.engine.spectrum.U
+        H = _over_root(self.W0 @ self.root, self.system.factor)
+        H = _across_levels(U, self.whitener.mT @ H.reshape(m, t, -1))
+        V0_inverse = _across_levels(U**2, self.whitener.mT @ self.whitener)
+        P = V0_inverse - H @ H.mT
+        R = self._summed(member for member in layout.members if member.position >= len(self.problem.random))
+        by_cell = Diagonals.of_blocks(P, R)
+        return Diagonals(*(values.ravel()[layout.cells] for values in by_cell))
 
     def traces(self) -> Array:
-        engine, (m, t, _) = self.engine, self.whitener.shape
-        traces: dict[int, Array] = {}
-        if engine.border:
-            S, storage = self.system.objective_inverse(), self.system.storage
-            at_root = storage.sample(self._half_whitened, S, None, *engine.unknowns.varying)
-            traces |= zip(engine.border, engine.unknowns.traces(self._border, at_root, storage.at_prior(S)))
+        by_position = self._border_traces() | self._grid_traces()
+        return np.concatenate([by_position[position] for position in sorted(by_position)])
 
-        # The t × t diagonal blocks of the rotated P, one for each level, are all that the grid's terms need.
-        W = (self.W0 @ self.root if engine.border else self.W0)[:, self.system.left_out :]
-        H = blas.dtrsm(1.0, self.system.objective.L, W.T, lower=True).T if W.size else W
-        H = H.reshape(m, t, -1)
-        blocks = self.whitener.swapaxes(1, 2) @ (np.eye(t) - H @ H.swapaxes(1, 2)) @ self.whitener
-        tables = {True: np.tensordot(engine.spectrum[0], blocks, 1), False: blocks.sum(axis=0)}
-        for member in engine.layout.members:
-            traces[member.position] = member.traces(tables[member.related], self.covariances[member.position])
-        return np.concatenate([traces[position] for position in sorted(traces)])
+    def _border_traces(self) -> dict[int, Array]:
+        if not self.engine.border:
+            return {}
+        unknowns = self.engine.unknowns
+        storage = self.system.storage
+        S = self.system.objective_inverse()
+        at_root = storage.sample(self._half_whitened, S, None, *unknowns.varying)
+        traces = unknowns.traces(self._border, at_root, storage.at_prior(S))
+        return dict(zip(self.engine.border, traces))
+
+    def _grid_traces(self) -> dict[int, Array]:
+        """The t × t diagonal blocks of the rotated P, one for each level, are all that the grid's terms need."""
+        m, t = self.engine.layout.shape
+        W = self.W0 @ self.root if self.engine.border else self.W0
+        H = _over_root(W[:, self.system.left_out :], self.system.objective).reshape(m, t, -1)
+        blocks = self.whitener.mT @ (np.eye(t) - H @ H.mT) @ self.whitener
+        with_A = np.tensordot(self.engine.spectrum.d, blocks, 1)
+        with_identity = blocks.sum(axis=0)
+        traces = {}
+        for member in self.engine.layout.members:
+            table = with_A if member.related else with_identity
+            traces[member.position] = member.traces(table, self.covariances[member.position])
+        return traces

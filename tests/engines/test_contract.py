@@ -27,7 +27,9 @@ ROUTES = {
 def witness(random, rcov, fixed="y ~ env + x", weights="w"):
     problem = trials.model(random, rcov, fixed, weights=weights).design.problem()
     theta = problem.start * np.random.default_rng(0).uniform(0.8, 1.2, len(problem.start))
-    return problem, theta, textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
+    V = textbook.marginal_covariance(problem, theta)
+    derivatives = textbook.covariance_derivatives(problem, theta)
+    return problem, theta, V, derivatives
 
 
 @pytest.fixture(params=ROUTES)
@@ -35,15 +37,26 @@ def control(request, monkeypatch):
     if "cholmod" in request.param and not find_spec("sksparse"):
         pytest.skip("needs the cholmod extra")
     if "sparse" in request.param:
-        monkeypatch.setattr(henderson.Henderson, "_is_dense", False)
+        monkeypatch.setattr(henderson, "SMALL_ORDER", 0)
+        monkeypatch.setattr(henderson, "DENSE_SHARE", 1.0)
     return sp.mmes_control(**ROUTES[request.param])
 
 
+def test_only_the_sparse_routes_have_a_sparse_factor(control, request):
+    fit = trials.model("vsm(ism(id), Gu=G)").fit(control=control)
+    route = request.node.callspec.params["control"]
+    assert ("factor" in fit.engineDiagnostics) == ("sparse" in route)
+
+
 def assert_matches_textbook(point, V, derivatives, reml):
-    problem, evaluation = point.problem, point.evaluation
-    y, X = problem.y, problem.X.toarray()
-    P, phi = textbook.projection(V, X), np.linalg.inv(X.T @ np.linalg.solve(V, X))
-    weight, r = P if reml else np.linalg.inv(V), P @ y
+    problem = point.problem
+    evaluation = point.evaluation
+    y = problem.y
+    X = problem.X.toarray()
+    P = textbook.projection(V, X)
+    phi = np.linalg.inv(X.T @ np.linalg.solve(V, X))
+    weight = P if reml else np.linalg.inv(V)
+    r = P @ y
     assert point.llf == pytest.approx(textbook.log_likelihood(y, X, V, reml) + problem.log_det_weights / 2, abs=1e-8)
     assert_allclose(point.beta, phi @ X.T @ np.linalg.solve(V, y), atol=1e-8)
     assert_allclose(evaluation.fixed_covariance(np.eye(len(phi))), phi, atol=1e-9)
@@ -107,7 +120,8 @@ def test_block_schur_follows_a_correlation_below_zero():
     problem = trials.model("vsm(csm(env), ism(id), Gu=K)").design.problem()
     theta = np.array([1.2, -0.15, 0.9])
     point = Likelihood(plan(problem, True, sp.mmes_control(solve={"blockSchur": "force"})).engine).at(theta)
-    V, derivatives = textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
+    V = textbook.marginal_covariance(problem, theta)
+    derivatives = textbook.covariance_derivatives(problem, theta)
     assert_matches_textbook(point, V, derivatives, reml=True)
 
 
@@ -136,7 +150,8 @@ def test_no_fixed_effects_and_shifted_covariates(control, reml, fixed):
 def test_the_score_keeps_its_digits_on_the_boundary(control, sigma):
     problem, *_ = witness("vsm(usm(cbind(1, x)), ism(id), Gu=ped)", None)
     theta = np.array([1.0, sigma[0, 0], sigma[1, 0], sigma[1, 1], 0.9])
-    V, derivatives = textbook.marginal_covariance(problem, theta), textbook.covariance_derivatives(problem, theta)
+    V = textbook.marginal_covariance(problem, theta)
+    derivatives = textbook.covariance_derivatives(problem, theta)
     P = textbook.projection(V, problem.X.toarray())
     point = Likelihood(plan(problem, True, control).engine).at(theta)
     assert_allclose(point.traces[1:], [np.vdot(P, D) for D in derivatives[1:]], rtol=1e-6)

@@ -16,7 +16,8 @@ from sommerpy.engines import iterative
 from sommerpy.engines.planner import plan
 from sommerpy.optimize.likelihood import Likelihood
 
-PCG, SKETCH = {"solve": {"method": "pcg"}}, {"formulation": "sketch"}
+PCG = {"solve": {"method": "pcg"}}
+SKETCH = {"formulation": "sketch"}
 PLAIN = [
     ("id + env:col", None),
     ("vsm(ism(id), Gu=G)", None),
@@ -33,8 +34,11 @@ def test_solves_are_exact_and_traces_are_within_their_errors(route, random, rcov
     control = sp.mmes_control(**route | {"solve": solve, "score": {"traceProbes": 64}})
     point = Likelihood(plan(problem, True, control).engine).at(theta)
 
-    y, X, V = problem.y, problem.X.toarray(), textbook.marginal_covariance(problem, theta)
-    P, phi = textbook.projection(V, X), np.linalg.inv(X.T @ np.linalg.solve(V, X))
+    y = problem.y
+    X = problem.X.toarray()
+    V = textbook.marginal_covariance(problem, theta)
+    P = textbook.projection(V, X)
+    phi = np.linalg.inv(X.T @ np.linalg.solve(V, X))
     assert_allclose(point.r, P @ y, atol=1e-7)
     assert_allclose(point.beta, phi @ X.T @ np.linalg.solve(V, y), atol=1e-7)
     assert_allclose(point.evaluation.fixed_covariance(np.eye(len(phi))), phi, atol=1e-7)
@@ -83,7 +87,8 @@ def test_a_lazy_matrix_serves_the_exact_engines(formulation):
 
 
 def test_the_formula_runs_the_engine_of_reml_sketch():
-    data, fit = genomic()[0], single(control=SKETCH)
+    data = genomic()[0]
+    fit = single(control=SKETCH)
     arrays = sp.reml_sketch(data.y, data.G)
     assert_allclose(fit.varcomp["estimate"], arrays.sigma2, rtol=1e-3)
     assert_allclose(fit.varcomp["mc_error"], arrays.mc_error[:2], rtol=1e-3)
@@ -91,8 +96,10 @@ def test_the_formula_runs_the_engine_of_reml_sketch():
 
 @pytest.mark.parametrize("route", [PCG, SKETCH])
 def test_a_fit_is_honest_about_its_randomness(route):
-    fit, exact = pickle.loads(pickle.dumps(single(control=route))), single().varcomp
-    table, text = fit.varcomp, fit.summary().as_text()
+    fit = pickle.loads(pickle.dumps(single(control=route)))
+    exact = single().varcomp
+    table = fit.varcomp
+    text = fit.summary().as_text()
     assert fit.converged and ((table["estimate"] - exact["estimate"]).abs() < 4 * table["mc_error"]).all()
     with pytest.raises(ValueError, match="approximate"):
         sp.anova(fit, single("y ~ 1", covPar=[0.0, 1.0]))
@@ -103,7 +110,8 @@ def test_a_fit_is_honest_about_its_randomness(route):
 def test_pcg_fits_several_traits_in_any_units():
     _, frame, context = genomic(2)
     terms = {"random": "~ vsm(usm(trait), ism(id), Gu=G)", "rcov": "~ vsm(usm(trait), ism(id))", "context": context}
-    fit, exact = (sp.mmes("y ~ trait", data=frame, control=control, **terms) for control in (PCG, None))
+    fit = sp.mmes("y ~ trait", data=frame, control=PCG, **terms)
+    exact = sp.mmes("y ~ trait", data=frame, **terms)
     gaps = ((fit.varcomp["estimate"] - exact.varcomp["estimate"]) / fit.varcomp["mc_error"]).dropna()
     assert fit.converged and len(gaps) >= 5 and (gaps.abs() < 4).all()
     rescaled = frame.assign(y=frame["y"] * np.where(frame["trait"] == "t0", 1, 1000))
@@ -114,7 +122,8 @@ def test_pcg_fits_several_traits_in_any_units():
 def test_solve_only_takes_the_variances_of_a_subset():
     terms = {"random": "~ vsm(ism(id), Gu=ped) + col", "context": trials.context()}
     pilot = sp.mmes("y ~ env", data=trials.trial().iloc[:70], **terms)
-    fit, exact = (sp.mmes("y ~ env", data=trials.trial(), covPar=pilot, control=c, **terms) for c in (PCG, None))
+    fit = sp.mmes("y ~ env", data=trials.trial(), covPar=pilot, control=PCG, **terms)
+    exact = sp.mmes("y ~ env", data=trials.trial(), covPar=pilot, **terms)
     assert_allclose(fit.blups[0], exact.blups[0], atol=1e-6)
     assert_allclose(fit.fittedvalues, exact.fittedvalues, atol=1e-6)
     record = fit.engineDiagnostics["iterative"]

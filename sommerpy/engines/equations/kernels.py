@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +17,13 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse, dense, indicators
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.equations.patterns import independent_groups, pairs_within, single_entries
+from sommerpy.engines.equations.patterns import (
+    MOSTLY_ZERO,
+    count_pairs_within,
+    independent_groups,
+    pairs_within,
+    single_entries,
+)
 from sommerpy.relationship.base import Relationship
 
 
@@ -32,6 +39,30 @@ def halved(lower: Array) -> Array:
     """`half`, in place, from the column-major lower triangle that LAPACK leaves."""
     np.fill_diagonal(lower, lower.diagonal() / 2)
     return lower.T
+
+
+class RecordPairs(NamedTuple):
+    """Pair k adds weights[k] · Σ[a[k], b[k]] to V[i[k], j[k]]."""
+
+    i: Array
+    j: Array
+    weights: Array
+    a: Array
+    b: Array
+
+
+class DesignPieces(NamedTuple):
+    """A design, cut into pieces that each lie at a single coordinate."""
+
+    S: Sparse | None  # records × pieces. None is the identity
+    coordinates: Array  # those in use
+    coordinate_of: Array  # for each piece, a position among them
+    design: Sparse  # pieces × main levels
+
+    @classmethod
+    def of(cls, S: Sparse | None, coordinate: Array, design: Sparse) -> DesignPieces:
+        used, positions = np.unique(coordinate, return_inverse=True)
+        return cls(S, used, positions, design)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,21 +81,30 @@ class SparseKernel:
 
     @property
     def entries(self) -> float:
-        return float(np.square(np.bincount(self._groups), dtype=float).sum())
+        return count_pairs_within(self._groups)
 
     @cached_property
-    def _pairs(self) -> tuple[Array, Array, Array, Array, Array]:
-        Z, (first, second) = self._Z, pairs_within(self._groups)
+    def _pairs(self) -> RecordPairs:
+        Z = self._Z
+        first, second = pairs_within(self._groups)
         coordinate = Z.col // self.term.shape[1]
-        return Z.row[first], Z.row[second], Z.data[first] * Z.data[second], coordinate[first], coordinate[second]
+        return RecordPairs(
+            i=Z.row[first],
+            j=Z.row[second],
+            weights=Z.data[first] * Z.data[second],
+            a=coordinate[first],
+            b=coordinate[second],
+        )
 
     def add_to(self, V: Array, covariance: Kronecker) -> None:
-        i, j, weights, a, b = self._pairs
-        np.add.at(V, (i, j), reduce(np.multiply, covariance.sample(a, b), weights))
+        pairs = self._pairs
+        values = reduce(np.multiply, covariance.sample(pairs.a, pairs.b), pairs.weights)
+        np.add.at(V, (pairs.i, pairs.j), values)
 
     def traces(self, half: Array, covariance: Kronecker) -> Array:
-        i, j, weights, a, b = self._pairs
-        return covariance.contract(weights * (half[i, j] + half[j, i]), a, b)
+        pairs = self._pairs
+        P = half[pairs.i, pairs.j] + half[pairs.j, pairs.i]
+        return covariance.contract(pairs.weights * P, pairs.a, pairs.b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,55 +118,67 @@ class DenseKernel:
     term: Term
 
     @cached_property
-    def _pieces(self) -> tuple[Sparse | None, Array, Sparse]:
-        """S, the coordinate of each piece, and its design over the main levels."""
-        Z, (q, m) = self.term.Z.tocoo(), self.term.shape
-        n, (coordinate, level) = Z.shape[0], np.divmod(Z.col, m)
+    def _pieces(self) -> DesignPieces:
+        Z = self.term.Z.tocoo()
+        n = Z.shape[0]
+        q, m = self.term.shape
+        coordinate, level = np.divmod(Z.col, m)
         of_record = np.zeros(n, dtype=int)
         of_record[Z.row] = coordinate
         if np.array_equal(of_record[Z.row], coordinate):
-            return None, of_record, sparse.csr_array((Z.data, (Z.row, level)), (n, m))
-        parts, part = np.unique(Z.row.astype(np.int64) * q + coordinate, return_inverse=True)
+            design = sparse.csr_array((Z.data, (Z.row, level)), (n, m))
+            return DesignPieces.of(None, of_record, design)
+
+        parts, part_of = np.unique(Z.row.astype(np.int64) * q + coordinate, return_inverse=True)
         columns = np.unique(Z.col)
         if len(columns) < len(parts):
-            return self.term.Z[:, columns], columns // m, indicators(columns % m, m)
+            design = indicators(columns % m, m)
+            return DesignPieces.of(self.term.Z[:, columns], columns // m, design)
         S = indicators(parts // q, n).T.tocsr()
-        return S, parts % q, sparse.csr_array((Z.data, (part, level)), (len(parts), m))
+        design = sparse.csr_array((Z.data, (part_of, level)), (len(parts), m))
+        return DesignPieces.of(S, parts % q, design)
 
     @property
     def entries(self) -> float:
-        return float(len(self._pieces[1])) ** 2
+        return float(self._pieces.design.shape[0]) ** 2
 
     @cached_property
     def K(self) -> Array:
-        return _sandwich(self._pieces[2], self.term.relationship)
-
-    @cached_property
-    def _coordinates(self) -> tuple[Array, Array]:
-        """The coordinates in use, and each piece's position among them."""
-        used, positions = np.unique(self._pieces[1], return_inverse=True)
-        return used, positions
+        return _sandwich(self._pieces.design, self.term.relationship)
 
     def add_to(self, V: Array, covariance: Kronecker) -> None:
-        S, (used, positions) = self._pieces[0], self._coordinates
-        sigma = np.atleast_2d(reduce(np.multiply, covariance.sample(used[:, None], used)))
-        by_piece = sigma if len(used) == 1 else sigma[:, positions]
-        target = V if S is None else np.zeros_like(self.K)
-        for rows in _strips(len(positions)):
-            target[rows] += self.K[rows] * (by_piece if len(used) == 1 else by_piece[positions[rows]])
-        if S is not None:
-            V += S @ (S @ target).T
+        S = self._pieces.S
+        if S is None:
+            self._add_over_pieces(V, covariance)
+            return
+        over_pieces = np.zeros_like(self.K)
+        self._add_over_pieces(over_pieces, covariance)
+        V += S @ (S @ over_pieces).T
+
+    def _add_over_pieces(self, target: Array, covariance: Kronecker) -> None:
+        """Add Σ[a, a] ∘ K."""
+        a = self._pieces.coordinates
+        coordinate_of = self._pieces.coordinate_of
+        sigma = np.atleast_2d(reduce(np.multiply, covariance.sample(a[:, None], a)))
+        if len(a) == 1:
+            for rows in _strips(len(target)):
+                target[rows] += self.K[rows] * sigma
+            return
+        by_piece = sigma[:, coordinate_of]
+        for rows in _strips(len(target)):
+            target[rows] += self.K[rows] * by_piece[coordinate_of[rows]]
 
     def traces(self, half: Array, covariance: Kronecker) -> Array:
-        S, (used, positions) = self._pieces[0], self._coordinates
+        S = self._pieces.S
+        a = self._pieces.coordinates
         if S is not None:
             half = S.T @ (S.T @ half).T
-        if len(used) == 1:
+        if len(a) == 1:
             T = np.einsum("ij,ij->", half, self.K).reshape(1, 1)
         else:
-            D = indicators(positions, len(used))
+            D = indicators(self._pieces.coordinate_of, len(a))
             T = D.T @ (D.T @ (half * self.K)).T
-        return covariance.contract(T + T.T, used[:, None], used)
+        return covariance.contract(T + T.T, a[:, None], a)
 
 
 def _strips(size: int) -> list[slice]:
@@ -137,11 +189,16 @@ def _strips(size: int) -> list[slice]:
 
 def _sandwich(Z: Sparse, A: Relationship) -> Array:
     """Z A Z'."""
-    if entries := single_entries(Z):
+    entries = single_entries(Z)
+    if entries is not None:
         level, z = entries
-        return A.submatrix(level) if (z == 1).all() else A.submatrix(level) * z * z[:, None]
+        if (z == 1).all():
+            return A.submatrix(level)
+        return A.submatrix(level) * z * z[:, None]
     used = np.unique(Z.indices)
     Z = Z[:, used]
-    if Z.nnz > 0.05 * Z.shape[0] * Z.shape[1]:
+    if Z.nnz > MOSTLY_ZERO * Z.shape[0] * Z.shape[1]:
         Z = Z.toarray()
-    return dense(Z @ Z.T) if A.is_identity else Z @ (Z @ A.submatrix(used)).T
+    if A.is_identity:
+        return dense(Z @ Z.T)
+    return Z @ (Z @ A.submatrix(used)).T

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Sparse
 from sommerpy.design.problem import Problem
-from sommerpy.engines.equations.latent import LatentTerm, Size, Unknowns
+from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Unknowns
 from sommerpy.engines.equations.residual import ResidualPrecision
 
 
@@ -38,14 +38,19 @@ class EquationLayout:
         return sparse.hstack([X, self.residual.dummies(), *Z], format="csr")
 
     def _with_holes(self, part: Sparse) -> Sparse:
-        return sparse.vstack([part, sparse.csr_array((self.residual.holes, part.shape[1]))], format="csr")
+        empty_rows = sparse.csr_array((self.residual.holes, part.shape[1]))
+        return sparse.vstack([part, empty_rows], format="csr")
 
-    def expected_size(self, settled: bool) -> Size:
-        """Unless `settled`, no known matrix is factorised to learn its form."""
+    def expected_size(self, may_factorise: bool) -> EquationSize:
+        """The guess is better if the known matrices may be factorised to learn their form."""
         n = len(self.problem.y)
         flat = self.unknowns.flat
-        sizes = [term.expected_size(settled) for term in self.unknowns.terms]
-        size = Size(*np.sum([Size(flat, flat, flat, self.problem.X.nnz, 0), *sizes], axis=0, dtype=float).tolist())
+        fixed = EquationSize(order=flat, width=flat, in_C=flat, in_design=self.problem.X.nnz, in_dense_blocks=0)
+        random = [term.expected_size(may_factorise) for term in self.unknowns.terms]
+        totals = np.sum([fixed, *random], axis=0, dtype=float)
+        size = EquationSize(*totals.tolist())
+
         # Records that share a residual block couple all their effects.
-        per_block = self.residual.entries / (n + self.residual.holes) * size.in_design / n
-        return size._replace(in_C=min(size.in_C + min(per_block, size.order) ** 2, size.order**2))
+        block_records = self.residual.entries / (n + self.residual.holes)
+        block_effects = min(block_records * size.in_design / n, size.order)
+        return size._replace(in_C=min(size.in_C + block_effects**2, size.order**2))

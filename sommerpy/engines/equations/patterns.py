@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ from sommerpy.base.arrays import Array, Sparse, indicators
 from sommerpy.covariance.entries import Entries
 from sommerpy.design.problem import Term
 
+MOSTLY_ZERO = 0.05  # the share of entries below which a sparse product beats a dense one
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
@@ -23,6 +26,11 @@ class Pattern:
     rows: Array
     columns: Array
     shape: tuple[int, int]
+
+    @classmethod
+    def empty(cls, size: int) -> Pattern:
+        nowhere = np.zeros(0, dtype=int)
+        return cls(nowhere, nowhere, (size, size))
 
     @classmethod
     def diagonal(cls, size: int) -> Pattern:
@@ -35,14 +43,17 @@ class Pattern:
         for factor in factors:
             rows = np.add.outer(rows * factor.shape[0], factor.rows).ravel()
             columns = np.add.outer(columns * factor.shape[1], factor.columns).ravel()
-        return cls(rows, columns, (prod(f.shape[0] for f in factors), prod(f.shape[1] for f in factors)))
+        height = prod(factor.shape[0] for factor in factors)
+        width = prod(factor.shape[1] for factor in factors)
+        return cls(rows, columns, (height, width))
 
     @classmethod
     def block_diagonal(cls, blocks: Sequence[Pattern]) -> Pattern:
-        corners = np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0)
-        rows = np.concatenate([block.rows + top for block, (top, _) in zip(blocks, corners)])
-        columns = np.concatenate([block.columns + left for block, (_, left) in zip(blocks, corners)])
-        return cls(rows, columns, (int(corners[-1, 0]), int(corners[-1, 1])))
+        tops = np.cumsum([0, *(block.shape[0] for block in blocks)])
+        lefts = np.cumsum([0, *(block.shape[1] for block in blocks)])
+        rows = np.concatenate([block.rows + top for block, top in zip(blocks, tops)])
+        columns = np.concatenate([block.columns + left for block, left in zip(blocks, lefts)])
+        return cls(rows, columns, (int(tops[-1]), int(lefts[-1])))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,7 +77,8 @@ def kronecker_values(factors: Sequence[Entries]) -> Array:
 
 def kronecker_gradient(factors: Sequence[Entries], gradient: Array) -> Array:
     """The chain rule from a gradient in the entries of a Kronecker product to the parameters of its factors."""
-    table, parts = gradient.reshape([len(factor.values) for factor in factors]), []
+    table = gradient.reshape([len(factor.values) for factor in factors])
+    parts = []
     for axis, factor in enumerate(factors):
         partial = table
         for other in reversed(range(len(factors))):
@@ -76,21 +88,31 @@ def kronecker_gradient(factors: Sequence[Entries], gradient: Array) -> Array:
     return np.concatenate(parts)
 
 
+def split_into(values: Array, lengths: Sequence[int] | Array) -> list[Array]:
+    """Views of consecutive runs with these lengths."""
+    ends = np.cumsum(lengths, dtype=int)
+    return np.split(values, ends[:-1])
+
+
 def independent_groups(term: Term, columns: Array) -> Array:
     """Number these columns of Z so that effects in different groups are independent."""
     coordinate, level = np.divmod(columns, term.shape[1])
     indices = np.unravel_index(coordinate, term.template.sizes)
     keys = [index for shape, index in zip(term.template.shapes, indices) if shape.is_diagonal]
-    return number_rows([*keys, level] if term.relationship.is_identity else keys)
+    if term.relationship.is_identity:
+        keys.append(level)
+    return number_rows(keys)
 
 
 def number_rows(columns: Sequence[Array] | Array) -> Array:
     """Give equal rows of a table equal numbers, counting from zero in order of first appearance."""
     numbers = np.zeros(len(columns[0]), dtype=np.int64)
-    for column in columns if len(numbers) > 1 else ():
+    if len(numbers) <= 1:
+        return numbers
+    for column in columns:
         codes, distinct = pd.factorize(column)
         if len(distinct) > 1:
-            numbers = pd.factorize(numbers * len(distinct) + codes)[0]
+            numbers, _ = pd.factorize(numbers * len(distinct) + codes)
     return numbers
 
 
@@ -106,14 +128,29 @@ def count_within(groups: Array) -> Array:
     return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
-def single_entries(Z: Sparse) -> tuple[Array, Array] | None:
-    """The column and the value of each row's entry (zeros for an empty row), unless a row has several."""
+class RowEntries(NamedTuple):
+    """The one entry of each row of a matrix. An empty row has zeros."""
+
+    columns: Array
+    values: Array
+
+
+def single_entries(Z: Sparse) -> RowEntries | None:
+    """None if a row has several."""
     counts = np.diff(Z.indptr)
     if counts.max(initial=0) > 1:
         return None
-    columns, values = np.zeros(len(counts), dtype=np.int64), np.zeros(len(counts))
-    columns[counts == 1], values[counts == 1] = Z.indices, Z.data
-    return columns, values
+    columns = np.zeros(len(counts), dtype=np.int64)
+    values = np.zeros(len(counts))
+    columns[counts == 1] = Z.indices
+    values[counts == 1] = Z.data
+    return RowEntries(columns, values)
+
+
+def count_pairs_within(groups: Array) -> float:
+    """How many pairs `pairs_within` would give."""
+    sizes = np.bincount(groups)
+    return float(np.square(sizes, dtype=float).sum())
 
 
 def pairs_within(groups: Array) -> tuple[Array, Array]:

@@ -23,14 +23,16 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.equations.patterns import (
     Pattern,
+    count_pairs_within,
     independent_groups,
     kronecker_gradient,
     kronecker_values,
     number_rows,
+    split_into,
 )
 
 
-class Inverse(NamedTuple):
+class ResidualInverse(NamedTuple):
     values: Array  # of R⁻¹, on its pattern
     log_det: float  # log|R|
     traces: Callable[[Array], Array]  # from S on that pattern
@@ -42,6 +44,24 @@ class Batch(NamedTuple):
     records: Array  # blocks × size
     coordinates: Array  # distinct patterns × size
     pattern_of: Array  # for each block
+
+    @property
+    def size(self) -> int:
+        return self.records.shape[1]
+
+
+class PatternCells(NamedTuple):
+    """The cells of the distinct patterns of all batches, end to end. Cell k holds Σ[a[k], b[k]]."""
+
+    a: Array
+    b: Array
+    of_entry: Array  # the cell of each entry of R⁻¹
+    lengths: list[int]  # the number of cells in each batch
+
+
+def _square(members: Array) -> tuple[Array, ...]:
+    """The row and the column of each cell in a stack of square blocks, given the members of each block."""
+    return np.broadcast_arrays(members[:, :, None], members[:, None])
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,54 +75,69 @@ class BlockPrecision:
 
     @property
     def entries(self) -> float:
-        return float(np.square(np.bincount(self._groups), dtype=float).sum())
+        return count_pairs_within(self._groups)
 
     @cached_property
     def _batches(self) -> list[Batch]:
         Z = self.term.Z.tocoo()
-        coordinate, sizes = Z.col // self.term.shape[1], np.bincount(self._groups)[self._groups]
-        order, batches = np.lexsort((coordinate, self._groups)), []
+        coordinate = Z.col // self.term.shape[1]
+        sizes = np.bincount(self._groups)[self._groups]
+        order = np.lexsort((coordinate, self._groups))
+        batches = []
         for size in np.unique(sizes):
             members = order[sizes[order] == size].reshape(-1, size)
             pattern_of = number_rows(coordinate[members].T)
-            first = np.unique(pattern_of, return_index=True)[1]
+            _, first = np.unique(pattern_of, return_index=True)
             batches.append(Batch(Z.row[members], coordinate[members[first]], pattern_of))
         return batches
 
     def positions(self, first_hole: int) -> tuple[Array, Array]:
-        pairs = [np.broadcast_arrays(batch.records[:, :, None], batch.records[:, None]) for batch in self._batches]
-        return np.concatenate([i.ravel() for i, _ in pairs]), np.concatenate([j.ravel() for _, j in pairs])
+        squares = [_square(batch.records) for batch in self._batches]
+        rows = np.concatenate([i.ravel() for i, _ in squares])
+        columns = np.concatenate([j.ravel() for _, j in squares])
+        return rows, columns
 
     @cached_property
-    def _cells(self) -> tuple[Array, Array, Array, list[int]]:
-        """The coordinate pairs of all patterns end to end, which each entry of R⁻¹ is, and where batches end."""
-        a, b, source, ends = [], [], [], [0]
-        for _, coordinates, pattern_of in self._batches:
-            rows, columns = np.broadcast_arrays(coordinates[:, :, None], coordinates[:, None])
+    def _cells(self) -> PatternCells:
+        a = []
+        b = []
+        of_entry = []
+        lengths: list[int] = []
+        for batch in self._batches:
+            rows, columns = _square(batch.coordinates)
+            numbers = sum(lengths) + np.arange(rows.size).reshape(rows.shape)
             a.append(rows.ravel())
             b.append(columns.ravel())
-            source.append(ends[-1] + np.arange(rows.size).reshape(rows.shape)[pattern_of].ravel())
-            ends.append(ends[-1] + rows.size)
-        return np.concatenate(a), np.concatenate(b), np.concatenate(source), ends[1:-1]
+            of_entry.append(numbers[batch.pattern_of].ravel())
+            lengths.append(rows.size)
+        return PatternCells(np.concatenate(a), np.concatenate(b), np.concatenate(of_entry), lengths)
 
-    def _by_batch(self, flat: Array) -> list[Array]:
-        sizes = [batch.records.shape[1] for batch in self._batches]
-        return [part.reshape(-1, size, size) for part, size in zip(np.split(flat, self._cells[3]), sizes)]
+    def _by_batch(self, by_cell: Array) -> list[Array]:
+        """For each batch, a stack with one matrix for each pattern."""
+        parts = split_into(by_cell, self._cells.lengths)
+        return [part.reshape(-1, batch.size, batch.size) for part, batch in zip(parts, self._batches)]
 
-    def invert(self, covariance: Kronecker) -> Inverse:
-        a, b, source, _ = self._cells
-        blocks = self._by_batch(reduce(np.multiply, covariance.sample(a, b), np.ones(len(a))))
-        counts = [np.bincount(batch.pattern_of) for batch in self._batches]
-        pivots = [np.linalg.cholesky(block).diagonal(axis1=1, axis2=2) for block in blocks]
+    def invert(self, covariance: Kronecker) -> ResidualInverse:
+        cells = self._cells
+        sigma = reduce(np.multiply, covariance.sample(cells.a, cells.b), np.ones(len(cells.a)))
+        blocks = self._by_batch(sigma)
+        copies = [np.bincount(batch.pattern_of) for batch in self._batches]
+        half_log_det = 0.0
+        for count, block in zip(copies, blocks):
+            pivots = np.linalg.cholesky(block).diagonal(axis1=1, axis2=2)
+            half_log_det += count @ np.log(pivots).sum(axis=1)
         inverses = [np.linalg.inv(block) for block in blocks]
 
         def traces(S: Array) -> Array:
-            sums = self._by_batch(np.bincount(source, S))
-            tables = [k[:, None, None] * Q - Q @ total @ Q for k, Q, total in zip(counts, inverses, sums)]
-            return covariance.contract(np.concatenate([T.ravel() for T in tables]), a, b)
+            totals = self._by_batch(np.bincount(cells.of_entry, S))
+            tables = []
+            for count, Q, total in zip(copies, inverses, totals):
+                table = count[:, None, None] * Q - Q @ total @ Q
+                tables.append(table.ravel())
+            return covariance.contract(np.concatenate(tables), cells.a, cells.b)
 
-        log_det = 2 * sum(k @ np.log(pivot).sum(axis=1) for k, pivot in zip(counts, pivots))
-        return Inverse(np.concatenate([Q.ravel() for Q in inverses])[source], log_det, traces)
+        by_cell = np.concatenate([Q.ravel() for Q in inverses])
+        return ResidualInverse(by_cell[cells.of_entry], 2 * half_log_det, traces)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,17 +165,20 @@ class GridPrecision:
         grid = Pattern.kronecker([*self._factors, Pattern.diagonal(self.term.shape[1])])
         return row_of[grid.rows], row_of[grid.columns]
 
-    def invert(self, covariance: Kronecker) -> Inverse:
+    def invert(self, covariance: Kronecker) -> ResidualInverse:
         q, m = self.term.shape
         precisions = [shape.precision() for shape in covariance.shapes]
-        factors, copies = [Q.entries for Q in precisions], [q * m / size for size in covariance.sizes]
+        factors = [Q.entries for Q in precisions]
+        copies = [q * m / size for size in covariance.sizes]
 
         def traces(S: Array) -> Array:
-            log_det_gradient = np.concatenate([-k * Q.log_det_gradient for k, Q in zip(copies, precisions)])
-            return log_det_gradient + kronecker_gradient(factors, S.reshape(-1, m).sum(axis=1))
+            of_log_det = [-count * Q.log_det_gradient for count, Q in zip(copies, precisions)]
+            over_levels = S.reshape(-1, m).sum(axis=1)
+            return np.concatenate(of_log_det) + kronecker_gradient(factors, over_levels)
 
-        log_det = -sum(k * Q.log_det for k, Q in zip(copies, precisions))
-        return Inverse(np.repeat(kronecker_values(factors), m), log_det, traces)
+        values = np.repeat(kronecker_values(factors), m)
+        log_det = -sum(count * Q.log_det for count, Q in zip(copies, precisions))
+        return ResidualInverse(values, log_det, traces)
 
 
 def _route(term: Term) -> BlockPrecision | GridPrecision:
@@ -178,22 +216,29 @@ class ResidualPrecision:
 
     @cached_property
     def pattern(self) -> Pattern:
-        size, parts = self.terms[0].Z.shape[0], []
+        size = self.terms[0].Z.shape[0]
+        rows = []
+        columns = []
         for section in self.sections:
-            parts.append(section.positions(size))
+            i, j = section.positions(first_hole=size)
+            rows.append(i)
+            columns.append(j)
             size += section.holes
-        return Pattern(np.concatenate([i for i, _ in parts]), np.concatenate([j for _, j in parts]), (size, size))
+        return Pattern(np.concatenate(rows), np.concatenate(columns), (size, size))
 
     def dummies(self) -> Sparse:
         """The design E of the holes' effects."""
         size = self.pattern.shape[0]
         return sparse.eye_array(size, self.holes, k=self.holes - size, format="csr")
 
-    def invert(self, covariances: tuple[Kronecker, ...]) -> Inverse:
+    def invert(self, covariances: tuple[Kronecker, ...]) -> ResidualInverse:
         parts = [section.invert(covariance) for section, covariance in zip(self.sections, covariances)]
-        ends = np.cumsum([len(part.values) for part in parts])[:-1]
+        lengths = [len(part.values) for part in parts]
 
         def traces(S: Array) -> Array:
-            return np.concatenate([part.traces(piece) for part, piece in zip(parts, np.split(S, ends))])
+            pieces = split_into(S, lengths)
+            return np.concatenate([part.traces(piece) for part, piece in zip(parts, pieces)])
 
-        return Inverse(np.concatenate([part.values for part in parts]), sum(part.log_det for part in parts), traces)
+        values = np.concatenate([part.values for part in parts])
+        log_det = sum(part.log_det for part in parts)
+        return ResidualInverse(values, log_det, traces)

@@ -6,19 +6,30 @@ that is right wherever C has an entry and zero in the rows left out.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels
 from sommerpy.engines.base import Engine
-from sommerpy.engines.equations.patterns import Pattern
+from sommerpy.engines.equations.patterns import MOSTLY_ZERO, Pattern
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
 
-MOSTLY_ZERO = 0.05  # the share of entries below which a sparse product beats a dense one
+if TYPE_CHECKING:
+    from sommerpy.linalg.sparse.factor import Analysis, SparseCholesky
+
+CholeskyFactor: TypeAlias = "DenseCholesky | SparseCholesky"
+
+
+class Factorised(NamedTuple):
+    """The factor of C from some row on, and the way from it to an inverse that has the order of C."""
+
+    factor: CholeskyFactor
+    invert: Callable[[], Matrix]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,18 +41,23 @@ class DenseStorage:
     def operand(self, matrix: Sparse) -> Matrix:
         """The form in which this matrix multiplies fastest."""
         size = matrix.shape[0] * matrix.shape[1]
-        return matrix.toarray() if size < 20_000 or matrix.nnz > MOSTLY_ZERO * size else matrix
+        if size < 20_000 or matrix.nnz > MOSTLY_ZERO * size:
+            return matrix.toarray()
+        return matrix
 
     def assemble(self, data: Matrix, prior: Array) -> Array:
         C = dense(data)
         C[self.prior.rows, self.prior.columns] += prior
         return C
 
-    def factorise(self, C: Array, first: int = 0) -> Any:
-        return DenseCholesky(C[first:, first:])
+    def factorise(self, C: Array, first: int = 0) -> Factorised:
+        factor = DenseCholesky(C[first:, first:])
 
-    def inverse(self, factor: Any, first: int = 0) -> Array:
-        return np.pad(factor.inverse(), (first, 0)) if first else factor.inverse()
+        def invert() -> Array:
+            S = factor.inverse()
+            return np.pad(S, (first, 0)) if first else S
+
+        return Factorised(factor, invert)
 
     def at_prior(self, S: Array) -> Array:
         return S[self.prior.rows, self.prior.columns]
@@ -53,20 +69,27 @@ class DenseStorage:
             return AS[i, j]
         if len(i) > 0.02 * A.shape[0] * B.shape[0]:
             return (B @ AS.T)[j, i]
-        return np.concatenate([(AS[i[part]] * dense(B[j[part]])).sum(axis=1) for part in panels(len(i), len(S))])
+        values = np.empty(len(i))
+        for part in panels(len(i), len(S)):
+            values[part] = (AS[i[part]] * dense(B[j[part]])).sum(axis=1)
+        return values
 
 
 @dataclass(frozen=True, eq=False)
 class FullCholmodStorage(DenseStorage):
     """A mostly full C for a user who asked for CHOLMOD: dense products around its factor."""
 
-    def factorise(self, C: Array, first: int = 0) -> Any:
+    def factorise(self, C: Array, first: int = 0) -> Factorised:
         kept = C[first:, first:]
-        return analyse(sparse.csr_array(np.ones(kept.shape)), "cholmod").factorise(kept.ravel())
+        shape = kept.shape
+        pattern = sparse.csr_array(np.ones(shape))
+        factor = analyse(pattern, "cholmod").factorise(kept.ravel())
 
-    def inverse(self, factor: Any, first: int = 0) -> Array:
-        order = self.prior.shape[0] - first
-        return np.pad(factor.selected_inverse().reshape(order, order), (first, 0))
+        def invert() -> Array:
+            S = factor.selected_inverse().reshape(shape)
+            return np.pad(S, (first, 0))
+
+        return Factorised(factor, invert)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +97,12 @@ class SparseStorage:
     prior: Pattern
     pattern: Sparse
     method: str
-    _analyses: dict[int, Any] = field(default_factory=dict)
+    _analyses: dict[int, Analysis] = field(default_factory=dict)
 
-    def analysis(self, first: int = 0) -> Any:
+    def analysis(self, first: int = 0) -> Analysis:
         if first not in self._analyses:
-            self._analyses[first] = analyse(self.pattern[first:, first:] if first else self.pattern, self.method)
+            kept = self.pattern[first:, first:] if first else self.pattern
+            self._analyses[first] = analyse(kept, self.method)
         return self._analyses[first]
 
     def operand(self, matrix: Sparse) -> Sparse:
@@ -86,17 +110,23 @@ class SparseStorage:
 
     @cached_property
     def _prior_positions(self) -> Array:
+        """Where each entry of the prior lies among those of C."""
         from sommerpy.linalg.sparse.sampled import on_pattern
 
-        numbers = on_pattern(self.prior.matrix(np.arange(1.0, len(self.prior) + 1)), self.pattern).astype(np.int64)
+        # The entries are numbered from one, so that zero collects the rest of the pattern.
+        numbered = self.prior.matrix(np.arange(1.0, len(self.prior) + 1))
+        numbers = on_pattern(numbered, self.pattern).astype(np.int64)
         positions = np.empty(len(self.prior) + 1, dtype=np.int64)
         positions[numbers] = np.arange(len(numbers))
         return positions[1:]
 
     def _kept(self, first: int) -> Array | slice:
+        """The entries of the pattern from row and column `first` on."""
         if not first:
             return slice(None)
-        return (self.pattern.indices >= first) & (np.arange(self.pattern.nnz) >= self.pattern.indptr[first])
+        in_columns = self.pattern.indices >= first
+        in_rows = np.arange(self.pattern.nnz) >= self.pattern.indptr[first]
+        return in_columns & in_rows
 
     def assemble(self, data: Sparse, prior: Array) -> Array:
         from sommerpy.linalg.sparse.sampled import on_pattern
@@ -105,13 +135,16 @@ class SparseStorage:
         C[self._prior_positions] += prior
         return C
 
-    def factorise(self, C: Array, first: int = 0) -> Any:
-        return self.analysis(first).factorise(C[self._kept(first)])
+    def factorise(self, C: Array, first: int = 0) -> Factorised:
+        factor = self.analysis(first).factorise(C[self._kept(first)])
 
-    def inverse(self, factor: Any, first: int = 0) -> Sparse:
-        values = np.zeros(self.pattern.nnz)
-        values[self._kept(first)] = factor.selected_inverse()
-        return sparse.csr_array((values, self.pattern.indices, self.pattern.indptr), self.pattern.shape)
+        def invert() -> Sparse:
+            pattern = self.pattern
+            values = np.zeros(pattern.nnz)
+            values[self._kept(first)] = factor.selected_inverse()
+            return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+
+        return Factorised(factor, invert)
 
     def at_prior(self, S: Sparse) -> Array:
         return S.data[self._prior_positions]
@@ -119,7 +152,9 @@ class SparseStorage:
     def sample(self, A: Sparse, S: Sparse, B: Sparse | None, i: Array, j: Array) -> Array:
         from sommerpy.linalg.sparse.sampled import sampled_triple
 
-        return sampled_triple(A, S, sparse.eye_array(S.shape[0], format="csr") if B is None else B, i, j)
+        if B is None:
+            B = sparse.eye_array(S.shape[0], format="csr")
+        return sampled_triple(A, S, B, i, j)
 
 
 class Equations:
@@ -127,9 +162,12 @@ class Equations:
 
     def __init__(self, engine: Engine, storage: DenseStorage | SparseStorage, data: Matrix, prior: Array) -> None:
         C = storage.assemble(data, prior)
-        self.storage, self.left_out = storage, 0 if engine.reml else engine.problem.X.shape[1]
-        self.factor = storage.factorise(C)
-        self.objective = storage.factorise(C, self.left_out) if self.left_out else self.factor
+        self.storage = storage
+        self.left_out = 0 if engine.reml else engine.problem.X.shape[1]
+        self._whole = storage.factorise(C)
+        self._part = storage.factorise(C, self.left_out) if self.left_out else self._whole
+        self.factor = self._whole.factor
+        self.objective = self._part.factor
 
     def solve(self, right: Array, F: Array | None) -> Array:
         """C⁻¹(right − [F; 0]), overwriting `right`."""
@@ -139,7 +177,7 @@ class Equations:
 
     @cached_property
     def inverse(self) -> Matrix:
-        return self.storage.inverse(self.factor)
+        return self._whole.invert()
 
     def objective_inverse(self) -> Matrix:
-        return self.storage.inverse(self.objective, self.left_out) if self.left_out else self.inverse
+        return self._part.invert() if self.left_out else self.inverse

@@ -1,0 +1,82 @@
+"""Dividing terms between the blocks of the environments and the border that they share.
+
+A factor K = ΛΛ' + Ψ over the environments splits its term in two: Ψ stays within the blocks, and ΛΛ' joins them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sommerpy.base.arrays import Array
+from sommerpy.covariance.entries import Entries
+from sommerpy.covariance.shape import LatentShape
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Term
+from sommerpy.engines.equations.patterns import determines, independent_groups
+
+
+class SplitCovariance(NamedTuple):
+    local: Kronecker  # within the blocks
+    shared: Kronecker  # in the border
+
+
+class Role(NamedTuple):
+    """Where a term goes: into the blocks, into the border, or into both when it is split at the factor `axis`."""
+
+    local: bool
+    shared: bool
+    axis: int | None = None
+
+    def split(self, sigma: Kronecker) -> SplitCovariance | None:
+        """None where the factor has no such form, as `csm` has not for ρ < 0."""
+        if self.axis is None:
+            return SplitCovariance(sigma, sigma)
+        shape = sigma.shapes[self.axis].low_rank()
+        if shape is None:
+            return None
+        # The root is [Λ  Ψ^½].
+        k = shape.root.shape[1] - shape.size
+        loadings = _columns(shape.root, 0, k)
+        specific = _columns(shape.root, k, k + shape.size)
+        return SplitCovariance(
+            local=_with_root(sigma, self.axis, specific),
+            shared=_with_root(sigma, self.axis, loadings),
+        )
+
+
+def _with_root(sigma: Kronecker, axis: int, root: Entries) -> Kronecker:
+    shapes = list(sigma.shapes)
+    shapes[axis] = LatentShape.of_root(root)
+    return Kronecker(tuple(shapes))
+
+
+def _columns(root: Entries, first: int, stop: int) -> Entries:
+    kept = np.flatnonzero((first <= root.columns) & (root.columns < stop))
+    return Entries(
+        shape=(root.shape[0], stop - first),
+        rows=root.rows[kept],
+        columns=root.columns[kept] - first,
+        values=root.values[kept],
+        jacobian=root.jacobian[:, kept],
+    )
+
+
+def splittable(term: Term) -> dict[int, Array]:
+    """The factors that have loadings and a diagonal, by axis, each with its level for every entry of Z."""
+    coordinate = term.Z.indices // term.shape[1]
+    levels = np.unravel_index(coordinate, term.template.sizes)
+    shapes = enumerate(term.template.shapes)
+    return {axis: levels[axis] for axis, shape in shapes if shape.size > 1 and shape.low_rank()}
+
+
+def role_of(term: Term, environment: Array) -> Role:
+    """`environment` gives the block of each record."""
+    of_entry = np.repeat(environment, np.diff(term.Z.indptr))
+    if determines(independent_groups(term, term.Z.indices), of_entry):
+        return Role(local=True, shared=False)
+    for axis, level in splittable(term).items():
+        if determines(level, of_entry):
+            return Role(local=True, shared=True, axis=axis)
+    return Role(local=False, shared=True)
