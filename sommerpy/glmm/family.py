@@ -61,19 +61,24 @@ def held_dispersion(family: Any, dispersion: Any) -> float | None:
 
 
 def check_response(design: Design, family: Any) -> None:
-    y, name = design.response.values, design.response.name
+    y = design.response.values
+    name = design.response.name
     if design.response.trials is not None and not is_a(family, "Binomial"):
         raise ValueError(f"{name} is a binomial response. Pass family=sm.families.Binomial().")
     if family is None:
         return
     if is_a(family, "Binomial"):
-        bad, wanted = (y < 0) | (y > 1), "a response from 0 to 1. For counts, write binm(successes, trials=n)"
+        bad = (y < 0) | (y > 1)
+        wanted = "a response from 0 to 1. For counts, write binm(successes, trials=n)"
     elif is_a(family, "Gamma", "InverseGaussian") or getattr(family, "var_power", 0) >= 2:
-        bad, wanted = y <= 0, "a positive response. For exact zeros, use Tweedie(var_power=1.5)"
+        bad = y <= 0
+        wanted = "a positive response. For exact zeros, use Tweedie(var_power=1.5)"
     elif is_a(family, "Gaussian"):
-        bad, wanted = (y <= 0) & (y.mean() <= 0), "a response with a positive mean under this link"
+        bad = (y <= 0) & (y.mean() <= 0)
+        wanted = "a response with a positive mean under this link"
     else:
-        bad, wanted = y < 0, "a response that is not negative. Correct or drop those records"
+        bad = y < 0
+        wanted = "a response that is not negative. Correct or drop those records"
     if bad.any():
         raise ValueError(
             f"{name} has values such as {few(np.unique(y[bad]), 3)} in {bad.sum():,} rows ({few(design.index[bad])}), "
@@ -83,8 +88,10 @@ def check_response(design: Design, family: Any) -> None:
 
 def response_notes(design: Design, family: Any) -> list[str]:
     """Responses that can be fitted, but probably not as the user meant."""
-    records, name = Observations.of(design, family), design.response.name
-    y, is_held = records.y, design.arguments["dispersion"] is not None
+    records = Observations.of(design, family)
+    y = records.y
+    name = design.response.name
+    is_held = design.arguments["dispersion"] is not None
     fractional = (np.abs(y - y.round()) > 1e-8).any()
     unweighted = design.response.trials is None and design.weight_root is None
     if is_a(family, "Binomial") and is_held and fractional and unweighted:
@@ -106,8 +113,12 @@ class Observations:
 
     @classmethod
     def of(cls, design: Design, family: Any) -> Observations:
-        y, parts = design.response.values, (design.weights, design.response.trials)
-        return cls(family, y, np.prod([np.ones(len(y)), *(part for part in parts if part is not None)], axis=0))
+        y = design.response.values
+        prior = np.ones(len(y))
+        for part in (design.weights, design.response.trials):
+            if part is not None:
+                prior = prior * part
+        return cls(family, y, prior)
 
     @property
     def top(self) -> float:
@@ -140,7 +151,9 @@ class Observations:
 
         A count of 100 at μ = 1 asks for η = 99, where log 100 was meant. Near the target the two agree to second order.
         """
-        link, mu, step = self.family.link, self.mean(eta), target - eta
+        link = self.family.link
+        mu = self.mean(eta)
+        step = target - eta
         intended = np.clip(mu + step / link.deriv(mu), 0.01 * mu, 0.01 * mu + 0.99 * self.top)
         cautious = link(intended) - link(mu)
         return eta + np.where(np.abs(cautious) < np.abs(step), cautious, step)
@@ -158,7 +171,8 @@ class Observations:
         """The negative binomial of greatest likelihood at these means. Its size θ = 1/α is a root of the score."""
         from scipy.optimize import brentq
 
-        y, mu = self.y, self.mean(eta)
+        y = self.y
+        mu = self.mean(eta)
 
         def score(log_alpha: float) -> float:
             size = np.exp(-log_alpha)
@@ -166,5 +180,11 @@ class Observations:
             return -float(self.prior @ terms)
 
         low, high = np.log(ALPHA_RANGE)
-        best = low if score(low) <= 0 else high if score(high) >= 0 else brentq(score, low, high)
-        return replace(self, family=type(self.family)(self.family.link, float(np.exp(best)), check_link=False))
+        if score(low) <= 0:
+            best = low
+        elif score(high) >= 0:
+            best = high
+        else:
+            best = brentq(score, low, high)
+        family = type(self.family)(self.family.link, float(np.exp(best)), check_link=False)
+        return replace(self, family=family)

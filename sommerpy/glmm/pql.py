@@ -53,30 +53,46 @@ def pql(
 
     `first_fit` fits the first working model. Each later one starts from the covariances of the one before.
     """
-    settings, quiet = control.working, replace(control, diagnostics=Diagnostics())
-    records, offset = Observations.of(design, family), 0.0 if design.offset is None else design.offset
+    settings = control.working
+    quiet = replace(control, diagnostics=Diagnostics())
+    records = Observations.of(design, family)
+    offset = 0.0 if design.offset is None else design.offset
     passes: list[dict[str, Any]] = []
     with shared_analyses():
         start, notes = _fixed_effects_alone(design, records, offset)
         eta = start if eta is None else eta
-        deviance, fit, step, length = records.deviance(eta), None, np.zeros(len(eta)), 1.0
+        fit = None
+        step = np.zeros(len(eta))
+        length = 1.0
+        alpha = getattr(records.family, "alpha", 1.0)
+        deviance = records.deviance(eta)
         slack = float(np.clip(deviance, 1e-300, 1.0))  # a deviance may have units, in which one is large
         for number in range(1, settings.maxit + 1):
             z, w = records.working(eta)
             problem = design.problem(y=z - offset, weights=w)
             fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
             fitted = offset + design.fixed.X @ fit.beta + sum(t.Z @ u for t, u in zip(design.random, fit.effects))
-            last, step = step, records.towards(eta, fitted) - eta
-            length = _relaxed(length, np.sqrt(w) * last, np.sqrt(w) * step)
-            eta, before = eta + length * step, (deviance, getattr(records.family, "alpha", 1.0))
-            records = records.with_best_alpha(eta) if settings.estimateTheta else records
-            deviance, alpha = records.deviance(eta), getattr(records.family, "alpha", 1.0)
-            change = max(abs(deviance - before[0]) / (slack + abs(before[0])), abs(alpha / before[1] - 1))
+            last_step = step
+            step = records.towards(eta, fitted) - eta
+            length = _relaxed(length, np.sqrt(w) * last_step, np.sqrt(w) * step)
+            eta = eta + length * step
+            if settings.estimateTheta:
+                records = records.with_best_alpha(eta)
+
+            last_deviance = deviance
+            last_alpha = alpha
+            deviance = records.deviance(eta)
+            alpha = getattr(records.family, "alpha", 1.0)
+            deviance_change = abs(deviance - last_deviance) / (slack + abs(last_deviance))
+            change = max(deviance_change, abs(alpha / last_alpha - 1))
             row = {"iter": number, "deviance": deviance, "change": change, "iterations": len(fit.history) - 1}
-            passes.append(row | ({"alpha": alpha} if settings.estimateTheta else {}) | {"theta": fit.theta})
+            if settings.estimateTheta:
+                row["alpha"] = alpha
+            passes.append(row | {"theta": fit.theta})
             if control.diagnostics.verbose:
                 print(f"PQL pass {number:>3}  deviance {deviance:.6f}  change {change:.1e}")
-            if settled := change <= settings.tol:
+            settled = change <= settings.tol
+            if settled:
                 break
     assert fit is not None
     _require_means(design, records, fitted)
@@ -108,17 +124,20 @@ def _relaxed(length: float, last: Array, step: Array) -> float:
 
 
 def _again(last: Estimate, problem: Problem) -> Estimate:
-    return (evaluate if last.ascent is None else estimate)(problem, last.reml, last.control, last.theta)
+    fit = evaluate if last.ascent is None else estimate
+    return fit(problem, last.reml, last.control, last.theta)
 
 
 def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float) -> tuple[Array, list[str]]:
     """η of the generalised linear model, by reweighted least squares, and a note if it has no finite estimate."""
-    X, eta = design.fixed.X, records.start()
+    X = design.fixed.X
+    eta = records.start()
     beta = np.zeros(X.shape[1])
     for _ in range(GLM_STEPS):
         z, w = records.working(eta)
         weighted = sparse.diags_array(np.sqrt(w), format="csr") @ X
-        before, beta = beta, LeastSquares(weighted).coefficients(np.sqrt(w) * (z - offset))
+        before = beta
+        beta = LeastSquares(weighted).coefficients(np.sqrt(w) * (z - offset))
         eta = records.towards(eta, offset + X @ beta)
         if np.abs(X @ (beta - before)).max() < 1e-4:
             break
@@ -127,11 +146,15 @@ def _fixed_effects_alone(design: Design, records: Observations, offset: Array | 
 
 def _separation(design: Design, records: Observations, eta: Array, drift: Array) -> list[str]:
     """Separated records lie at an end of the range, are fitted exactly, and still draw the fixed effects on."""
-    X, y = design.fixed.X, records.y
+    X = design.fixed.X
+    y = records.y
     miss = np.where((y == 0) | (y == records.top), np.abs(y - records.mean(eta)), np.inf)
-    if not (separated := (miss < 1e-6 * records.unit) & (np.abs(X @ drift) > 1e-2)).any():
+    separated = (miss < 1e-6 * records.unit) & (np.abs(X @ drift) > 1e-2)
+    if not separated.any():
         return []
-    names = np.array(design.fixed.names, dtype=object)[np.abs(drift) * abs(X).max(axis=0).toarray().ravel() > 1e-2]
+    largest = abs(X).max(axis=0).toarray().ravel()
+    drifting = np.abs(drift) * largest > 1e-2
+    names = np.array(design.fixed.names, dtype=object)[drifting]
     if (miss < 0.5).all():
         raise ValueError(
             f"Complete separation: the fixed effects ({few(names)}) predict every value of {design.response.name} "
@@ -145,7 +168,8 @@ def _separation(design: Design, records: Observations, eta: Array, drift: Array)
 
 
 def _require_means(design: Design, records: Observations, eta: Array) -> None:
-    if (bad := records.impossible(eta)).any():
+    bad = records.impossible(eta)
+    if bad.any():
         raise ValueError(
             f"Under the {type(records.family.link).__name__} link, the fit puts the means of {bad.sum():,} records "
             f"(rows {few(design.index[bad])}) outside the range of {design.response.name}. Use a log link, or logit "

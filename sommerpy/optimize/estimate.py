@@ -37,12 +37,12 @@ def climb(
     problem = likelihood.problem
     control = chosen.engine.control
     with blas_threads(chosen.route.flops), chosen.engine.running():
-        start = default_start(problem)
-        space = Space(problem, start.theta, start.units, control.execution.inverseTol)
-        absorbed = unestimable_levels(space)
-        space = _holding(space, tuple(absorbed))
+        whole = _default_space(problem, control)
+        absorbed = unestimable_levels(whole)
+        space = _holding(whole, tuple(absorbed))
         exact = line_search and chosen.route.is_exact
-        first = maximise(likelihood, space, _completed(theta, start.theta, likelihood), control, exact)
+        start = _completed(theta, whole.anchor, likelihood)
+        first = maximise(likelihood, space, start, control, exact)
         if starts == 1 and theta is None:
             starts += spare_starts(first, control, chosen.route)
         optimum, ascent = best_of(first, space, control, starts)
@@ -51,7 +51,7 @@ def climb(
         outcome,
         converged=optimum.converged and outcome.converged,
         uncertainty=optimum.uncertainty,
-        sizes=start.units,
+        sizes=space.sizes,
         dimension=len(space) - space.symmetries(optimum.point.theta).shape[1],
         ascent=ascent,
         history=optimum.history,
@@ -96,6 +96,12 @@ def _at_point(point: Point, chosen: Plan) -> Estimate:
     )
 
 
+def _default_space(problem: Problem, control: Control) -> Space:
+    """Anchored at the default start."""
+    start = default_start(problem)
+    return Space(problem, start.theta, start.units, control.execution.inverseTol)
+
+
 def _completed(theta: Array | None, default: Array, likelihood: Likelihood) -> Array:
     """θ, with the best cheap start wherever it has NaN."""
     if theta is None:
@@ -103,16 +109,16 @@ def _completed(theta: Array | None, default: Array, likelihood: Likelihood) -> A
     if not np.isnan(theta).any():
         return theta
     piloted = piloted_start(likelihood.problem, default, lambda pilot: _rough_fit(pilot, likelihood))
-    return np.where(np.isnan(theta), likelihood.engine.refine_start(piloted), theta)
+    refined = likelihood.engine.refine_start(piloted)
+    return np.where(np.isnan(theta), refined, theta)
 
 
 def _holding(space: Space, held: tuple[int, ...]) -> Space:
     """Drop the random levels that the fixed effects absorb. Residual ones keep their starts, since R⁻¹ must exist."""
     if not held:
         return space
-    first_residual = space.problem.slices[len(space.problem.random)].start
     anchor = space.anchor.copy()
-    anchor[[i for i in held if i < first_residual]] = 0.0
+    anchor[[i for i in held if not space.in_residual[i]]] = 0.0
     return replace(space, anchor=anchor, held=held)
 
 
@@ -125,9 +131,8 @@ def _rough_fit(problem: Problem, main: Likelihood) -> Point:
         diagnostics=Diagnostics(),
     )
     chosen = plan(problem, main.engine.reml, control)
-    start = default_start(problem)
-    space = Space(problem, start.theta, start.units, control.execution.inverseTol)
+    space = _default_space(problem, control)
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
     with chosen.engine.running():
-        return maximise(likelihood, space, start.theta, control, chosen.route.is_exact).point
+        return maximise(likelihood, space, space.anchor, control, chosen.route.is_exact).point

@@ -6,30 +6,47 @@ exactly when the matrices (I − H) ∂V_j (I − H) are linearly independent, a
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
+from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
+from sommerpy.engines.base import rough_variances
 from sommerpy.optimize.space import Space
+
+
+class ProbedVariates(NamedTuple):
+    """The variates ∂V_j z of the free coordinates, summed over random probes z."""
+
+    gram: Array  # their inner products, after the projection
+    raw: Array  # their squared lengths before it
+
+    @property
+    def absorbed(self) -> Array:
+        """Marks the coordinates of which the projection leaves only rounding error."""
+        return self.gram.diagonal() <= 1e-18 * self.raw
 
 
 def unestimable_levels(space: Space) -> dict[int, str]:
     """Level variances that the fixed effects absorb, by position in θ, each with a warning. Anything worse raises."""
-    problem, rng = space.problem, np.random.default_rng(0)
     if not len(space):
         return {}
-    # A start may be special, with equal loadings or a zero correlation, so look beside it.
-    phi = space.phi(space.anchor) + 0.05 * space.units * rng.uniform(0.2, 1.0, len(space)) * ~space.in_cone
-    theta = space.theta(np.minimum(phi, (space.phi(space.anchor) + space.bounds[1]) / 2))
-    gram, raw = _probe(space, theta, rng, 1)
-    if _dependent(space, theta, gram, np.ones(len(space), dtype=bool)).any() or _absorbed(gram, raw).any():
+    problem = space.problem
+    rng = np.random.default_rng(0)
+    theta = _beside_start(space, rng)
+    probed = _probe(space, theta, rng, probes=1)
+    everything = np.ones(len(space), dtype=bool)
+    if _dependent(space, theta, probed.gram, everything).any() or probed.absorbed.any():
         # One probe may be too few to excite every parameter of a large matrix over few levels.
-        gram, raw = _probe(space, theta, rng, min(max(term.shape[0] for term in problem.terms), len(space), 40) + 2)
-    absorbed = _absorbed(gram, raw)
-    held = _refuse_absorbed_terms(space, absorbed)
-    if (confounded := _dependent(space, theta, gram, ~absorbed)).any():
+        widest = max(term.shape[0] for term in problem.terms)
+        probed = _probe(space, theta, rng, probes=min(widest, len(space), 40) + 2)
+    held = _refuse_absorbed_terms(space, probed.absorbed)
+    confounded = _dependent(space, theta, probed.gram, ~probed.absorbed)
+    if confounded.any():
         raise ValueError(
             f"The data cannot tell these parameters apart: {_names(problem, space.leaders[confounded])}. A term may "
             "repeat another or the residual, or have more parameters than the records can show. Drop or simplify "
@@ -38,38 +55,54 @@ def unestimable_levels(space: Space) -> dict[int, str]:
     return held
 
 
-def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) -> tuple[Array, Array]:
-    """The Gram matrix of the projected variates, and their squared lengths before the projection."""
-    problem, covariances = space.problem, space.problem.covariances(theta)
-    gram, raw = np.zeros((len(space), len(space))), np.zeros(len(space))
+def _beside_start(space: Space, rng: np.random.Generator) -> Array:
+    """A start may be special, with equal loadings or a zero correlation, so the test looks beside it."""
+    start = space.phi(space.anchor)
+    nudges = 0.05 * space.units * rng.uniform(0.2, 1.0, len(space))
+    nudges[space.in_cone] = 0.0
+    halfway_up = (start + space.bounds.upper) / 2
+    return space.theta(np.minimum(start + nudges, halfway_up))
+
+
+def _variates(problem: Problem, covariances: tuple[Kronecker, ...], z: Array) -> Array:
+    """∂V_j z, one column for each parameter."""
+    terms = zip(problem.terms, covariances)
+    return np.hstack([term.variates(sigma, term.relate(term.Z.T @ z)) for term, sigma in terms])
+
+
+def _rough_variates(problem: Problem, covariances: tuple[Kronecker, ...], z: Array) -> Array:
+    """The same, with each A replaced by its typical variance times I."""
+    parts = []
+    for term, sigma in zip(problem.terms, covariances):
+        unrelated = (term.Z.T @ z).reshape(term.shape)
+        parts.append(term.variates(sigma, unrelated) * term.relationship.typical_variance())
+    return np.hstack(parts)
+
+
+def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) -> ProbedVariates:
+    problem = space.problem
+    n = len(problem.y)
+    project = problem.least_squares.residuals
+    covariances = problem.covariances(theta)
     # Each record is measured in its own standard deviation, so that a trait in large units drowns no other.
-    variances = [
-        term.Z.power(2) @ np.repeat(sigma.diagonal(), term.shape[1]) * term.relationship.typical_variance()
-        for term, sigma in zip(problem.terms, covariances)
-    ]
-    deviations = np.sqrt(np.sum(variances, axis=0))
+    deviations = np.sqrt(rough_variances(problem, covariances))
+    gram = np.zeros((len(space), len(space)))
+    raw = np.zeros(len(space))
     for _ in range(probes):
-        z = problem.least_squares.residuals(rng.standard_normal(len(deviations)) / deviations)
-        parts = [term.variates(sigma, term.relate(term.Z.T @ z)) for term, sigma in zip(problem.terms, covariances)]
-        W = np.hstack(parts) @ space.T
-        projected = problem.least_squares.residuals(W) / deviations[:, None]
-        gram += projected.T @ projected
+        z = project(rng.standard_normal(n) / deviations)
+        W = _variates(problem, covariances, z) @ space.T
+        W = project(W) / deviations[:, None]
+        gram += W.T @ W
         # An absorbed variate is rounding error on both sides, so its size is judged on a probe that X has not emptied.
-        z = rng.standard_normal(len(z)) / deviations
-        parts = [
-            term.variates(sigma, (term.Z.T @ z).reshape(term.shape)) for term, sigma in zip(problem.terms, covariances)
-        ]
-        parts = [part * term.relationship.typical_variance() for part, term in zip(parts, problem.terms)]
-        raw += np.square(np.hstack(parts) @ space.T / deviations[:, None]).sum(axis=0)
+        z = rng.standard_normal(n) / deviations
+        W = _rough_variates(problem, covariances, z) @ space.T
+        raw += np.square(W / deviations[:, None]).sum(axis=0)
+
     # A correlation that pairs no records has a variate of pure rounding error, so it is judged against its whole term.
-    terms = np.searchsorted([part.stop for part in problem.slices], space.leaders, side="right")
-    whole = np.bincount(terms, raw * space.phi(theta) ** 2)[terms]
-    is_correlation = np.array([p.kind in ("tanh", "bounded_logit") for p in space.parameters])
-    return gram, np.maximum(raw, 1e-6 * whole * is_correlation)
-
-
-def _absorbed(gram: Array, raw: Array) -> Array:
-    return gram.diagonal() <= 1e-18 * raw
+    by_term = np.bincount(space.term_of, raw * space.phi(theta) ** 2)
+    is_correlation = [p.kind in ("tanh", "bounded_logit") for p in space.parameters]
+    least = np.where(is_correlation, 1e-6 * by_term[space.term_of], 0.0)
+    return ProbedVariates(gram, np.maximum(raw, least))
 
 
 def _dependent(space: Space, theta: Array, gram: Array, among: Array) -> Array:
@@ -77,33 +110,37 @@ def _dependent(space: Space, theta: Array, gram: Array, among: Array) -> Array:
     among = among & (gram.diagonal() > 0)
     lengths = np.sqrt(gram.diagonal()[among])
     flat = space.symmetries(theta)[among] * lengths[:, None]
-    flat = linalg.orth(flat) if flat.size else flat
-    values, vectors = np.linalg.eigh(gram[np.ix_(among, among)] / lengths / lengths[:, None] + flat @ flat.T)
+    if flat.size:
+        flat = linalg.orth(flat)
+    cosines = gram[np.ix_(among, among)] / lengths / lengths[:, None]
+    values, vectors = np.linalg.eigh(cosines + flat @ flat.T)
+    dependences = vectors[:, values < 1e-12]
     involved = np.zeros(len(space), dtype=bool)
-    involved[among] = np.linalg.norm(vectors[:, values < 1e-12], axis=1) > 1e-3
+    involved[among] = np.linalg.norm(dependences, axis=1) > 1e-3
     return involved
 
 
 def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
-    problem, lost = space.problem, space.leaders[absorbed]
+    problem = space.problem
     held = {}
     for position, factor, at in problem.factors():
-        term, whole = problem.terms[position], problem.slices[position]
-        if not np.isin(at, lost).any():
+        lost = np.intersect1d(at, space.leaders[absorbed])
+        if not lost.size:
             continue
-        free = space.leaders[(whole.start <= space.leaders) & (space.leaders < whole.stop)]
-        if np.isin(free, lost).all() and any(problem.parameters[i].degree for i in free):
+        term = problem.terms[position]
+        in_term = space.term_of == position
+        if absorbed[in_term].all() and space.degrees[in_term].any():
             raise ValueError(
                 f"{term.label} lies wholly within the fixed effects, so the data say nothing about its variance. "
                 "Drop it, or drop the fixed term that it repeats."
             )
         if not factor.at(space.anchor[at]).is_diagonal:
             raise ValueError(
-                f"The data say nothing about {_names(problem, np.intersect1d(at, lost))}: the levels involved share "
+                f"The data say nothing about {_names(problem, lost)}: the levels involved share "
                 "no records or relatives, or the fixed effects absorb them. Use a structure with fewer parameters, "
                 "or fix these."
             )
-        for i in np.intersect1d(at, lost):
+        for i in lost:
             held[int(i)] = f"The fixed effects absorb {_names(problem, [i])}, so it is not estimated."
     return held
 
@@ -111,6 +148,8 @@ def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
 def _names(problem: Problem, positions: Array | list[int]) -> str:
     parts = []
     for term, whole in zip(problem.terms, problem.slices):
-        if names := [problem.parameters[i].name for i in positions if whole.start <= i < whole.stop]:
-            parts.append(f"{few(names)} of {term.label}" + f" in section {term.section!r}" * (term.section is not None))
+        names = [problem.parameters[i].name for i in positions if whole.start <= i < whole.stop]
+        if names:
+            section = "" if term.section is None else f" in section {term.section!r}"
+            parts.append(f"{few(names)} of {term.label}{section}")
     return "; ".join(parts)

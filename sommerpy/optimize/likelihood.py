@@ -22,7 +22,8 @@ class Likelihood:
     """The objective of one fit. `work` counts what it has been asked for."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.problem = engine, engine.problem
+        self.engine = engine
+        self.problem = engine.problem
         # P annihilates X, so least-squares residuals serve for y, and a large mean costs no accuracy.
         self.origin = self.problem.least_squares.coefficients(self.problem.y)
         self.y = self.problem.y - self.problem.X @ self.origin
@@ -38,20 +39,25 @@ class Point:
     """Everything known at one θ. Derivatives are computed on first use."""
 
     def __init__(self, likelihood: Likelihood, theta: Array) -> None:
-        problem, reml = likelihood.problem, likelihood.engine.reml
-        self.likelihood, self.problem, self.theta = likelihood, problem, theta
+        problem = likelihood.problem
+        self.likelihood = likelihood
+        self.problem = problem
+        self.theta = theta
         self.covariances = problem.covariances(theta)
         self.evaluation = likelihood.engine.at(self.covariances)
-        self.r, b = (part[:, 0] for part in self.evaluation.solve(likelihood.y[:, None]))
+
+        r, b = self.evaluation.solve(likelihood.y[:, None])
+        self.r = r[:, 0]
+        b = b[:, 0]
         self.beta = likelihood.origin + b
-        self.related = [term.relate(term.Z.T @ self.r) for term in problem.terms]
+        self.related = [term.relate(term.Z.T @ self.r) for term in problem.terms]  # (I ⊗ A) Z'r
         self.effects = [sigma.apply(related).ravel() for sigma, related in zip(self.covariances, self.related)]
 
         # This form of y'Py is stationary at the solution, so an error in r enters only squared.
         Vr = sum(term.Z @ u for term, u in zip(problem.terms, self.effects))
-        quadratic = self.r @ (2 * (likelihood.y - problem.X @ b) - Vr)
-        n, p = problem.X.shape
-        deviance = (n - reml * p) * np.log(2 * np.pi) + self.evaluation.log_det + quadratic
+        yPy = self.r @ (2 * (likelihood.y - problem.X @ b) - Vr)
+        constant = likelihood.engine.freedom * np.log(2 * np.pi)
+        deviance = constant + self.evaluation.log_det + yPy
         self.llf = float(problem.log_det_weights - deviance) / 2
 
     def _variates(self) -> Array:
@@ -61,10 +67,11 @@ class Point:
     @cached_property
     def quadratic_forms(self) -> Array:
         """r'(∂V/∂θ_j) r."""
-        parts = zip(self.problem.terms, self.covariances, self.related)
-        return np.concatenate(
-            [np.tensordot(s.apply_derivatives(U), (t.Z.T @ self.r).reshape(U.shape)) for t, s, U in parts]
-        )
+        forms = []
+        for term, sigma, related in zip(self.problem.terms, self.covariances, self.related):
+            Zr = (term.Z.T @ self.r).reshape(related.shape)
+            forms.append(np.tensordot(sigma.apply_derivatives(related), Zr))
+        return np.concatenate(forms)
 
     @cached_property
     def traces(self) -> Array:
@@ -83,5 +90,7 @@ class Point:
         free = np.flatnonzero([not parameter.fixed for parameter in self.problem.parameters])
         AI = np.zeros((len(self.theta), len(self.theta)))
         for part in panels(len(free), len(W)):
-            AI[np.ix_(free, free[part])] = (W.T @ self.evaluation.solve(W[:, free[part]])[0])[free]
+            columns = free[part]
+            WPW = W.T @ self.evaluation.project(W[:, columns])
+            AI[np.ix_(free, columns)] = WPW[free]
         return (AI + AI.T) / 4

@@ -14,7 +14,6 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.observed import differenced, observed_information
 from sommerpy.optimize.probe import revive_vanished_terms, step_along_face
 from sommerpy.optimize.proposal import FAR, QuadraticModel, Secant
-from sommerpy.optimize.record import Record
+from sommerpy.optimize.record import Iterate, Record
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.steps import Step, Stepper, attempt, blend_weight
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
@@ -49,7 +48,7 @@ class Optimum:
         return self.stop == "converged"
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Iterate]:
         return self.record.history
 
     @cached_property
@@ -61,13 +60,16 @@ def maximise(likelihood: Likelihood, space: Space, theta: Array, control: Contro
     """Climb from θ. Without an `exact` determinant there is no line search, and the score alone is brought to zero."""
     began = time.perf_counter()
     model = QuadraticModel(space, likelihood.at(space.nearest(theta)))
-    climb = Climb(model, control, Record(model.point, control, began), exact, likelihood.work["likelihoodEvaluations"])
+    record = Record(model.point, control, began)
+    climb = Climb(model, control, record, exact, observed_at=likelihood.work["likelihoodEvaluations"])
     del model  # its factorisation may be large
     stop = None
     while stop is None:
         stop = climb.iterate()
-    point = _leave_floor(climb.model) if stop == "converged" and exact else climb.model.point
-    return Optimum(point, climb.model, stop, climb.record)
+    point = climb.model.point
+    if stop == "converged" and exact:
+        point = _leave_floor(climb.model)
+    return Optimum(point, climb.model, stop, record)
 
 
 @dataclass
@@ -78,130 +80,163 @@ class Climb:
     control: Control
     record: Record
     exact: bool
-    refreshed: int  # the count of evaluations at the start, or when the observed information was last taken
+    observed_at: int  # the count of evaluations at the start, or when the observed information was last taken
     settled: bool = False  # without a line search: the last step was too small to matter
     em_margin: float = 0.1  # pure EM asks for the certificate when this share of the tolerance seems left to gain
+
+    @property
+    def _recovers(self) -> bool:
+        """Recovery needs a line search, and is left off for a user who has set the weight of EM."""
+        return self.exact and self.control.update.blendWeight is None
 
     @property
     def policy(self) -> str:
         if self.control.blends:
             return "scheduled"
-        automatic = self.exact and self.control.update.blendWeight is None
-        return f"auto:{self.control.update.recovery}" if automatic else "off"
+        return f"auto:{self.control.update.recovery}" if self._recovers else "off"
+
+    @property
+    def _tolerance(self) -> float:
+        return self.control.convergence.likelihoodTol
 
     @property
     def _is_flat(self) -> bool:
-        return self.model.predicted_gain <= self.control.convergence.likelihoodTol
+        return self.model.predicted_gain <= self._tolerance
+
+    @property
+    def _is_out_of_iterations(self) -> bool:
+        return self.record.iteration > self.control.convergence.maxIters
 
     def iterate(self) -> str | None:
         """Take one step, or give the reason to stop."""
         weight = blend_weight(self.control, self.record.iteration)
-        if self.settled or (self._em_has_converged() if weight == 1 else self._has_converged()):
-            return self._arrive()
-        if self.record.iteration > self.control.convergence.maxIters:
+        has_converged = self._em_has_converged if weight == 1 else self._has_converged
+        if self.settled or has_converged():
+            return self._finish()
+        if self._is_out_of_iterations:
             return "maxIters"
         if weight == 0 and self.exact and self._wants_observed():
-            self.model = replace(self.model, secants=(), observed=observed_information(self.model))
-            self.refreshed = self.record.work["likelihoodEvaluations"]
+            observed = observed_information(self.model)
+            self.model = replace(self.model, secants=(), observed=observed)
+            self.observed_at = self.record.work["likelihoodEvaluations"]
         step, policy = self._step(weight)
         if step is None:
-            return self._arrive() if self._is_flat else "stalled"
+            return self._finish() if self._is_flat else "stalled"
         self._accept(step, policy, weight)
         return None
 
-    def _arrive(self) -> str | None:
+    def _finish(self) -> str | None:
         """The score is small. That ends the climb, unless the floor is in the way or a probe finds a way up."""
         if _floor_cost(self.model) > 1e-3:
             # A floor that costs this much may be hiding a residual variance that is small but not zero.
-            self.model, self.settled = _below_floor(self.model, 0.01), False
+            self.model = _with_lower_floor(self.model, 0.01)
+            self.settled = False
             return None
-        point = (
-            (revive_vanished_terms(self.model) or step_along_face(self.model))
-            if self.exact and not self.control.blends
-            else None
-        )
+        if not self.exact or self.control.blends:
+            return "converged"
+        point = revive_vanished_terms(self.model) or step_along_face(self.model)
         if point is None:
             return "converged"
-        if self.record.iteration > self.control.convergence.maxIters:
+        if self._is_out_of_iterations:
             return "maxIters"
-        self._accept(Step(point, "probe", np.nan), self.policy, 0.0)
+        self._accept(Step(point, "probe", line=np.nan), self.policy, weight=0.0)
         return None
 
     def _is_still(self) -> bool:
-        tolerance = self.control.convergence.parameterTol
-        return bool(np.all(np.abs(self.model.full_step) <= tolerance * np.abs(self.model.phi)))
+        allowed = self.control.convergence.parameterTol * np.abs(self.model.phi)
+        return bool(np.all(np.abs(self.model.full_step) <= allowed))
 
     def _has_converged(self) -> bool:
-        change = abs(self.record.history[-1]["deltaLL"])
-        return self._is_flat and bool(self._is_still() or change <= self.control.convergence.likelihoodTol)
+        change = abs(self.record.last["deltaLL"])
+        return self._is_flat and bool(self._is_still() or change <= self._tolerance)
 
     def _em_has_converged(self) -> bool:
         """EM's gains fall geometrically. The AI is built only once their sum to infinity looks small."""
-        before, last = ([np.nan] + [row["deltaLL"] for row in self.record.history[-2:]])[-2:]
-        if not last * before <= self.em_margin * self.control.convergence.likelihoodTol * (before - last):
+        history = self.record.history
+        if len(history) < 3:
+            return False  # the start has no gain, and a rate needs two
+        before = history[-2]["deltaLL"]
+        last = history[-1]["deltaLL"]
+        # That sum is last / (1 − last / before).
+        if not last * before <= self.em_margin * self._tolerance * (before - last):
             return False
         self.em_margin /= 10
         return self._has_converged()
 
     def _wants_observed(self) -> bool:
         """It costs an evaluation for each parameter, so it waits until faltering steps have cost about as much."""
-        history, cost = self.record.history, len(differenced(self.model))
-        spent = self.record.work["likelihoodEvaluations"] - self.refreshed
-        if not cost or self._is_flat or not history[-1]["deltaLL"] < FAR:
+        cost = len(differenced(self.model))
+        spent = self.record.work["likelihoodEvaluations"] - self.observed_at
+        is_near = self.record.last["deltaLL"] < FAR
+        if not cost or self._is_flat or not is_near:
             return False
         if self.model.observed is not None:
             return 4 * spent >= cost
-        return spent >= cost and (len(history) > SLOW or sum(row["line"] < 0.5 for row in history[-4:]) > 1)
+        history = self.record.history
+        short_steps = sum(row["line"] < 0.5 for row in history[-4:])
+        falters = len(history) > SLOW or short_steps > 1
+        return falters and spent >= cost
 
     def _step(self, weight: float) -> tuple[Step | None, str]:
         """The step, and the policy or trigger that chose it."""
         stepper = Stepper(self.model, self.control, self.record, self.exact)
         if weight > 0:
             return stepper.blended(weight), self.policy
-        slow = self.record.iteration % SLOW == 0 or self.record.history[-1]["update"] == "probe"
-        if slow and self.exact and (point := step_along_face(self.model)):
-            return Step(point, "probe", np.nan), self.policy
+        is_slow = self.record.iteration % SLOW == 0 or self.record.last["update"] == "probe"
+        if is_slow and self.exact:
+            point = step_along_face(self.model)
+            if point is not None:
+                return Step(point, "probe", line=np.nan), self.policy
         if self._is_flat:
             return stepper.ai(trials=1), self.policy
-        if not self.policy.startswith("auto"):
+        if not self._recovers:
             return stepper.ai(), self.policy
         trigger = self._trigger()
-        if trigger is None and (step := stepper.ai()):
-            return step, self.policy
-        remedies = {
-            None: (stepper.recovery, stepper.regularised),
-            "info-solve": (stepper.regularised, stepper.recovery, stepper.ai),
-        }.get(trigger, (stepper.recovery, stepper.regularised, stepper.ai))
-        trigger = trigger or "line-search"
-        self.record.recovery["iterations"].append(self.record.iteration)
-        self.record.recovery["reasons"].append(trigger)
-        return next(filter(None, (remedy() for remedy in remedies)), None), trigger
+        if trigger is None:
+            step = stepper.ai()
+            if step is not None:
+                return step, self.policy
+            trigger = "line-search"
+        return self._recover(stepper, trigger), trigger
+
+    def _recover(self, stepper: Stepper, trigger: str) -> Step | None:
+        self.record.recovery.iterations.append(self.record.iteration)
+        self.record.recovery.reasons.append(trigger)
+        if trigger == "info-solve":
+            return stepper.regularised() or stepper.em() or stepper.ai()
+        if trigger == "line-search":
+            return stepper.em() or stepper.regularised()
+        return stepper.em() or stepper.regularised() or stepper.ai()
 
     def _trigger(self) -> str | None:
-        recent = self.record.history[-PATIENCE:]
-        if recent[-1]["policy"] not in ("-", self.policy):
+        has_just_recovered = self.record.last["policy"] not in ("-", self.policy)
+        if has_just_recovered:
             return None
+        recent = self.record.history[-PATIENCE:]
         if all(row["policy"] == self.policy for row in recent):
             if all(row["line"] <= 0.5**4 for row in recent):
                 return "backtracking"
-            if all(row["deltaLL"] < self.control.convergence.likelihoodTol for row in recent):
+            if all(row["deltaLL"] < self._tolerance for row in recent):
                 return "low-gain"
         return None if self.model.is_reliable else "info-solve"
 
     def _accept(self, step: Step, policy: str, weight: float) -> None:
-        old, point = self.model, step.point
+        old = self.model
+        point = step.point
         self.settled = not self.exact and self._is_still()
-        learns = weight < 1 and step.update != "probe"
-        self.model = (
-            QuadraticModel(old.space, point, _secants(old, point), old.observed)
-            if learns
-            else QuadraticModel(old.space, point)
-        )
-        self.record.work["acceptedStates"] += 1
-        self.record.blend["weights"].append(1.0 if step.update in ("EM", "PXEM") else weight)
-        self.record.blend["stepNorms"].append(float(np.linalg.norm((self.model.phi - old.phi) / old.sizes)))
+        learns_curvature = weight < 1 and step.update != "probe"
+        if learns_curvature:
+            self.model = QuadraticModel(old.space, point, _secants(old, point), old.observed)
+        else:
+            self.model = QuadraticModel(old.space, point)
+
+        record = self.record
+        relative_step = (self.model.phi - old.phi) / old.sizes
+        record.work["acceptedStates"] += 1
+        record.blend.weights.append(1.0 if step.update in ("EM", "PXEM") else weight)
+        record.blend.stepNorms.append(float(np.linalg.norm(relative_step)))
         change = point.llf - old.point.llf if self.exact else old.predicted_gain
-        self.record.add(
+        record.add(
             point, deltaLL=change, update=step.update, policy=policy, trust=step.trust, line=step.line, notPD=step.notPD
         )
 
@@ -209,16 +244,20 @@ class Climb:
 def _secants(model: QuadraticModel, point: Point) -> list[Secant]:
     if model.predicted_gain > FAR:
         return []
-    secant = model.space.phi(point.theta) - model.phi, model.g - model.space.T.T @ point.score
-    return [*model.secants, secant][-SECANTS:]
+    latest = Secant(
+        step=model.space.phi(point.theta) - model.phi,
+        fall=model.g - model.space.T.T @ point.score,
+    )
+    return [*model.secants, latest][-SECANTS:]
 
 
-def _below_floor(model: QuadraticModel, factor: float) -> QuadraticModel:
-    return replace(model, space=replace(model.space, floor=max(model.space.floor * factor, LOWEST_FLOOR)))
+def _with_lower_floor(model: QuadraticModel, factor: float) -> QuadraticModel:
+    floor = max(model.space.floor * factor, LOWEST_FLOOR)
+    return replace(model, space=replace(model.space, floor=floor))
 
 
 def _floor_cost(model: QuadraticModel) -> float:
-    return _below_floor(model, 0.0).predicted_gain - model.predicted_gain
+    return _with_lower_floor(model, 0.0).predicted_gain - model.predicted_gain
 
 
 def _leave_floor(model: QuadraticModel) -> Point:
@@ -226,6 +265,10 @@ def _leave_floor(model: QuadraticModel) -> Point:
     cost = _floor_cost(model)
     if cost < 1e-6:
         return model.point
-    lowered = _below_floor(model, 3e-7 / cost)
+    lowered = _with_lower_floor(model, 3e-7 / cost)
     point = attempt(lowered, lowered.phi + lowered.full_step)
-    return point if point is not None and 0 < point.llf - model.point.llf < 2 * cost + 1e-6 else model.point
+    if point is None:
+        return model.point
+    gain = point.llf - model.point.llf
+    is_plausible = 0 < gain < 2 * cost + 1e-6
+    return point if is_plausible else model.point

@@ -23,17 +23,26 @@ def differenced(model: QuadraticModel) -> Array:
 
 def observed_information(model: QuadraticModel) -> Array:
     """−∂²ℓ, with the sign of any negative eigenvalue turned, so that a step leads away from a saddle."""
-    space, columns = model.space, differenced(model)
+    space = model.space
+    columns = differenced(model)
     H = model.information.copy()
     nudges = NUDGE / np.sqrt(H.diagonal() + 1 / model.sizes**2)
-    nudges *= np.where(model.phi + nudges < space.bounds[1], 1, -1)
+    has_room = model.phi + nudges < space.bounds.upper
+    nudges = np.where(has_room, nudges, -nudges)
     for k in columns:
-        if point := attempt(model, model.phi + nudges[k] * (np.arange(len(H)) == k)):
+        phi = model.phi.copy()
+        phi[k] += nudges[k]
+        point = attempt(model, phi)
+        if point is not None:
             H[:, k] = (model.g - space.T.T @ point.score) / nudges[k]
     H[np.ix_(columns, space.in_cone)] = H[np.ix_(space.in_cone, columns)].T
-    on_bound = ~space.in_cone & ~np.isin(np.arange(len(H)), columns)
+
+    on_bound = ~space.in_cone
+    on_bound[columns] = False
     H[np.not_equal.outer(on_bound, on_bound)] = 0.0  # their curvature may be negative without harm
+
+    H = (H + H.T) / 2
     scales = np.sqrt(np.abs(H.diagonal()) + 1e-3 / model.sizes**2)
-    values, vectors = np.linalg.eigh((H + H.T) / 2 / scales / scales[:, None])
+    values, vectors = np.linalg.eigh(H / scales / scales[:, None])
     vectors *= scales[:, None]
     return vectors * np.abs(values) @ vectors.T

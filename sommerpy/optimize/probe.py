@@ -23,42 +23,57 @@ from sommerpy.optimize.uncertainty import face_at
 
 PROBES = 10  # for each hidden parameter, up to three
 CORRECTIONS = 4
-WAKING = 1e-4  # the variance with which a term is probed, as a share of its typical size
+TRIAL_VARIANCE = 1e-4  # with which a term is probed, as a share of its typical size
 
 
 def revive_vanished_terms(model: QuadraticModel) -> Point | None:
     """A higher point that the score could not see, at other values of the parameters that have no effect."""
-    space, rng = model.space, np.random.default_rng(0)
-    degrees = np.array([p.degree for p in space.parameters])
-    hidden = (degrees == 0) & (model.information.diagonal() * model.sizes**2 < 1e-6)
-    terms = np.searchsorted([part.stop for part in space.problem.slices], space.leaders, side="right")
-    asleep = (degrees > 0) & (np.abs(model.phi) < WAKING**degrees * space.units)
+    space = model.space
+    rng = np.random.default_rng(0)
+    shrinkage = TRIAL_VARIANCE**space.degrees
+    hidden = (space.degrees == 0) & (model.relative_information < 1e-6)
+    vanished = (space.degrees > 0) & (np.abs(model.phi) < shrinkage * space.units)
     best = None
-    for term in np.unique(terms[hidden]):
-        moved = (terms == term) & (hidden | asleep)
+    to_beat = model.point.llf + 1e-8
+    for term in np.unique(space.term_of[hidden]):
+        moved = (space.term_of == term) & (hidden | vanished)
         count = PROBES * min(int(np.sum(hidden & moved)), 3)
-        for quantiles in rng.permuted(np.tile(np.linspace(0, 1, count), (len(space), 1)), axis=1).T:
-            phi = np.where(moved, random_start(space, rng, quantiles) * WAKING**degrees, model.phi)
-            point = attempt(model, space.phi(space.nearest(space.theta(phi))))
-            if point is not None and point.llf > (best.llf if best else model.point.llf + 1e-8):
+        for quantiles in _latin_hypercube(count, len(space), rng):
+            trial = random_start(space, rng, quantiles) * shrinkage
+            phi = np.where(moved, trial, model.phi)
+            point = attempt(model, _feasible(space, phi))
+            if point is not None and point.llf > to_beat:
                 best = point
+                to_beat = point.llf
     return best
+
+
+def _latin_hypercube(count: int, dimension: int, rng: np.random.Generator) -> Array:
+    """Rows are points. Each coordinate runs through an even grid from 0 to 1, in an order of its own."""
+    grids = np.tile(np.linspace(0, 1, count), (dimension, 1))
+    return rng.permuted(grids, axis=1).T
 
 
 def step_along_face(model: QuadraticModel) -> Point | None:
     """A higher point with the same ranks, by a step along the face and a few more that return to the ridge."""
-    nullities = [cone.null_space(model.phi).shape[1] for cone in model.space.cones]
-    if not any(nullities) or model.g @ (step := _face_step(model)) < max(1e-4, 10 * model.predicted_gain):
+    space = model.space
+    nullities = [cone.null_space(model.phi).shape[1] for cone in space.cones]
+    if not any(nullities):
+        return None
+    step = _face_step(model)
+    if model.g @ step < max(1e-4, 10 * model.predicted_gain):
         return None
     for length in 0.25 ** np.arange(5):
-        trial, move = model, length * step
+        required_gain = max(model.predicted_gain, 0.1 * length * model.g @ step)
+        phi = model.phi + length * step
         for _ in range(CORRECTIONS):
-            if (point := attempt(model, _on_face(model.space, trial.phi + move, nullities))) is None:
+            point = attempt(model, _on_face(space, phi, nullities))
+            if point is None:
                 break
-            if point.llf - model.point.llf > max(model.predicted_gain, 0.1 * length * model.g @ step):
+            if point.llf - model.point.llf > required_gain:
                 return point
-            trial = QuadraticModel(model.space, point)
-            move = _face_step(trial, damping=1 / length)
+            trial = QuadraticModel(space, point)
+            phi = trial.phi + _face_step(trial, damping=1 / length)
     return None
 
 
@@ -74,6 +89,11 @@ def _on_face(space: Space, phi: Array, nullities: list[int]) -> Array:
     phi = phi.copy()
     for cone, nullity in zip(space.cones, nullities):
         values, vectors = np.linalg.eigh(cone.slack(phi))
-        excess = np.where(np.arange(len(values)) < nullity, values, np.minimum(values, 0.0))
+        excess = np.minimum(values, 0.0)
+        excess[:nullity] = values[:nullity]
         phi[cone.positions] -= cone.coordinates(vectors * excess @ vectors.T)
+    return _feasible(space, phi)
+
+
+def _feasible(space: Space, phi: Array) -> Array:
     return space.phi(space.nearest(space.theta(phi)))

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -21,13 +22,17 @@ from scipy import linalg
 from sommerpy.base.arrays import Array
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.quadratic import MatrixBound, best_step
-from sommerpy.optimize.space import Space
+from sommerpy.optimize.space import Box, Space
 
 FAR = 2.0  # a predicted gain in log-likelihood above which the quadratic model is not trusted to the boundary
 SHRINK = 0.1  # from afar, a variance keeps at least this share of its distance to the boundary
 GROW = 10.0
 LEAST_CONDITION = np.finfo(float).eps ** 0.5
-Secant = tuple[Array, Array]  # a step in φ, and the fall of the score over it
+
+
+class Secant(NamedTuple):
+    step: Array  # in φ
+    fall: Array  # of the score over it
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,34 +60,45 @@ class QuadraticModel:
     def sizes(self) -> Array:
         return np.maximum(self.space.units, np.abs(self.phi))
 
+    @property
+    def relative_information(self) -> Array:
+        """What the data say about each coordinate, at its own size. It vanishes where the coordinate has no effect."""
+        return self.information.diagonal() * self.sizes**2
+
     @cached_property
     def H(self) -> Array:
-        H = self.information + self._curvature() if self.observed is None else self.observed
+        H = self.observed
+        if H is None:
+            H = self.information + self._curvature()
         H = H + np.diag(1e-13 * H.diagonal() + 1e-9 / self.sizes**2)
-        for step, fall in self.secants:
-            H = _secant_update(H, step, fall)
+        for secant in self.secants:
+            H = _secant_update(H, secant)
         return H
 
     def _curvature(self) -> Array:
-        theta, score, sizes = self.point.theta, self.point.score, self.space.sizes
+        """The positive part of each factor's own curvature, judged in the typical sizes of its parameters."""
+        theta = self.point.theta
+        score = self.point.score
         total = np.zeros((len(theta), len(theta)))
         for _, factor, at in self.space.problem.factors():
             curvature = factor.curvature(theta[at], score[at])
             if curvature.any():
-                values, vectors = linalg.eigh(curvature * sizes[at] * sizes[at, None])
-                vectors = vectors / sizes[at, None]
+                sizes = self.space.sizes[at]
+                values, vectors = linalg.eigh(curvature * sizes * sizes[:, None])
+                vectors = vectors / sizes[:, None]
                 total[np.ix_(at, at)] = vectors * np.maximum(values, 0) @ vectors.T
         return self.space.reduce(total)
 
     @cached_property
     def full_step(self) -> Array:
         """The model's maximum over the whole feasible set."""
-        return constrained_step(self.space, self.phi, self.g, self.H, *self.space.bounds)
+        return constrained_step(self.space, self.phi, self.g, self.H, self.space.bounds)
 
     @cached_property
     def predicted_gain(self) -> float:
         """What the full step should gain. A loss shows that rounding has spoilt it, and certifies nothing."""
-        return abs(float(self.g @ self.full_step - self.full_step @ self.H @ self.full_step / 2))
+        d = self.full_step
+        return abs(float(self.g @ d - d @ self.H @ d / 2))
 
     @property
     def certificate(self) -> float:
@@ -93,44 +109,63 @@ class QuadraticModel:
         """The model's maximum within the caps. A ridge, relative to the caps, turns it towards the score."""
         self.point.likelihood.work["aiSolves"] += 1
         far = self.predicted_gain > FAR
-        lower, upper = self._caps(far)
+        caps = self._caps(far)
         target = self.phi + self.full_step
-        if not far and not ridge and ((lower <= target) & (target <= upper)).all():
+        within_caps = ((caps.lower <= target) & (target <= caps.upper)).all()
+        if within_caps and not far and not ridge:
             return self.full_step
-        H = self.H / self._overstatement() if far and self.observed is None else self.H
+        H = self.H
+        if far and self.observed is None:
+            H = H / self._overstatement()
         H = H + ridge * np.diag(H.diagonal() + 1 / self.sizes**2)
-        return constrained_step(self.space, self.phi, self.g, H, lower, upper, SHRINK if far else 0.0)
+        shrink = SHRINK if far else 0.0
+        return constrained_step(self.space, self.phi, self.g, H, caps, shrink)
 
     def _overstatement(self) -> Array:
         """For a variance, AI exceeds the expected information by about the ratio r'V_j r / tr(P V_j)."""
-        observed, expected = (self.space.T.T @ part for part in (self.point.quadratic_forms, self.point.traces))
-        is_variance = np.array([p.degree == 1 for p in self.space.parameters]) & ~self.space.in_cone & (expected > 0)
-        ratio = np.clip(np.divide(observed, expected, out=np.ones(len(expected)), where=is_variance), 0.05, 20)
+        space = self.space
+        observed = space.T.T @ self.point.quadratic_forms
+        expected = space.T.T @ self.point.traces
+        is_variance = (space.degrees == 1) & ~space.in_cone & (expected > 0)
+        ratio = np.divide(observed, expected, out=np.ones(len(space)), where=is_variance)
+        ratio = np.clip(ratio, 0.05, 20)
         return np.sqrt(np.outer(ratio, ratio))
 
-    def _caps(self, far: bool) -> tuple[Array, Array]:
+    def _caps(self, far: bool) -> Box:
         caps = np.empty((len(self.phi), 2))
-        for k, (p, x, size, low, high) in enumerate(
-            zip(self.space.parameters, self.phi, self.sizes, *self.space.bounds)
-        ):
-            if p.degree > 0 and low >= 0:
-                caps[k] = low + far * SHRINK**p.degree * (x - low), GROW**p.degree * size
-            elif p.kind == "exp":
-                caps[k] = x * np.exp(-p.cap), x * np.exp(p.cap)
-            elif np.isfinite(high - low):
-                # A step of `cap` in atanh leaves this share of the way to a bound; the last stretch is taken whole.
-                left = np.exp(-2 * p.cap) * np.array([x - low, high - x])
-                left[left < 1e-4 * (high - low)] = 0.0
-                caps[k] = low + left[0], high - left[1]
-            else:
-                reach = (GROW if self.space.in_cone[k] else p.cap) * size
-                caps[k] = x - reach, x + reach
-        return np.maximum(caps[:, 0], self.space.bounds[0]), np.minimum(caps[:, 1], self.space.bounds[1])
+        for k in range(len(caps)):
+            caps[k] = self._reach(k, far)
+        bounds = self.space.bounds
+        return Box(
+            lower=np.maximum(caps[:, 0], bounds.lower),
+            upper=np.minimum(caps[:, 1], bounds.upper),
+        )
+
+    def _reach(self, k: int, far: bool) -> tuple[float, float]:
+        """The least and the greatest value to which one step may take a coordinate."""
+        p = self.space.parameters[k]
+        x = self.phi[k]
+        size = self.sizes[k]
+        low = self.space.bounds.lower[k]
+        high = self.space.bounds.upper[k]
+        if p.degree > 0 and low >= 0:
+            kept = SHRINK**p.degree if far else 0.0
+            return low + kept * (x - low), GROW**p.degree * size
+        if p.kind == "exp":
+            return x * np.exp(-p.cap), x * np.exp(p.cap)
+        if np.isfinite(high - low):
+            # A step of `cap` in atanh leaves this share of the way to a bound; the last stretch is taken whole.
+            gaps = np.exp(-2 * p.cap) * np.array([x - low, high - x])
+            gaps[gaps < 1e-4 * (high - low)] = 0.0
+            return low + gaps[0], high - gaps[1]
+        cap = GROW if self.space.in_cone[k] else p.cap
+        return x - cap * size, x + cap * size
 
     def trust(self, step: Array) -> float:
         """The length of a step, in standard errors, as a share of the full one's."""
+        taken = step @ self.H @ step
         full = self.full_step @ self.H @ self.full_step
-        return float(min(np.sqrt(step @ self.H @ step / full), 1.0)) if full > 0 else 1.0
+        return float(min(np.sqrt(taken / full), 1.0)) if full > 0 else 1.0
 
     @cached_property
     def is_reliable(self) -> bool:
@@ -138,7 +173,8 @@ class QuadraticModel:
         if not self.g @ self.full_step > 0:
             return False
         moving = self.full_step != 0
-        values = np.linalg.eigvalsh(_scaled(self.space, self.phi, self.H)[1][np.ix_(moving, moving)])
+        _, H = _scaled(self.space, self.phi, self.H)
+        values = np.linalg.eigvalsh(H[np.ix_(moving, moving)])
         return bool(values[0] > LEAST_CONDITION * values[-1])
 
 
@@ -146,38 +182,47 @@ def _scaled(space: Space, phi: Array, H: Array) -> tuple[Array, Array]:
     """Scales that give H a unit diagonal, and H so scaled with its symmetries penalised."""
     scales = 1 / np.sqrt(np.abs(H.diagonal()) + 1e-100)
     flat = space.symmetries(space.theta(phi)) / scales[:, None]
-    flat = linalg.orth(flat / np.maximum(np.linalg.norm(flat, axis=0), 1e-300)) if flat.size else flat
+    if flat.size:
+        lengths = np.maximum(np.linalg.norm(flat, axis=0), 1e-300)
+        flat = linalg.orth(flat / lengths)
     return scales, H * scales * scales[:, None] + flat @ flat.T
 
 
-def constrained_step(
-    space: Space, phi: Array, g: Array, H: Array, lower: Array, upper: Array, shrink: float = 0.0
-) -> Array:
+def constrained_step(space: Space, phi: Array, g: Array, H: Array, box: Box, shrink: float = 0.0) -> Array:
     """The d that maximises g'd − ½ d'Hd with φ + d in a box and the cones, which keep `shrink` of their slack."""
     if not len(phi):
         return np.zeros(0)
     scales, H = _scaled(space, phi, H)
-    H[np.diag_indices(len(H))] += max(1e-12 - 2 * np.linalg.eigvalsh(H)[0], 0.0)  # against rounding
+    least = np.linalg.eigvalsh(H)[0]
+    H[np.diag_indices(len(H))] += max(1e-12 - 2 * least, 0.0)  # against rounding
     cones = [
         MatrixBound(
-            cone.positions,
-            (1 - shrink) * cone.slack(phi),
-            cone.basis * scales[cone.positions, None, None],
-            0.05 * (cone.centre - phi[cone.positions]) / scales[cone.positions],
+            positions=cone.positions,
+            slack=(1 - shrink) * cone.slack(phi),
+            basis=cone.basis * scales[cone.positions, None, None],
+            inside=0.05 * (cone.centre - phi[cone.positions]) / scales[cone.positions],
         )
         for cone in space.cones
     ]
-    low, high = (lower - phi) / scales, (upper - phi) / scales
+    to_lower = box.lower - phi
+    to_upper = box.upper - phi
+    low = to_lower / scales
+    high = to_upper / scales
     x = best_step(H, g * scales, low, high, cones)
-    return np.where(x == low, lower - phi, np.where(x == high, upper - phi, x * scales))
+    # A step to a bound is taken unscaled, so that rounding does not leave it short.
+    return np.select([x == low, x == high], [to_lower, to_upper], x * scales)
 
 
-def _secant_update(H: Array, step: Array, fall: Array) -> Array:
+def _secant_update(H: Array, secant: Secant) -> Array:
     """BFGS, with Powell's damping so that H stays positive definite."""
+    step, fall = secant
     predicted = H @ step
-    expected, seen = step @ predicted, step @ fall
+    expected = step @ predicted
+    seen = step @ fall
     if expected < 1e-12:
         return H  # the fall is rounding error
     if seen < 0.1 * expected:
         fall = predicted + (fall - predicted) * 0.9 * expected / (expected - seen)
-    return H - np.outer(predicted, predicted) / expected + np.outer(fall, fall) / (step @ fall)
+    removed = np.outer(predicted, predicted) / expected
+    added = np.outer(fall, fall) / (step @ fall)
+    return H - removed + added

@@ -39,58 +39,118 @@ class MatrixBound(NamedTuple):
         return self.basis.reshape(len(self.positions), -1)
 
 
+class PathState(NamedTuple):
+    """A point of the primal-dual path, or a direction from one."""
+
+    x: Array
+    s: Array  # the slacks of the box
+    y: Array  # their multipliers
+    S: list[Array]  # the slack of each cone
+    Y: list[Array]  # its multiplier
+
+    def gap(self) -> float:
+        return self.s @ self.y + sum(np.vdot(S, Y) for S, Y in zip(self.S, self.Y))
+
+    def safe_length(self, step: PathState) -> float:
+        """At most one, and just short of where a slack or a multiplier would reach its edge."""
+        rates = [*(-step.s / self.s), *(-step.y / self.y)]
+        rates += map(_fastest_loss, self.S, step.S)
+        rates += map(_fastest_loss, self.Y, step.Y)
+        return 1 / max(1.0, max(rates) / 0.99)
+
+    def moved(self, step: PathState, length: float) -> PathState:
+        return PathState(
+            x=self.x + length * step.x,
+            s=self.s + length * step.s,
+            y=self.y + length * step.y,
+            S=[S + length * dS for S, dS in zip(self.S, step.S)],
+            Y=[Y + length * dY for Y, dY in zip(self.Y, step.Y)],
+        )
+
+
+class Inequalities(NamedTuple):
+    """The finite sides of a box, as sign · x[variable] ≥ limit."""
+
+    variable: Array
+    sign: Array
+    limit: Array
+
+    @classmethod
+    def of_box(cls, lower: Array, upper: Array) -> Inequalities:
+        variable = np.tile(np.arange(len(lower)), 2)
+        sign = np.repeat([1.0, -1.0], len(lower))
+        limit = np.concatenate([lower, -upper])
+        finite = np.isfinite(limit)
+        return cls(variable[finite], sign[finite], limit[finite])
+
+
 def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound]) -> Array:
     """H is positive definite, with a diagonal near one."""
     x = np.linalg.solve(H, g)
-    if ((lower <= x) & (x <= upper)).all() and all(np.linalg.eigvalsh(cone.at(x))[0] >= 0 for cone in cones):
+    in_box = ((lower <= x) & (x <= upper)).all()
+    if in_box and all(np.linalg.eigvalsh(cone.at(x))[0] >= 0 for cone in cones):
         return x
+
     margin = np.minimum((upper - lower) / 10, 0.1)
     x = np.clip(np.zeros(len(g)), lower + margin, upper - margin)
     for cone in cones:
-        x[cone.positions] = cone.inside / np.clip(np.linalg.norm(cone.inside), 1, 1e7)  # from afar the path may jam
-    x = _follow_path(H, g, lower, upper, cones, x)
-    to_lower, to_upper, pull = x - lower < SNAP, upper - x < SNAP, g - H @ x
-    return np.where(to_lower & (pull < 0), lower, np.where(to_upper & (pull > 0), upper, x))
+        distance = np.clip(np.linalg.norm(cone.inside), 1, 1e7)
+        x[cone.positions] = cone.inside / distance  # from afar the path may jam
+    x = _follow_path(H, g, Inequalities.of_box(lower, upper), cones, x)
+
+    pull = g - H @ x
+    on_lower = (x - lower < SNAP) & (pull < 0)
+    on_upper = (upper - x < SNAP) & (pull > 0)
+    return np.select([on_lower, on_upper], [lower, upper], x)
 
 
-def _follow_path(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound], x: Array) -> Array:
-    # The box as inequalities sign · x[index] ≥ limit, with slacks s and multipliers y; each cone has S and Y.
-    index, sign = np.tile(np.arange(len(g)), 2), np.repeat([1.0, -1.0], len(g))
-    limit = np.concatenate([lower, -upper])
-    index, sign, limit = (part[np.isfinite(limit)] for part in (index, sign, limit))
-    s, S = sign * x[index] - limit, [cone.at(x) for cone in cones]
+def _follow_path(H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBound], x: Array) -> Array:
+    """On the path, every slack times its multiplier is μ, which falls to zero."""
     mu = 10 * max(np.abs(g - H @ x).max(), 1.0)
-    y, Y = mu / s, [mu * np.linalg.pinv(part) for part in S]
-    constraints, centring = len(s) + sum(map(len, S)), 0.2
+    s = box.sign * x[box.variable] - box.limit
+    S = [cone.at(x) for cone in cones]
+    Y = [mu * np.linalg.pinv(slack) for slack in S]
+    state = PathState(x, s, mu / s, S, Y)
+
+    constraints = len(s) + sum(map(len, S))
+    centring = 0.2
     for _ in range(100):
-        mu = centring * (s @ y + sum(np.vdot(*pair) for pair in zip(S, Y))) / constraints
+        mu = centring * state.gap() / constraints
         if mu < centring * GAP:
             break
         try:
-            inverses = [np.linalg.inv(part) for part in S]
-            M, right = (
-                H + np.diag(np.bincount(index, y / s, len(g))),
-                g - H @ x + np.bincount(index, sign * mu / s, len(g)),
-            )
-            for cone, inverse, dual in zip(cones, inverses, Y):
-                coupling = (inverse @ cone.basis @ dual).reshape(len(cone.positions), -1)
-                M[np.ix_(cone.positions, cone.positions)] += cone.flat_basis @ coupling.T
-                right[cone.positions] += mu * cone.flat_basis @ inverse.ravel()
-            dx = np.linalg.solve(M, right)
-            ds, dS = sign * dx[index], [cone.change(dx) for cone in cones]
-            dy = (mu - y * ds) / s - y
-            dY = [
-                _symmetric(mu * inverse - inverse @ change @ dual) - dual
-                for inverse, change, dual in zip(inverses, dS, Y)
-            ]
-            rates = [*(-ds / s), *(-dy / y), *(_fastest_loss(*pair) for pair in zip(S + Y, dS + dY))]
+            step = _newton_direction(H, g, box, cones, state, mu)
+            length = state.safe_length(step)
         except np.linalg.LinAlgError:
             break  # rounding has ended the path, at a feasible point
-        length = 1 / max(1.0, max(rates) / 0.99)
-        x, s, y = x + length * dx, s + length * ds, y + length * dy
-        S, Y = ([old + length * change for old, change in zip(*pair)] for pair in ((S, dS), (Y, dY)))
+        state = state.moved(step, length)
         centring = 0.02 if length > 0.9 else 0.3
-    return x
+    return state.x
+
+
+def _newton_direction(
+    H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBound], state: PathState, mu: float
+) -> PathState:
+    """Towards the point of the path at μ. With the slacks and multipliers eliminated, M dx = right."""
+    s = state.s
+    y = state.y
+    M = H + np.diag(np.bincount(box.variable, y / s, len(g)))
+    right = g - H @ state.x + np.bincount(box.variable, box.sign * mu / s, len(g))
+    inverses = [np.linalg.inv(S) for S in state.S]
+    for cone, S_inverse, Y in zip(cones, inverses, state.Y):
+        coupling = (S_inverse @ cone.basis @ Y).reshape(len(cone.positions), -1)
+        M[np.ix_(cone.positions, cone.positions)] += cone.flat_basis @ coupling.T
+        right[cone.positions] += mu * cone.flat_basis @ S_inverse.ravel()
+
+    dx = np.linalg.solve(M, right)
+    ds = box.sign * dx[box.variable]
+    dy = (mu - y * ds) / s - y
+    dS = [cone.change(dx) for cone in cones]
+    dY = []
+    for S_inverse, change, Y in zip(inverses, dS, state.Y):
+        target = mu * S_inverse - S_inverse @ change @ Y
+        dY.append(_symmetric(target) - Y)
+    return PathState(dx, ds, dy, dS, dY)
 
 
 def _symmetric(matrix: Array) -> Array:

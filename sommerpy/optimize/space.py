@@ -16,8 +16,20 @@ import numpy as np
 from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse
-from sommerpy.covariance.factor import Parameter
+from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.design.problem import Problem
+
+
+class Box(NamedTuple):
+    lower: Array
+    upper: Array
+
+
+class TiedParameter(NamedTuple):
+    """A parameter in a group that moves together: θ[position] is `weight` times the group's leader."""
+
+    position: int
+    weight: float
 
 
 class Cone(NamedTuple):
@@ -30,9 +42,8 @@ class Cone(NamedTuple):
     floor: float
 
     def slack(self, phi: Array) -> Array:
-        return (
-            self.constant + np.tensordot(phi[self.positions], self.basis, 1) - self.floor * np.eye(len(self.constant))
-        )
+        matrix = self.constant + np.tensordot(phi[self.positions], self.basis, 1)
+        return matrix - self.floor * np.eye(len(matrix))
 
     def coordinates(self, change: Array) -> Array:
         """The step in φ that comes nearest to making this change of the matrix. The basis is orthogonal."""
@@ -40,7 +51,8 @@ class Cone(NamedTuple):
 
     def null_space(self, phi: Array) -> Array:
         values, vectors = linalg.eigh(self.slack(phi))
-        return vectors[:, values < max(self.floor / 10, 1e-9 if self.floor else 1e-7)]
+        tolerance = max(self.floor / 10, 1e-9) if self.floor else 1e-7
+        return vectors[:, values < tolerance]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,33 +74,45 @@ class Space:
     held: tuple[int, ...] = ()
 
     @cached_property
-    def _groups(self) -> list[list[tuple[int, float]]]:
-        """Parameters that move together, each relative to the first. A fixed member comes first."""
-        parameters, tied = self.problem.parameters, {i for group in self.problem.ties for i, _ in group}
-        groups = [*self.problem.ties, *(((i, 1.0),) for i in range(len(parameters)) if i not in tied)]
-        ordered = sorted(sorted(group, key=lambda member: not parameters[member[0]].fixed) for group in groups)
-        return [[(i, scale / group[0][1]) for i, scale in group] for group in ordered]
+    def _groups(self) -> list[list[TiedParameter]]:
+        """Parameters that move together, each group with its leader first. A fixed member leads."""
+        parameters = self.problem.parameters
+        tied = {i for tie in self.problem.ties for i, _ in tie}
+        groups = [[TiedParameter(i, 1.0)] for i in range(len(parameters)) if i not in tied]
+        for tie in self.problem.ties:
+            members = [TiedParameter(i, scale) for i, scale in tie]
+            members.sort(key=lambda member: not parameters[member.position].fixed)
+            leader = members[0]
+            groups.append([TiedParameter(i, scale / leader.weight) for i, scale in members])
+        return sorted(groups)
 
     @cached_property
-    def _free_groups(self) -> list[list[tuple[int, float]]]:
-        return [g for g in self._groups if not self.problem.parameters[g[0][0]].fixed and g[0][0] not in self.held]
+    def _free_groups(self) -> list[list[TiedParameter]]:
+        def is_free(leader: int) -> bool:
+            return not self.problem.parameters[leader].fixed and leader not in self.held
+
+        return [group for group in self._groups if is_free(group[0].position)]
 
     @cached_property
     def leaders(self) -> Array:
         """The position in θ of each free coordinate."""
-        return np.array([group[0][0] for group in self._free_groups], dtype=int)
+        return np.array([group[0].position for group in self._free_groups], dtype=int)
 
     @cached_property
     def T(self) -> Sparse:
-        entries = np.array([(i, k, w) for k, group in enumerate(self._free_groups) for i, w in group]).reshape(-1, 3)
-        return sparse.csr_array((entries[:, 2], tuple(entries[:, :2].astype(int).T)), (len(self.anchor), len(self)))
+        members = [member for group in self._free_groups for member in group]
+        weights = np.array([member.weight for member in members], dtype=float)
+        rows = np.array([member.position for member in members], dtype=int)
+        columns = np.array([k for k, group in enumerate(self._free_groups) for _ in group], dtype=int)
+        return sparse.csr_array((weights, (rows, columns)), (len(self.anchor), len(self)))
 
     @cached_property
     def offset(self) -> Array:
         theta = np.empty(len(self.anchor))
         for group in self._groups:
+            leading_value = self.anchor[group[0].position]
             for i, weight in group:
-                theta[i] = weight * self.anchor[group[0][0]]
+                theta[i] = weight * leading_value
         return np.where(self.is_free, 0.0, theta)
 
     def __len__(self) -> int:
@@ -112,18 +136,41 @@ class Space:
     @cached_property
     def is_tied(self) -> Array:
         """Marks the parameters of θ that move with others."""
-        return np.isin(np.arange(len(self.anchor)), [i for g in self._free_groups if len(g) > 1 for i, _ in g])
+        is_tied = np.zeros(len(self.anchor), dtype=bool)
+        for group in self._free_groups:
+            for member in group:
+                is_tied[member.position] = len(group) > 1
+        return is_tied
+
+    @cached_property
+    def in_residual(self) -> Array:
+        """Marks the parameters of θ that belong to the residual."""
+        first_section = self.problem.slices[len(self.problem.random)]
+        return np.arange(len(self.anchor)) >= first_section.start
 
     def can_rescale(self, theta: Array, positions: Iterable[int]) -> bool:
         """Whether the Σ of these terms can be multiplied by a constant without breaking a tie or a fixed value."""
         scaled = theta.copy()
         for position in positions:
-            scaled[self.problem.slices[position]] *= 2 ** self.problem.terms[position].structure.scale_degrees()
-        return bool(np.allclose(self.theta(self.phi(scaled)), scaled, rtol=1e-12, atol=0))
+            degrees = self.problem.terms[position].structure.scale_degrees()
+            scaled[self.problem.slices[position]] *= 2**degrees
+        reachable = self.theta(self.phi(scaled))
+        return bool(np.allclose(reachable, scaled, rtol=1e-12, atol=0))
 
     @cached_property
     def parameters(self) -> list[Parameter]:
         return [self.problem.parameters[i] for i in self.leaders]
+
+    @cached_property
+    def degrees(self) -> Array:
+        """Of each coordinate: 1 for a variance, ½ for a loading, 0 for a correlation or a range."""
+        return np.array([p.degree for p in self.parameters], dtype=float)
+
+    @cached_property
+    def term_of(self) -> Array:
+        """For each coordinate, the position of its leader's term."""
+        ends = [part.stop for part in self.problem.slices]
+        return np.searchsorted(ends, self.leaders, side="right")
 
     @cached_property
     def units(self) -> Array:
@@ -132,41 +179,57 @@ class Space:
     @cached_property
     def _floors(self) -> Array:
         """The floor under each parameter of θ."""
-        first_residual = self.problem.slices[len(self.problem.random)].start
-        return np.where(np.arange(len(self.anchor)) >= first_residual, self.floor, 0.0)
+        return np.where(self.in_residual, self.floor, 0.0)
+
+    def _limits(self, i: int) -> Array:
+        """The least and the greatest value of one parameter of θ."""
+        p = self.problem.parameters[i]
+        lower = p.lower
+        if p.degree > 0 and lower >= 0:
+            lower = max(lower, self._floors[i] ** p.degree * self.sizes[i])
+        return np.array([lower, p.upper])
 
     @cached_property
-    def bounds(self) -> tuple[Array, Array]:
-        """The box. The coordinates of a cone need none."""
-        limits = np.array([(p.lower, p.upper) for p in self.problem.parameters])
-        for i, parameter in enumerate(self.problem.parameters):
-            if parameter.degree > 0 and parameter.lower >= 0:
-                limits[i, 0] = max(parameter.lower, self._floors[i] ** parameter.degree * self.sizes[i])
-        box = np.empty((len(self), 2))
-        for k, group in enumerate(self._free_groups):
-            ranges = np.sort([limits[i] / weight for i, weight in group])
-            box[k] = ranges[:, 0].max(), ranges[:, 1].min()
-        box[self.in_cone] = -np.inf, np.inf
-        return box[:, 0], box[:, 1]
+    def bounds(self) -> Box:
+        """The coordinates of a cone need none."""
+        lower = np.full(len(self), -np.inf)
+        upper = np.full(len(self), np.inf)
+        for k in np.flatnonzero(~self.in_cone):
+            ranges = np.sort([self._limits(i) / weight for i, weight in self._free_groups[k]])
+            lower[k] = ranges[:, 0].max()
+            upper[k] = ranges[:, 1].min()
+        return Box(lower, upper)
 
     @cached_property
     def cones(self) -> list[Cone]:
-        cones = []
-        for _, factor, positions in self.problem.factors():
-            if factor.needs_cone and np.isin(positions, self.leaders).all():
-                is_variance = [len({level for level, _ in p.units}) == 1 for p in factor.parameters]
-                centre = self.sizes[positions] * is_variance
-                shape = factor.at(centre)
-                deviations = np.sqrt(shape.diagonal())
-                basis = shape.apply_derivatives(np.eye(factor.size)) / deviations / deviations[:, None]
-                constant = np.eye(factor.size) - np.tensordot(centre, basis, 1)
-                index = np.searchsorted(self.leaders, positions)
-                cones.append(Cone(index, constant.round(12), basis, centre, self._floors[positions[0]]))
-        return cones
+        return [
+            self._cone(factor, positions)
+            for _, factor, positions in self.problem.factors()
+            if factor.needs_cone and np.isin(positions, self.leaders).all()
+        ]
+
+    def _cone(self, factor: Factor, positions: Array) -> Cone:
+        is_variance = [len({level for level, _ in p.units}) == 1 for p in factor.parameters]
+        centre = np.where(is_variance, self.sizes[positions], 0.0)
+        shape = factor.at(centre)
+        deviations = np.sqrt(shape.diagonal())
+        identity = np.eye(factor.size)
+        basis = shape.apply_derivatives(identity) / deviations / deviations[:, None]
+        constant = identity - np.tensordot(centre, basis, 1)
+        return Cone(
+            positions=np.searchsorted(self.leaders, positions),
+            constant=constant.round(12),
+            basis=basis,
+            centre=centre,
+            floor=self._floors[positions[0]],
+        )
 
     @cached_property
     def in_cone(self) -> Array:
-        return np.isin(np.arange(len(self)), np.concatenate([[], *(cone.positions for cone in self.cones)]))
+        in_cone = np.zeros(len(self), dtype=bool)
+        for cone in self.cones:
+            in_cone[cone.positions] = True
+        return in_cone
 
     def nearest(self, theta: Array) -> Array:
         """A point of the set that is near θ."""
@@ -174,19 +237,22 @@ class Space:
         for cone in self.cones:
             deficit = -linalg.eigvalsh(cone.slack(phi))[0]
             if deficit > 0:
-                phi[cone.positions] += (cone.centre - phi[cone.positions]) * deficit / (1 - cone.floor + deficit)
+                inward = cone.centre - phi[cone.positions]
+                phi[cone.positions] += inward * deficit / (1 - cone.floor + deficit)
         return self.theta(phi)
 
     def symmetries(self, theta: Array) -> Array:
         """Columns are the directions of φ that leave every Σ as it is: rotations, and scale passed between factors."""
+        count = len(theta)
         directions: list[Array] = []
-        scalings: dict[int, Array] = {}
+        scalings: dict[int, Array] = {}  # by term, the direction that scales its latest factor
         for term, factor, positions in self.problem.factors():
             for row in factor.symmetries(theta[positions]):
-                directions.append(np.bincount(positions, row, len(theta)))
+                directions.append(np.bincount(positions, row, count))
             if not factor.is_normalised:
-                scaling = np.bincount(positions, theta[positions] * [p.degree for p in factor.parameters], len(theta))
+                degrees = [p.degree for p in factor.parameters]
+                scaling = np.bincount(positions, theta[positions] * degrees, count)
                 if term in scalings:
                     directions.append(scaling - scalings[term])
                 scalings[term] = scaling
-        return np.reshape(directions, (-1, len(theta))).T[self.leaders]
+        return np.reshape(directions, (-1, count)).T[self.leaders]

@@ -41,13 +41,15 @@ def blend_weight(control: Control, iteration: int) -> float:
     if weight <= 1:
         return float(weight)
     length = min(weight, control.convergence.maxIters)
-    return LAST_WEIGHT ** min((iteration - 1) / max(length - 1, 1), 1.0)
+    progress = (iteration - 1) / max(length - 1, 1)
+    return LAST_WEIGHT ** min(progress, 1.0)
 
 
 def attempt(model: QuadraticModel, phi: Array) -> Point | None:
     """The point at φ, or None where V is not positive definite."""
+    theta = model.space.theta(np.clip(phi, *model.space.bounds))
     try:
-        point = model.point.likelihood.at(model.space.theta(np.clip(phi, *model.space.bounds)))
+        point = model.point.likelihood.at(theta)
     except np.linalg.LinAlgError:
         return None
     return point if np.isfinite(point.llf) else None
@@ -63,28 +65,35 @@ class Stepper:
     exact: bool = True
 
     def ai(self, trials: int = LINE_TRIALS) -> Step | None:
-        step = self._search(direction := self.model.step(), "AI" if self.model.observed is None else "Newton", trials)
-        return step and step._replace(trust=self.model.trust(direction))
+        direction = self.model.step()
+        update = "AI" if self.model.observed is None else "Newton"
+        step = self._search(direction, update, trials)
+        return None if step is None else self._with_trust(step, direction)
 
     def regularised(self) -> Step | None:
         """AI with a growing ridge, which turns it towards the score."""
-        record = self.record.recovery
+        record = self.record
         for ridge in RIDGES:
-            self.record.work["regularizedAttempts"] += 1
-            if not self.model.g @ (direction := self.model.step(ridge)) > 0:
+            record.work["regularizedAttempts"] += 1
+            direction = self.model.step(ridge)
+            is_uphill = self.model.g @ direction > 0
+            if not is_uphill:
                 continue
-            record["regularizedIterations"].append(self.record.iteration)
-            record["regularizedRidges"].append(ridge)
-            if step := self._search(direction, "AI-reg", least=LEAST_GAIN):
-                self.record.work["regularizedAcceptedSteps"] += 1
-                return step._replace(trust=self.model.trust(direction))
+            record.recovery.regularizedIterations.append(record.iteration)
+            record.recovery.regularizedRidges.append(ridge)
+            step = self._search(direction, "AI-reg", least_gain=LEAST_GAIN)
+            if step is not None:
+                record.work["regularizedAcceptedSteps"] += 1
+                return self._with_trust(step, direction)
         return None
 
-    def recovery(self) -> Step | None:
+    def em(self) -> Step | None:
         """EM or PX-EM unasked, so with no moments that would take much longer than the fit."""
         self.record.work["attemptedSteps"] += 1
-        for name, direction in self._em_directions(Posterior.cheap(self.model.point, self.control)):
-            if step := self._search(direction, name, least=LEAST_GAIN):
+        posterior = Posterior.cheap(self.model.point, self.control)
+        for update, direction in self._em_directions(posterior):
+            step = self._search(direction, update, least_gain=LEAST_GAIN)
+            if step is not None:
                 self.record.work["acceptedSteps"] += 1
                 return step
         return None
@@ -92,57 +101,75 @@ class Stepper:
     def blended(self, weight: float) -> Step | None:
         """(1 − w) Δ_AI + w Δ_EM. The set is convex, so the mixture is feasible."""
         posterior = Posterior(self.model.point, self.control.execution.memory())
-        if np.ravel(np.array(self.control.update.blendWeight))[-1] == 1:
+        schedule = np.atleast_1d(np.array(self.control.update.blendWeight))
+        if schedule[-1] == 1:
             _require_moments(posterior, self.model.space)
-        ai = self.model.step() if weight < 1 else 0.0
+        is_pure = weight == 1
+        ai = np.zeros(len(self.model.phi)) if is_pure else self.model.step()
         for name, em in self._em_directions(posterior):
-            update = name if weight == 1 else f"AI+{name}:{weight:.2f}"
-            if step := self._search((1 - weight) * ai + weight * em, update):
-                return step if weight == 1 else step._replace(trust=self.model.trust(np.asarray(ai)))
+            update = name if is_pure else f"AI+{name}:{weight:.2f}"
+            step = self._search((1 - weight) * ai + weight * em, update)
+            if step is not None:
+                return step if is_pure else self._with_trust(step, ai)
         return None
+
+    def _with_trust(self, step: Step, ai_direction: Array) -> Step:
+        return step._replace(trust=self.model.trust(ai_direction))
 
     def _em_directions(self, posterior: Posterior) -> Iterator[tuple[str, Array]]:
         """The PX-EM direction if it is wanted, and then, for when that is rejected, the EM direction."""
-        space, phi, blend, work = self.model.space, self.model.phi, self.record.blend, self.record.work
+        space = self.model.space
+        blend = self.record.blend
+        work = self.record.work
         seed = m_step(posterior, space)
         work.update(momentPreparations=1, mStepEvaluations=seed.evaluations)
-        blend["qGains"].append(float(seed.gain))
-        blend["mStepConverged"].append(seed.converged)
+        blend.qGains.append(float(seed.gain))
+        blend.mStepConverged.append(seed.converged)
+
         if self.control.update.recovery == "pxem" and space.problem.random:
             expansion = regress(posterior, space, seed.theta, expand=True)
-            blend["pxConverged"].append(expansion is not None)
+            blend.pxConverged.append(expansion is not None)
             if expansion is not None:
                 work["pxEvaluations"] += 1
-                blend["pxQGains"].append(float(seed.gain + expansion.gain))
-                blend["pxLogExpansion"].append(expansion.log_expansion)
-                yield "PXEM", space.phi(expansion.theta) - phi
+                blend.pxQGains.append(float(seed.gain + expansion.gain))
+                blend.pxLogExpansion.append(expansion.log_expansion)
+                yield "PXEM", space.phi(expansion.theta) - self.model.phi
             work["pxEMFallbacks"] += 1
-        loaded = regress(posterior, space, seed.theta, expand=False)
-        blend["qGains"][-1] += loaded.gain if loaded else 0.0
-        yield "EM", space.phi((loaded or seed).theta) - phi
 
-    def _search(self, direction: Array, update: str, trials: int = LINE_TRIALS, least: float = 0.0) -> Step | None:
+        theta = seed.theta
+        with_loadings = regress(posterior, space, seed.theta, expand=False)
+        if with_loadings is not None:
+            theta = with_loadings.theta
+            blend.qGains[-1] += with_loadings.gain
+        yield "EM", space.phi(theta) - self.model.phi
+
+    def _search(self, direction: Array, update: str, trials: int = LINE_TRIALS, least_gain: float = 0.0) -> Step | None:
         """Halve the step until the likelihood rises by a share of what its slope promises."""
-        model, failures = self.model, 0
+        model = self.model
         direction = self.control.proposal.stepWeight * direction
         slope = model.g @ direction
+        failures = 0
         for length in 0.5 ** np.arange(trials):
             point = attempt(model, model.phi + length * direction)
             if point is None:
                 failures += 1
-            elif not self.exact or point.llf - model.point.llf > max(1e-4 * length * slope, least):
+                continue
+            gain = point.llf - model.point.llf
+            if not self.exact or gain > max(1e-4 * length * slope, least_gain):
                 return Step(point, update, float(length), notPD=failures)
-            elif length * slope < max(least, 1e-14):
+            if length * slope < max(least_gain, 1e-14):
                 break  # no shorter step can gain enough
         return None
 
 
 def _require_moments(posterior: Posterior, space: Space) -> None:
     """Pure EM would never arrive if a term's shape could not move."""
-    for position, (term, part) in enumerate(zip(space.problem.terms, space.problem.slices)):
+    problem = space.problem
+    for position, (term, part) in enumerate(zip(problem.terms, problem.slices)):
         if not space.is_free[part].any() or exact_axis(space, position) is not None:
             continue
-        loadings = sum(len(factor.parameters) for factor in term.structure.factors if is_reduced_rank(factor))
+        reduced_rank = filter(is_reduced_rank, term.structure.factors)
+        loadings = sum(len(factor.parameters) for factor in reduced_rank)
         if not posterior.affords_table(term) or not posterior.affords_gram(loadings):
             raise ValueError(
                 f"update.blendWeight=1 needs the moments of the {term.shape[0]:,} coordinates of {term.label}, which "

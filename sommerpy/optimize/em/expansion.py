@@ -20,7 +20,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, dense
-from sommerpy.optimize.em.m_step import is_reduced_rank
+from sommerpy.optimize.em.m_step import best_scale, is_reduced_rank
 from sommerpy.optimize.em.moments import Posterior, Regressor, level_counts
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.quadratic import best_step
@@ -37,13 +37,17 @@ class Regression(NamedTuple):
 
 def regress(posterior: Posterior, space: Space, seed: Array, expand: bool) -> Regression | None:
     """Carry the M-step on from `seed`. None if its moments cannot be afforded."""
-    point, problem = posterior.point, space.problem
+    point = posterior.point
+    problem = space.problem
+    random = range(len(problem.random))
+    residual = range(len(problem.random), len(problem.terms))
     loadings = dict(_loadings(point, space))
-    latent = {w.positions[0] for w in loadings.values()}
-    random, residual = range(len(problem.random)), range(len(problem.random), len(problem.terms))
+    with_loadings = {w.positions[0] for w in loadings.values()}
     scalable = [t for t in random if expand and space.can_rescale(seed, [t]) and point.effects[t].any()]
-    expanded = [t for t in scalable if t not in latent]
-    regressors = [*loadings.values(), *(Regressor((t,)) for t in expanded), Regressor(tuple(residual))]
+    expanded = [t for t in scalable if t not in with_loadings]
+    regressors = [*loadings.values()]
+    regressors += [Regressor((t,)) for t in expanded]
+    regressors.append(Regressor(tuple(residual)))  # e, the response of the regression
     if len(regressors) == 1:
         return Regression(seed, 0.0, [0.0] * len(random))
     if not posterior.affords_gram(len(regressors)):
@@ -53,25 +57,40 @@ def regress(posterior: Posterior, space: Space, seed: Array, expand: bool) -> Re
     T = space.T[list(loadings)].toarray()
     moved = np.flatnonzero(T.any(axis=0))
     D = sparse.block_diag([T[:, moved], np.eye(len(expanded))]).toarray()
-    phi, gram = space.phi(seed), posterior.gram(regressors, seed)
-    H, g = D.T @ gram[:-1, :-1] @ D, D.T @ gram[:-1, -1]
-    lower = np.r_[(space.bounds[0] - phi)[moved], np.full(len(expanded), LEAST_EXPANSION - 1)]
-    scales = 1 / np.sqrt(np.maximum(H.diagonal(), 1e-100))
-    unit = H * scales * scales[:, None] + 1e-12 * np.eye(len(g))
-    c = scales * best_step(unit, g * scales, lower / scales, np.full(len(g), np.inf), [])
-    phi[moved] += c[: len(moved)]
+    gram = posterior.gram(regressors, seed)
+    H = D.T @ gram[:-1, :-1] @ D
+    g = D.T @ gram[:-1, -1]
+    phi = space.phi(seed)
+    least_change = (space.bounds.lower - phi)[moved]
+    least_expansion = np.full(len(expanded), LEAST_EXPANSION - 1)
+    c = _bounded_solution(H, g, np.concatenate([least_change, least_expansion]))
+    change, expansion = np.split(c, [len(moved)])
+    phi[moved] += change
 
-    n, squares = len(point.r), gram[-1, -1] - 2 * g @ c + c @ H @ c
+    n = len(point.r)
+    squares_before = gram[-1, -1]
+    squares = squares_before - 2 * g @ c + c @ H @ c
     s = squares / n if expand and space.can_rescale(seed, residual) else 1.0
-    multipliers = np.r_[np.ones(len(random)), np.full(len(residual), s)]
-    multipliers[expanded] = (1 + c[len(moved) :]) ** 2
-    gain = (gram[-1, -1] - squares / s - n * np.log(s)) / 2
-    for t in latent.intersection(scalable):
+    gain = (squares_before - squares / s - n * np.log(s)) / 2
+
+    multipliers = np.ones(len(problem.terms))  # of each Σ
+    multipliers[residual] = s
+    multipliers[expanded] = (1 + expansion) ** 2
+    for t in with_loadings.intersection(scalable):
         multipliers[t], rise = _latent_variance(point, seed, t)
         gain += rise
-    degrees = [k ** term.structure.scale_degrees() for k, term in zip(multipliers, problem.terms)]
-    theta = space.nearest(space.theta(phi) * np.concatenate(degrees))
-    return Regression(theta, float(gain), (np.log(multipliers[: len(random)]) / 2).tolist())
+    by_term = [k ** term.structure.scale_degrees() for k, term in zip(multipliers, problem.terms)]
+    theta = space.nearest(space.theta(phi) * np.concatenate(by_term))
+    log_expansion = np.log(multipliers[random]) / 2
+    return Regression(theta, float(gain), log_expansion.tolist())
+
+
+def _bounded_solution(H: Array, g: Array, lower: Array) -> Array:
+    """The c ≥ lower that maximises g'c − ½ c'Hc."""
+    scales = 1 / np.sqrt(np.maximum(H.diagonal(), 1e-100))
+    scaled = H * scales * scales[:, None] + 1e-12 * np.eye(len(g))
+    upper = np.full(len(g), np.inf)
+    return scales * best_step(scaled, g * scales, lower / scales, upper, cones=[])
 
 
 def _loadings(point: Point, space: Space) -> Iterator[tuple[int, Regressor]]:
@@ -79,22 +98,28 @@ def _loadings(point: Point, space: Space) -> Iterator[tuple[int, Regressor]]:
     for position, factor, at in point.problem.factors():
         if not space.is_free[at].any() or not is_reduced_rank(factor):
             continue
-        structure, root = point.problem.terms[position].structure, factor.at(point.theta[at]).latent.root
-        axis, loadings = structure.factors.index(factor), dense(root.operator)
-        before, after = (sparse.eye_array(prod(part)) for part in (structure.sizes[:axis], structure.sizes[axis + 1 :]))
+        structure = point.problem.terms[position].structure
+        axis = structure.factors.index(factor)
+        before = sparse.eye_array(prod(structure.sizes[:axis]))
+        after = sparse.eye_array(prod(structure.sizes[axis + 1 :]))
+        root = factor.at(point.theta[at]).latent.root
+        loadings = dense(root.operator)
         lengths = np.maximum(np.linalg.norm(loadings, axis=1), 1e-100)  # so that the levels' units do not matter
-        for i, T in zip(at, root.apply_derivatives(np.linalg.pinv(loadings / lengths[:, None]) / lengths)):
+        left_inverse = np.linalg.pinv(loadings / lengths[:, None]) / lengths
+        for i, T in zip(at, root.apply_derivatives(left_inverse)):
             if space.is_free[i]:
-                yield i, Regressor((position,), sparse.kron(sparse.kron(before, T), after, format="csr"))
+                whole = sparse.kron(sparse.kron(before, T), after, format="csr")
+                yield i, Regressor((position,), whole)
 
 
 def _latent_variance(point: Point, seed: Array, position: int) -> tuple[float, float]:
     """Loadings already scale the design, so here the expansion frees the variance of v. Also its gain in Q."""
-    term, part = point.problem.terms[position], point.problem.slices[position]
+    term = point.problem.terms[position]
+    part = point.problem.slices[position]
     if (seed[part] != point.theta[part]).any():
         return 1.0, 0.0  # the M-step has changed the prior of v, and the score no longer speaks of it
-    shapes = zip(term.structure.factors, point.covariances[position].shapes)
-    rank = prod(shape.latent.root.shape[1] if is_reduced_rank(factor) else shape.size for factor, shape in shapes)
-    count = level_counts(term)[0] * rank
-    ratio = 1 + 2 * point.score[part] @ (term.structure.scale_degrees() * seed[part]) / count
+    count = level_counts(term)[0]  # of the latent effects
+    for factor, shape in zip(term.structure.factors, point.covariances[position].shapes):
+        count *= shape.latent.root.shape[1] if is_reduced_rank(factor) else shape.size
+    ratio = best_scale(point, position, count)
     return ratio, count * (ratio - 1 - np.log(ratio)) / 2
