@@ -1,6 +1,7 @@
 """PQL against statsmodels' GLM, and against its own equations written out densely."""
 
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from statsmodels.genmod import families
 from statsmodels.genmod.families import links
 
 import sommerpy as sp
-from sommerpy.linalg import cholesky
+from sommerpy.linalg.sparse import factor
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The InversePower link")
 
@@ -20,9 +21,12 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:The InversePower link")
 @pytest.fixture(scope="module")
 def data():
     rng = np.random.default_rng(3)
-    group, x, n = np.repeat(np.arange(20), 6), rng.normal(size=120), rng.integers(3, 15, 120)
+    group = np.repeat(np.arange(20), 6)
+    x = rng.normal(size=120)
+    n = rng.integers(3, 15, 120)
     eta = 0.3 + 0.4 * x + 0.6 * rng.normal(size=20)[group]
-    mean, successes = np.exp(eta), rng.binomial(n, 1 / (1 + np.exp(-eta)))
+    mean = np.exp(eta)
+    successes = rng.binomial(n, 1 / (1 + np.exp(-eta)))
     columns = {"group": group, "x": x, "n": n, "s": successes, "p": successes / n, "time": np.log(n)}
     columns |= {
         "count": rng.poisson(n * mean),
@@ -52,10 +56,13 @@ CASES = {
 def test_the_fit_is_the_optimum_of_its_own_working_model(data, case, reml):
     response, family, options, estimated = CASES[case]
     fit = sp.mmes(f"{response} ~ x", "~ group", data=data, family=family, reml=reml, **options)
-    eta, mu = fit.predict(which="linear").to_numpy(), fit.fittedvalues.to_numpy()
+    eta = fit.predict(which="linear").to_numpy()
+    mu = fit.fittedvalues.to_numpy()
     z = eta - data.get(options.get("offset"), 0) + (data[response] - mu) * family.link.deriv(mu)
-    z, w = np.asarray(z), np.asarray(data.get(options.get("weights"), 1) * family.weights(mu))
-    X, Z = np.c_[np.ones(120), data["x"]], np.eye(20)[data["group"]]
+    z = np.asarray(z)
+    w = np.asarray(data.get(options.get("weights"), 1) * family.weights(mu))
+    X = np.c_[np.ones(120), data["x"]]
+    Z = np.eye(20)[data["group"]]
 
     def dense(g, e):
         Vi = np.linalg.inv(g * Z @ Z.T + np.diag(e / w))
@@ -169,12 +176,13 @@ def test_a_group_far_above_the_rest_does_not_overshoot():
 
 
 def test_the_sparse_analysis_is_made_once(monkeypatch):
-    rng, calls, analysis = np.random.default_rng(1), [], cholesky._analysis
+    rng = np.random.default_rng(1)
     data = pd.DataFrame({"a": np.repeat(np.arange(600), 3), "b": rng.integers(0, 30, 1800)})
     data["y"] = rng.poisson(np.exp(1 + 0.5 * rng.normal(size=600))[data["a"]])
-    monkeypatch.setattr(cholesky, "_analysis", lambda *args: calls.append(args) or analysis(*args))
+    analysis = Mock(wraps=factor.Analysis)
+    monkeypatch.setattr(factor, "Analysis", analysis)
     fit = sp.mmes("y ~ 1", "~ a + b", data=data, family=families.Poisson(), control={"solve": {"method": "ldlt"}})
-    assert len(fit.history) > 3 and len(calls) == 1
+    assert len(fit.history) > 3 and analysis.call_count == 1
 
 
 def test_too_few_passes_warn_and_can_be_resumed(data):
@@ -182,7 +190,8 @@ def test_too_few_passes_warn_and_can_be_resumed(data):
     with pytest.warns(sp.ConvergenceWarning, match="working.maxit"):
         short = model.fit(control={"working": {"maxit": 3}})
     assert not short.converged and "NO, after 3 passes" in str(short.summary())
-    resumed, whole = model.fit(start=short), model.fit()
+    resumed = model.fit(start=short)
+    whole = model.fit()
     assert len(resumed.history) < len(whole.history) and resumed.deviance == pytest.approx(whole.deviance)
 
 

@@ -14,7 +14,8 @@ ENGINES = ["henderson", "direct"]
 
 def balanced(between, lines=12):
     """Two plots a cell, with a within-cell mean square of one and these sample covariances of the cell means."""
-    rng, q = np.random.default_rng(0), len(between)
+    rng = np.random.default_rng(0)
+    q = len(between)
     white = rng.normal(size=(lines, q))
     means = linalg.orth(white - white.mean(axis=0)) * (lines - 1) ** 0.5 @ linalg.cholesky(between)
     levels = [range(lines), list("abcde"[:q]), range(2)]
@@ -25,7 +26,8 @@ def balanced(between, lines=12):
 def fit_shape(shape, between, engine="auto", **options):
     """With the residual held at one, an unconstrained Σ would be `between` − I/2."""
     rcov = "vsm(ism(units), sigma2=1, fixedSigma2=True)"
-    data, control = balanced(np.array(between, dtype=float)), {"formulation": engine}
+    data = balanced(np.array(between, dtype=float))
+    control = {"formulation": engine}
     fit = sp.mmes("y ~ env", f"vsm({shape}, ism(id))", rcov, data, control=control, **options)
     assert fit.converged and len(fit.history) < 25
     return fit, fit.varcomp.set_index("parameter")
@@ -86,7 +88,8 @@ def test_the_residual_variance_vanishes(engine):
     root = rng.normal(size=(20, 40))
     G = root @ root.T / 40
     y = G @ rng.normal(size=20)  # smoother than G itself implies
-    data, known = pd.DataFrame({"y": y, "id": range(20)}), sp.covariance(G, labels=range(20))
+    data = pd.DataFrame({"y": y, "id": range(20)})
+    known = sp.covariance(G, labels=range(20))
     fit = sp.mmes("y ~ 1", "vsm(ism(id), Gu=G)", data=data, context={"G": known}, control={"formulation": engine})
     X = np.ones((20, 1))
     variance = y @ textbook.projection(G, X) @ y / 19
@@ -119,11 +122,13 @@ def test_ties_and_fixed_values_hold_at_every_iterate(update):
 
 @pytest.mark.parametrize("shape", ["dsm(env)", "usm(env)", "fam(env)"])
 def test_the_units_of_each_trait_do_not_matter(shape):
-    data, units = trials.trial().query("env < 'e'"), {"a": 1e-4, "b": 1.0, "c": 1e4, "d": 10.0}
+    data = trials.trial().query("env < 'e'")
+    units = {"a": 1e-4, "b": 1.0, "c": 1e4, "d": 10.0}
     scaled = data.assign(y=data["y"] * data["env"].map(units))
-    plain, other = (
-        sp.mmes("y ~ env", f"vsm({shape}, ism(id))", "vsm(dsm(env), ism(units))", d) for d in (data, scaled)
-    )
+    random = f"vsm({shape}, ism(id))"
+    rcov = "vsm(dsm(env), ism(units))"
+    plain = sp.mmes("y ~ env", random, rcov, data)
+    other = sp.mmes("y ~ env", random, rcov, scaled)
     factors = np.array(list(units.values()))
     shift = np.log(data["env"].map(units)).sum() - np.log(factors).sum()
     assert other.llf + shift == pytest.approx(plain.llf, abs=1e-5)

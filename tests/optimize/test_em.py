@@ -16,15 +16,18 @@ SETTINGS = [(engine, reml) for engine in ("henderson", "direct") for reml in (Tr
 
 
 def em(model, method="em", iterations=200, engine="auto", reml=True, weight=1, start=None, **groups):
-    update, convergence = {"blendWeight": weight, "recovery": method}, {"maxIters": iterations}
+    update = {"blendWeight": weight, "recovery": method}
+    convergence = {"maxIters": iterations}
     return model.fit(reml, sp.mmes_control(engine, update=update, convergence=convergence, **groups), start)
 
 
 def posterior(problem, theta, reml):
     """The design W = [X Z], and the mean and covariance of (β, u) from Henderson's equations. ML holds β at β̂."""
     *G, R = textbook.priors(problem, theta)
-    E, p = problem.residual[0].Z.toarray(), problem.X.shape[1]
-    Ri, W = inv(E @ R @ E.T), np.hstack([problem.X.toarray(), *(term.Z.toarray() for term in problem.random)])
+    E = problem.residual[0].Z.toarray()
+    p = problem.X.shape[1]
+    Ri = inv(E @ R @ E.T)
+    W = np.hstack([problem.X.toarray(), *(term.Z.toarray() for term in problem.random)])
     C = W.T @ Ri @ W + linalg.block_diag(np.zeros((p, p)), *map(inv, G))
     covariance = inv(C) if reml else linalg.block_diag(np.zeros((p, p)), inv(C[p:, p:]))
     return W, np.linalg.solve(C, W.T @ Ri @ problem.y), covariance
@@ -34,9 +37,11 @@ def posterior(problem, theta, reml):
 def test_one_em_step_is_the_textbook_one(engine, reml):
     model = trials.model("vsm(usm(env), ism(id), Gu=K) + vsm(dsm(rep), ism(dam), Gu=ped) + col")
     fit = em(model, iterations=1, engine=engine, reml=reml)
-    problem, n = fit.estimate.problem, fit.nobs
+    problem = fit.estimate.problem
+    n = fit.nobs
     W, mean, covariance = posterior(problem, fit.estimate.history[0]["theta"], reml)
-    second, first = np.outer(mean, mean) + covariance, problem.X.shape[1]
+    second = np.outer(mean, mean) + covariance
+    first = problem.X.shape[1]
     for position, term in enumerate(problem.random):
         q, m = term.shape
         block = second[first : first + q * m, first : first + q * m].reshape(q, m, q, m)
@@ -51,8 +56,10 @@ def test_one_em_step_is_the_textbook_one(engine, reml):
 @pytest.mark.parametrize(("engine", "reml"), SETTINGS)
 def test_one_px_step_is_the_textbook_one(engine, reml):
     model = trials.model("id + env:col")
-    fit, seed = (em(model, method, 1, engine, reml) for method in ("pxem", "em"))
-    problem, p = fit.estimate.problem, fit.estimate.problem.X.shape[1]
+    fit = em(model, "pxem", 1, engine, reml)
+    seed = em(model, "em", 1, engine, reml)
+    problem = fit.estimate.problem
+    p = problem.X.shape[1]
     W, mean, covariance = posterior(problem, fit.estimate.history[0]["theta"], reml)
     block = np.repeat([0, 1, 2], [p, *(term.Z.shape[1] for term in problem.random)])
     member = textbook.indicators(block)
@@ -69,20 +76,27 @@ def test_one_px_step_is_the_textbook_one(engine, reml):
 def test_moments_by_panels_match_dense_ones(engine, reml):
     problem = trials.model("vsm(ar1m(row), ism(id), Gu=K)", "vsm(ar1m(col), ar1m(row), ism(env))").design.problem()
     point = Likelihood(plan(problem, reml, sp.mmes_control(engine)).engine).at(problem.start)
-    V, X = textbook.marginal_covariance(problem, problem.start), problem.X.toarray()
-    P, narrow = textbook.projection(V, X), Posterior(point, memory=1e5)
+    V = textbook.marginal_covariance(problem, problem.start)
+    X = problem.X.toarray()
+    P = textbook.projection(V, X)
+    narrow = Posterior(point, memory=1e5)
     middle = np.outer(P @ problem.y, P @ problem.y) - (P if reml else inv(V))
     for position, term in enumerate(problem.terms):
-        Z, A = term.Z.toarray().reshape(-1, *term.shape), term.relationship.multiply(np.eye(term.shape[1]))
+        Z = term.Z.toarray().reshape(-1, *term.shape)
+        A = term.relationship.multiply(np.eye(term.shape[1]))
         expected = np.einsum("nai,ij,kbj,nk->ab", Z, A, Z, middle, optimize=True)
         np.testing.assert_allclose(narrow.table(position), expected, atol=1e-9)
 
     W, mean, covariance = posterior(problem, problem.start, reml)
-    other, E = 0.7 * problem.start, problem.residual[0].Z.toarray()
-    Ri, e = inv(E @ textbook.priors(problem, other)[1] @ E.T), problem.y - W @ mean
-    sides = [(np.c_[0 * X, problem.random[0].Z.toarray()], None), (-W, e)]
-    means = np.column_stack([B @ mean if given is None else given for B, given in sides])
-    expected = means.T @ Ri @ means + [[np.trace(B.T @ Ri @ D @ covariance) for D, _ in sides] for B, _ in sides]
+    other = 0.7 * problem.start
+    E = problem.residual[0].Z.toarray()
+    Ri = inv(E @ textbook.priors(problem, other)[1] @ E.T)
+    # Zu and e = y − W(β, u) are both affine in (β, u).
+    to_effects = np.c_[0 * X, problem.random[0].Z.toarray()]
+    means = np.column_stack([to_effects @ mean, problem.y - W @ mean])
+    maps = [to_effects, -W]
+    traces = [[np.trace(B.T @ Ri @ D @ covariance) for D in maps] for B in maps]
+    expected = means.T @ Ri @ means + traces
     np.testing.assert_allclose(narrow.gram([Regressor((0,)), Regressor((1,))], other), expected, rtol=1e-8)
 
 
@@ -118,7 +132,8 @@ INTERIOR = {
 def test_pure_em_rises_to_the_interior_optimum(name, engine, reml, method):
     random, rcov, vcc = INTERIOR[name]
     model = sp.MixedModel.from_formula("y ~ env", informative(), random, rcov, vcc=vcc)
-    fit, best = em(model, method, 200, engine, reml), model.fit(reml)
+    fit = em(model, method, 200, engine, reml)
+    best = model.fit(reml)
     assert fit.converged and "boundary" not in set(best.varcomp["status"])
     assert fit.llf == pytest.approx(best.llf, abs=1e-5)
     # A step that needed no halving shows that the M-step raised the likelihood, and not the line search.
@@ -128,9 +143,11 @@ def test_pure_em_rises_to_the_interior_optimum(name, engine, reml, method):
 
 @pytest.mark.parametrize("number", range(1, len(trials.MODELS), 3))
 def test_every_m_step_gains_at_least_its_rise_in_q(number):
-    method, (engine, reml) = ("em", "pxem")[number % 2], SETTINGS[number // 6 % 4]
+    method = "pxem" if number % 2 else "em"
+    engine, reml = SETTINGS[number // 6 % 4]
     fit = em(trials.model(*trials.MODELS[number]), method, 2, engine, reml)
-    blend, steps = fit.engineDiagnostics["blend"], fit.history.iloc[1:]
+    blend = fit.engineDiagnostics["blend"]
+    steps = fit.history.iloc[1:]
     gains = np.array(blend["pxQGains"] or blend["qGains"])[: len(steps)]
     assert (steps["line"] == 1).all() and (gains > 0).all()
     assert (steps["deltaLL"] >= gains - 1e-9).all()
@@ -146,7 +163,8 @@ def test_px_is_quicker_where_a_variance_is_small(engine, reml):
     model = sp.MixedModel.from_formula(
         "y ~ 1", pd.DataFrame({"y": y.ravel(), "id": np.repeat(range(30), 3)}), "vsm(ism(id), sigma2=1)"
     )
-    plain, expanded = (em(model, method, 500, engine, reml) for method in ("em", "pxem"))
+    plain = em(model, "em", 500, engine, reml)
+    expanded = em(model, "pxem", 500, engine, reml)
     assert plain.converged and expanded.converged
     assert len(expanded.history) < len(plain.history) / 2
 
@@ -187,10 +205,13 @@ def test_schedules(weight, expected):
 
 def test_a_blend_mixes_the_directions_and_step_weight_damps_them():
     model = trials.model("id + env:id")
-    ai, pure, mixed = (em(model, iterations=1, weight=weight) for weight in (0, 1, 0.4))
+    ai = em(model, iterations=1, weight=0)
+    pure = em(model, iterations=1, weight=1)
+    mixed = em(model, iterations=1, weight=0.4)
     np.testing.assert_allclose(mixed.estimate.theta, 0.6 * ai.estimate.theta + 0.4 * pure.estimate.theta)
     assert mixed.history["update"].iloc[1] == "AI+EM:0.40"
-    damped, start = em(model, iterations=1, proposal={"stepWeight": 0.5}), pure.estimate.history[0]["theta"]
+    damped = em(model, iterations=1, proposal={"stepWeight": 0.5})
+    start = pure.estimate.history[0]["theta"]
     np.testing.assert_allclose(damped.estimate.theta, (start + pure.estimate.theta) / 2)
 
 
