@@ -225,8 +225,8 @@ def _refitted_test(
     outcome = estimate(replace(problem, X=X), reml, control, theta)
     if not outcome.converged:
         return np.nan, np.nan
-    p = X.shape[1]
-    variance = outcome.point.evaluation.fixed_covariance(unit_columns(p, np.array([p - 1])))[-1, 0]
+    last = unit_columns(X.shape[1], np.array([-1]))
+    variance = outcome.point.evaluation.fixed_covariance(last)[-1, 0]
     return outcome.beta[-1], np.sqrt(variance)
 
 
@@ -235,7 +235,8 @@ def _table(genomic: Genomic, tests: Array, df: int) -> pd.DataFrame:
     table = by_marker(genomic, np.column_stack([frequency, tests]), ["frequency", "effect", "std_error"])
     F = np.square(table["effect"] / table["std_error"]).to_numpy()
     p = special.fdtrc(1, df, F)
-    return table.assign(F=F, p=p, score=-_log_p(p, F, df) / np.log(10))
+    score = -_log_p(p, F, df) / np.log(10)
+    return table.assign(F=F, p=p, score=score)
 
 
 def _log_p(p: Array, F: Array, df: int) -> Array:

@@ -63,8 +63,9 @@ class MarkerEffects:
         point = self.fit.estimate.point
         designs = [along(self._term, column) for column in point.covariances[self.position].matrix()]
         variances = np.empty_like(self.values)
+        height = max(len(point.r), len(self.rows))
         with threads(self.fit):
-            for markers, M in self.genomic.Z.slabs(max(len(point.r), len(self.rows)), self.rows):
+            for markers, M in self.genomic.Z.slabs(height, self.rows):
                 for coordinate, design in enumerate(designs):
                     variances[markers, coordinate] = point.evaluation.quadratic_forms(design @ M)
         return self.scale * np.sqrt(np.maximum(variances, 0.0))

@@ -7,7 +7,7 @@ Only a cache-sized tile of M is widened to floating point, just before BLAS mult
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 
 from sommerpy.base.arrays import Array
-from sommerpy.genotypes.storage import ALL, Calls, is_missing, spans
+from sommerpy.genotypes.storage import ALL, Calls, Task, is_by_column, is_missing, spans
 
 TILE = (256, 512)
 
@@ -44,29 +44,40 @@ class CentredCalls:
     def times(self, T: Array) -> Array:
         """Z T."""
         T = np.ascontiguousarray(T, dtype=float)
+
+        def task_for(_: slice, markers: slice) -> Task:
+            return partial(_times, T[markers], self._fill(markers))
+
         MT = np.zeros((self.calls.shape[0], T.shape[1]))
-        for individuals, _, part in self.calls.visit(lambda i, j: self._task(_times, j, T[j])):
+        for individuals, _, part in self.calls.visit(task_for):
             MT[individuals] += part
         return MT - self.centres @ T
 
     def transposed_times(self, V: Array) -> Array:
         """Z'V."""
         V = np.ascontiguousarray(V, dtype=float)
+
+        def task_for(individuals: slice, markers: slice) -> Task:
+            return partial(_transposed_times, V[individuals], self._fill(markers))
+
         MtV = np.zeros((self.calls.shape[1], V.shape[1]))
-        for _, markers, part in self.calls.visit(lambda i, j: self._task(_transposed_times, j, V[i])):
+        for _, markers, part in self.calls.visit(task_for):
             MtV[markers] += part
         return MtV - np.outer(self.centres, V.sum(axis=0))
 
     def row_squares(self) -> Array:
         """The diagonal of ZZ'."""
+
+        def task_for(_: slice, markers: slice) -> Task:
+            return partial(_row_squares, self.centres[markers], self._fill(markers))
+
         squares = np.zeros(self.calls.shape[0])
-        for individuals, _, part in self.calls.visit(lambda i, j: self._task(_row_squares, j, self.centres[j])):
+        for individuals, _, part in self.calls.visit(task_for):
             squares[individuals] += part
         return squares
 
-    def _task(self, work: Callable[..., Array], markers: slice, operand: Array) -> Callable[[Array], Array]:
-        fill = None if self.fill is None else self.fill[markers]
-        return partial(work, operand, fill)
+    def _fill(self, markers: slice) -> Array | None:
+        return None if self.fill is None else self.fill[markers]
 
 
 def _times(T: Array, fill: Array | None, block: Array) -> Array:
@@ -93,7 +104,7 @@ def _row_squares(centres: Array, fill: Array | None, block: Array) -> Array:
 
 def _tiles(block: Array, fill: Array | None) -> Iterator[tuple[slice, slice, Array]]:
     """Floating-point tiles with nothing missing, in one reused buffer."""
-    order: Literal["C", "F"] = "F" if abs(block.strides[0]) < abs(block.strides[1]) else "C"
+    order: Literal["C", "F"] = "F" if is_by_column(block) else "C"
     buffer = np.empty(TILE[0] * TILE[1])
     for i, j in product(*map(spans, block.shape, TILE)):
         calls = block[i, j]

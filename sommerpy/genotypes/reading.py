@@ -119,11 +119,15 @@ def _numbers(table: pd.DataFrame, who: str) -> Array:
             return table.fillna(np.nan).to_numpy(float)
         return table.astype(float).to_numpy()
     except (TypeError, ValueError):
-        text = [name for name, calls in table.items() if pd.to_numeric(calls, errors="coerce").count() < calls.count()]
+        text = [name for name, calls in table.items() if _holds_text(calls)]
         raise ValueError(
             f"{who}: {len(text):,} columns hold text ({few(text)}). Put the ids in the index, count one allele of "
             "each marker as 0, 1 or 2, and write a missing call as NaN."
         ) from None
+
+
+def _holds_text(calls: pd.Series) -> bool:
+    return pd.to_numeric(calls, errors="coerce").count() < calls.count()
 
 
 def _stored(M: Any) -> Calls:

@@ -16,8 +16,8 @@ MISSING = -127  # what stands for NaN in a byte, as bed-reader writes it
 BLOCK_SIDE = 4096
 ALL = slice(None)
 
-# From the individuals and the markers of a block to the work on its calls. That work may travel to another machine.
-TaskFor = Callable[[slice, slice], Callable[[Array], Array]]
+Task = Callable[[Array], Array]  # work on the calls of one block, which may be sent to another machine
+TaskFor = Callable[[slice, slice], Task]  # from the block's individuals and markers
 
 
 def is_missing(calls: Array) -> Array:
@@ -33,12 +33,18 @@ def spans(size: int, width: int) -> list[slice]:
     return [slice(first, min(first + width, size)) for first in range(0, size, width)]
 
 
+def is_by_column(array: Array) -> bool:
+    """Whether a column's entries lie closer in memory than a row's."""
+    down, across = np.abs(array.strides)
+    return bool(down < across)
+
+
 def in_bytes(calls: Array) -> Array:
     """The calls in one byte each if they are all whole, and otherwise as they are."""
     if calls.itemsize == 1:
         return calls
-    if abs(calls.strides[0]) < abs(calls.strides[1]):
-        return in_bytes(calls.T).T  # follow the order in memory
+    if is_by_column(calls):
+        return in_bytes(calls.T).T
     packed = np.empty(calls.shape, np.int8)
     for rows in panels(len(calls), calls.shape[1], most_bytes=2**20):
         part = calls[rows]

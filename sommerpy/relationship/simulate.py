@@ -72,4 +72,5 @@ def sim_genomic(
     alpha = rng.normal(0, np.sqrt(h2 / G.scale), (p, 1))
     genetic = G.Z.times(alpha)[:, 0]
     y = 10 + genetic + rng.normal(0, np.sqrt(1 - h2), n)
-    return GenomicData(y, np.ones((n, 1)), M, G.toarray() if form_G else None, pop, h2, seed)
+    formed = G.toarray() if form_G else None
+    return GenomicData(y, np.ones((n, 1)), M, formed, pop, h2, seed)

@@ -78,7 +78,9 @@ def _numbers(M: Matrix, who: str) -> Matrix:
         return sparse.csr_array(M, dtype=float, copy=True)
     try:
         values = np.asarray(M)
-        return values if values.dtype.kind == "f" else np.where(pd.isna(values), np.nan, values).astype(float)
+        if values.dtype.kind == "f":
+            return values
+        return np.where(pd.isna(values), np.nan, values).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{who}: the matrix must hold numbers only ({error}). Put names in the index.") from None
 
@@ -155,7 +157,8 @@ def _symmetric_sparse(M: Sparse, scale: Array, labels: pd.Index, who: str) -> Sp
     gap = sparse.tril(M - M.T, format="coo")
     bad = _is_asymmetric(gap.data, scale[gap.row], scale[gap.col])
     if bad.any():
-        _refuse_entries(who, labels, gap.row[bad], gap.col[bad], finite=bool(np.isfinite(M.data).all()))
+        finite = bool(np.isfinite(M.data).all())
+        _refuse_entries(who, labels, gap.row[bad], gap.col[bad], finite)
     return sparse.csr_array((M + M.T) / 2)
 
 

@@ -1,30 +1,14 @@
 """The additive, dominance and epistatic matrices of a table of markers."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import pytest
+from marker_tables import M, several_slabs, with_call  # noqa: F401
 from numpy.testing import assert_allclose
 
-from sommerpy import datasets
-from sommerpy.base.arrays import panels
-from sommerpy.genotypes import storage
 from sommerpy.relationship.markers import A_mat, D_mat, E_mat
 
 X = pd.DataFrame([[-1, 0, 1, 1], [0, 0, -1, 1], [1, -1, 0, 0]], index=list("abc"))
-M = datasets.load("simulated_markers")
-
-
-@pytest.fixture(autouse=True)
-def several_slabs(monkeypatch):
-    monkeypatch.setattr(storage, "panels", partial(panels, most_bytes=80_000))
-
-
-def with_call(value):
-    markers = M.astype(object if isinstance(value, str) else float)
-    markers.iloc[3, 5] = value
-    return markers
 
 
 def test_worked_values():
