@@ -13,12 +13,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.arrays import Array, Sparse, indicators, panels
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
@@ -27,6 +28,14 @@ from sommerpy.inference.terms import effect_labels
 from sommerpy.optimize.outcome import Estimate
 
 MANY_ROWS = 200  # from here on, all of a term's PEV costs less than a solve for each row
+
+
+class EffectColumns(NamedTuple):
+    """Columns over all effects, in blocks. The random and the unseen ones go by the position of their term."""
+
+    fixed: Array
+    random: Mapping[int, Array]
+    unseen: Mapping[int, Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,143 +55,202 @@ class Combination:
     def of(cls, estimate: Estimate, fixed: Sparse, random: Mapping[int, Sparse] | None = None) -> Combination:
         """From the rows of L_b themselves."""
         used = np.unique(fixed.indices)
-        return cls(estimate, fixed[:, used], sparse.eye_array(fixed.shape[1], format="csr")[used], random or {})
+        identity = sparse.eye_array(fixed.shape[1], format="csr")
+        return cls(estimate, fixed[:, used], identity[used], random or {})
 
     @classmethod
     def of_random(cls, estimate: Estimate, random: Mapping[int, Sparse]) -> Combination:
         count = next(iter(random.values())).shape[0]
-        return cls.of(estimate, sparse.csr_array((count, len(estimate.beta))), random)
+        no_fixed = sparse.csr_array((count, len(estimate.beta)))
+        return cls.of(estimate, no_fixed, random)
 
     def __len__(self) -> int:
         return int(self.mix.shape[0])
 
     def __getitem__(self, rows: Array) -> Combination:
-        random, unseen = ({i: L[rows] for i, L in part.items()} for part in (self.random, self.unseen))
+        random = {i: L[rows] for i, L in self.random.items()}
+        unseen = {i: L[rows] for i, L in self.unseen.items()}
         return replace(self, mix=self.mix[rows], random=random, unseen=unseen)
 
     def fixed_part(self) -> Combination:
         return replace(self, random={}, unseen={})
 
     def fixed_rows(self) -> Array:
+        """L_b, dense."""
         return np.asarray(self.basis.T @ self.mix.T.toarray()).T
 
     def values(self) -> Array:
+        """D[β̂; û]."""
+        effects = self.estimate.effects
         fixed = self.mix @ (self.basis @ self.estimate.beta)
-        return np.asarray(fixed + sum(L @ self.estimate.effects[i] for i, L in self.random.items()))
+        random = sum(L @ effects[i] for i, L in self.random.items())
+        return np.asarray(fixed + random)
 
     def covariance(self) -> Array:
         """DC⁻¹D'."""
-        result = self._square()
+        result = self._zero_covariance()
         for part in panels(len(self), self._height):
             result[:, part] = self.covariance_with(part)
         return (result + result.T) / 2
 
     def covariance_with(self, rows: Array) -> Array:
         """Some columns of DC⁻¹D'."""
-        return self._times(*self[rows]._error_columns())
+        return self._times(self[rows]._error_columns())
 
     def variances(self) -> Array:
         """The diagonal of DC⁻¹D'."""
-        entries = sum(np.diff(L.indptr) for L in self.random.values()) + np.zeros(len(self))
-        if (
-            self.basis.shape[0] < len(self)
-            and entries.max(initial=0) <= 1
-            and (len(self) > MANY_ROWS or not self.random)
-        ):
+        if self._is_cheaper_by_basis():
             return np.maximum(self._variances_by_basis(), 0.0)
         result = np.empty(len(self))
         for part in panels(len(self), max(self._height, 2**13)):
             rows = self[part]
-            result[part] = rows._times(*rows._error_columns()).diagonal()
+            result[part] = rows._times(rows._error_columns()).diagonal()
         return np.maximum(result, 0.0)
 
     def blup_covariance(self) -> Array:
         """Var(L_u û)."""
-        result = self._square()
-        for part in panels(len(self), self._height) if self.random else ():
-            r = self.estimate.point.evaluation.solve(self._spread(self[part]._priors()))[0]
-            result[:, part] = sum(L @ self._regress(i, r) for i, L in self.random.items())
+        result = self._zero_covariance()
+        if not self.random:
+            return result
+        for part in panels(len(self), self._height):
+            B = self._on_records(self[part]._prior_columns())
+            PB, _ = self.estimate.point.evaluation.solve(B)
+            for i, L in self.random.items():
+                result[:, part] += L @ self._regress(i, PB)
         return (result + result.T) / 2
 
-    def _square(self) -> Array:
-        require_memory(40.0 * len(self) ** 2, f"The covariance of {len(self):,} predictions", "Ask for fewer levels.")
-        return np.zeros((len(self), len(self)))
+    def _zero_covariance(self) -> Array:
+        count = len(self)
+        require_memory(40.0 * count**2, f"The covariance of {count:,} predictions", "Ask for fewer levels.")
+        return np.zeros((count, count))
 
     @property
     def _height(self) -> int:
-        widths = [L.shape[1] for L in self.unseen.values()] + [term.Z.shape[1] for term in self.estimate.problem.random]
-        return max(len(self), len(self.estimate.problem.y), self.basis.shape[0], *widths)
+        """Of the tallest array that has a column for each row of a panel."""
+        problem = self.estimate.problem
+        random = [term.Z.shape[1] for term in problem.random]
+        unseen = [L.shape[1] for L in self.unseen.values()]
+        return max(len(self), len(problem.y), self.basis.shape[0], *random, *unseen)
 
     def _prior_times(self, position: int, U: Array) -> Array:
-        return self.estimate.problem.terms[position].prior_times(self.estimate.point.covariances[position], U)
+        """G U."""
+        term = self.estimate.problem.terms[position]
+        sigma = self.estimate.point.covariances[position]
+        return term.prior_times(sigma, U)
 
-    def _new_prior_times(self, position: int, U: Array) -> Array:
-        term, sigma = self.estimate.problem.terms[position], self.estimate.point.covariances[position]
-        return term.relationship.typical_variance() * sigma.apply(U.reshape(term.shape[0], -1)).reshape(U.shape)
+    def _unseen_prior_times(self, position: int, U: Array) -> Array:
+        """(Σ ⊗ aI) U, where a is the variance of a typical level."""
+        term = self.estimate.problem.terms[position]
+        sigma = self.estimate.point.covariances[position]
+        by_coordinate = U.reshape(term.shape[0], -1)
+        return term.relationship.typical_variance() * sigma.apply(by_coordinate).reshape(U.shape)
 
-    def _priors(self) -> dict[int, Array]:
+    def _prior_columns(self) -> dict[int, Array]:
         """G L_u'."""
         return {i: self._prior_times(i, L.T.toarray()) for i, L in self.random.items()}
 
-    def _spread(self, effects: Mapping[int, Array]) -> Array:
-        return np.asarray(sum(self.estimate.problem.terms[i].Z @ U for i, U in effects.items()))
+    def _on_records(self, effects: Mapping[int, Array]) -> Array:
+        """Z U."""
+        terms = self.estimate.problem.terms
+        return np.asarray(sum(terms[i].Z @ U for i, U in effects.items()))
 
     def _regress(self, position: int, r: Array) -> Array:
         """G Z' r."""
-        return self._prior_times(position, self.estimate.problem.terms[position].Z.T @ r)
+        Z = self.estimate.problem.terms[position].Z
+        return self._prior_times(position, Z.T @ r)
 
-    def _error_columns(self) -> tuple[Array, dict[int, Array], dict[int, Array]]:
-        """C⁻¹D', in the blocks of the fixed, the random and the unseen effects."""
-        evaluation, F = self.estimate.point.evaluation, self.fixed_rows().T
-        unseen = {i: self._new_prior_times(i, L.T.toarray()) for i, L in self.unseen.items()}
+    def _error_columns(self) -> EffectColumns:
+        """C⁻¹D'."""
+        evaluation = self.estimate.point.evaluation
+        F = self.fixed_rows().T
+        unseen = {i: self._unseen_prior_times(i, L.T.toarray()) for i, L in self.unseen.items()}
         if not self.random:
-            return evaluation.fixed_covariance(F), {}, unseen
-        priors = self._priors()
-        r, b = evaluation.solve(self._spread(priors), F)
-        return -b, {i: prior - self._regress(i, r) for i, prior in priors.items()}, unseen
+            return EffectColumns(evaluation.fixed_covariance(F), {}, unseen)
+        priors = self._prior_columns()
+        r, b = evaluation.solve(self._on_records(priors), F)
+        random = {i: prior - self._regress(i, r) for i, prior in priors.items()}
+        return EffectColumns(-b, random, unseen)
 
-    def _times(self, fixed: Array, random: Mapping[int, Array], unseen: Mapping[int, Array]) -> Array:
-        others = [self.random[i] @ U for i, U in random.items()] + [self.unseen[i] @ U for i, U in unseen.items()]
-        return np.asarray(sum(others, self.mix @ (self.basis @ fixed)))
+    def _times(self, columns: EffectColumns) -> Array:
+        """D times the columns."""
+        product = self.mix @ (self.basis @ columns.fixed)
+        for i, U in columns.random.items():
+            product += self.random[i] @ U
+        for i, U in columns.unseen.items():
+            product += self.unseen[i] @ U
+        return np.asarray(product)
+
+    def _is_cheaper_by_basis(self) -> bool:
+        """Whether `_variances_by_basis` applies, and beats a solve for each row."""
+        if self.basis.shape[0] >= len(self):
+            return False
+        if not self.random:
+            return True
+        effects_by_row = sum(np.diff(L.indptr) for L in self.random.values())
+        return len(self) > MANY_ROWS and bool(np.max(effects_by_row) <= 1)
 
     def _variances_by_basis(self) -> Array:
         """For rows with one random effect at most: its PEV, and a solve for each row of the basis."""
-        evaluation, n = self.estimate.point.evaluation, len(self.estimate.problem.y)
-        result = sum((L.power(2) @ evaluation.pev(i) for i, L in self.random.items()), np.zeros(len(self)))
+        evaluation = self.estimate.point.evaluation
+        n = len(self.estimate.problem.y)
+        result = np.zeros(len(self))
+        for i, L in self.random.items():
+            result += L.power(2) @ evaluation.pev(i)
         for part in panels(self.basis.shape[0], self._height):
             F = self.basis[part].T.toarray()
             if self.random:
                 r, b = evaluation.solve(np.zeros((n, len(part))), F)
-                columns = self._times(-b, {i: -2 * self._regress(i, r) for i in self.random}, {})
+                # The covariance of the fixed and the random errors counts twice.
+                crossed = {i: -2 * self._regress(i, r) for i in self.random}
+                columns = EffectColumns(-b, crossed, {})
             else:
-                columns = self._times(evaluation.fixed_covariance(F), {}, {})
-            result += self.mix[:, part].multiply(columns).sum(axis=1)
-        for i, L in self.unseen.items():
-            term = self.estimate.problem.terms[i]
-            rows, a, b, products = coordinate_pairs(L, term.shape[0])
-            entries = entries_of(self.estimate.point.covariances[i], a, b)
-            result += term.relationship.typical_variance() * np.bincount(rows, products * entries, len(self))
-        return np.asarray(result)
+                columns = EffectColumns(evaluation.fixed_covariance(F), {}, {})
+            with_basis = self._times(columns)
+            result += self.mix[:, part].multiply(with_basis).sum(axis=1)
+        for i in self.unseen:
+            result += self._unseen_variances(i)
+        return result
+
+    def _unseen_variances(self, position: int) -> Array:
+        term = self.estimate.problem.terms[position]
+        sigma = self.estimate.point.covariances[position]
+        pairs = CoordinatePairs.of(self.unseen[position], term.shape[0])
+        products = pairs.weight * pairs.entries(sigma)
+        variances = np.bincount(pairs.row, products, len(self))
+        return term.relationship.typical_variance() * variances
 
 
-def coordinate_pairs(L: Sparse, size: int) -> tuple[Array, Array, Array, Array]:
-    """(row, a, b, weight) such that the diagonal of L (Σ ⊗ I) L' sums weight · Σ_ab by row. Σ has this size."""
-    entries, levels = L.tocoo(), L.shape[1] // size
-    coordinate, level = np.divmod(entries.col.astype(np.int64), levels)
-    cells = np.unique(entries.row.astype(np.int64) * levels + level, return_inverse=True)[1]
-    members = sparse.csr_array((np.ones(L.nnz), (np.arange(L.nnz), cells)), shape=(L.nnz, L.nnz))
-    i, j = (members @ members.T).nonzero()
-    return entries.row[i], coordinate[i], coordinate[j], entries.data[i] * entries.data[j]
+class CoordinatePairs(NamedTuple):
+    """The diagonal of L (Σ ⊗ I) L', as a sum of weight · Σ_ab in each row."""
 
+    row: Array
+    a: Array
+    b: Array
+    weight: Array
 
-def entries_of(sigma: Kronecker, a: Array, b: Array) -> Array:
-    """Σ[a, b]."""
-    return np.asarray(reduce(np.multiply, sigma.sample(a, b), np.ones(len(a))))
+    @classmethod
+    def of(cls, L: Sparse, size: int) -> CoordinatePairs:
+        """The pairs of L's entries that share a row and a level. Σ has this size."""
+        entries = L.tocoo()
+        levels = L.shape[1] // size
+        coordinate, level = np.divmod(entries.col.astype(np.int64), levels)
+        row_and_level = entries.row.astype(np.int64) * levels + level
+        _, cell = np.unique(row_and_level, return_inverse=True)
+        members = indicators(cell, L.nnz)
+        i, j = (members @ members.T).nonzero()
+        weight = entries.data[i] * entries.data[j]
+        return cls(entries.row[i], coordinate[i], coordinate[j], weight)
+
+    def entries(self, sigma: Kronecker) -> Array:
+        """Σ_ab for each pair."""
+        by_factor = sigma.sample(self.a, self.b)
+        return np.asarray(reduce(np.multiply, by_factor, np.ones(len(self.a))))
 
 
 def total_effects(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
     """A term's û, and Qĝ with it if its pedigree has unknown-parent groups."""
-    return estimate.effects[position] + (groups[position].loadings @ estimate.beta if position in groups else 0.0)
+    from_groups = groups[position].loadings @ estimate.beta if position in groups else 0.0
+    return estimate.effects[position] + from_groups
 
 
 def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
@@ -190,22 +258,25 @@ def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffec
     if position not in groups:
         return estimate.point.evaluation.pev(position)
     Q = sparse.csr_array(groups[position].loadings)
-    return Combination.of(estimate, Q, {position: sparse.eye_array(Q.shape[0], format="csr")}).variances()
+    identity = sparse.eye_array(Q.shape[0], format="csr")
+    return Combination.of(estimate, Q, {position: identity}).variances()
 
 
 def blup_variances(estimate: Estimate, position: int) -> Array:
     """The diagonal of Var(û) = G − PEV."""
-    prior = estimate.problem.terms[position].prior_variances(estimate.point.covariances[position])
-    return np.maximum(prior - estimate.point.evaluation.pev(position), 0.0)
+    point = estimate.point
+    prior = estimate.problem.terms[position].prior_variances(point.covariances[position])
+    return np.maximum(prior - point.evaluation.pev(position), 0.0)
 
 
 def joint_blup_covariance(design: Design, estimate: Estimate, positions: list[int]) -> pd.DataFrame:
     """Var(û) of some terms together."""
     if not positions:
         raise ValueError("The model has no random term, so there are no BLUPs.")
-    owners = np.repeat(range(-1, len(design.random)), [len(estimate.beta), *(t.Z.shape[1] for t in design.random)])
+    widths = [term.Z.shape[1] for term in design.random]
+    owners = np.repeat(range(-1, len(widths)), [len(estimate.beta), *widths])  # −1 owns the fixed effects
     wanted = np.isin(owners, positions)
-    identity = sparse.eye_array(len(owners), format="csr")[wanted]
-    matrix = Combination.of_random(estimate, {i: identity[:, owners == i] for i in positions}).blup_covariance()
+    D = sparse.eye_array(len(owners), format="csr")[wanted]
+    combination = Combination.of_random(estimate, {i: D[:, owners == i] for i in positions})
     labels = effect_labels(design)[wanted]
-    return pd.DataFrame(matrix, labels, labels)
+    return pd.DataFrame(combination.blup_covariance(), labels, labels)

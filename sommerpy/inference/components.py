@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,22 +27,35 @@ class Components(NamedTuple):
 
 
 def variance_components(estimate: Estimate) -> Components:
-    problem, rows, jacobians = estimate.problem, [], []
-    for position, (term, part) in enumerate(zip(problem.terms, problem.slices)):
-        J = jacobian(estimate, position, lambda theta, term=term: _reported_values(term, theta))  # type: ignore[misc]
+    problem = estimate.problem
+    uncertainty = estimate.uncertainty
+    rows = []
+    jacobians = []
+    for position, term in enumerate(problem.terms):
+        own = problem.slices[position]
+        J = jacobian(estimate, position, partial(_reported_values, term))
         jacobians.append(J)
-        for (name, value), gradient in zip(_named_values(term, estimate.theta[part]), J):
-            status = status_behind(estimate.uncertainty.status[part][gradient != 0])
-            rows.append((term.label, term.section, name, np.nan if status == "unestimable" else value, status))
-    J = linalg.block_diag(*jacobians)
-    covariance = J @ estimate.uncertainty.covariance @ J.T
+        named = _named_values(term, estimate.theta[own])
+        for (name, value), gradient in zip(named, J):
+            status = status_behind(uncertainty.status[own][gradient != 0])
+            if status == "unestimable":
+                value = np.nan
+            rows.append((term.label, term.section, name, value, status))
     table = pd.DataFrame(rows, columns=["term", "section", "parameter", "estimate", "status"])
+
+    J = linalg.block_diag(*jacobians)
+    covariance = J @ uncertainty.covariance @ J.T
     errors = np.sqrt(np.maximum(covariance.diagonal(), 0.0))
-    table.insert(4, "std_error", np.where(table["status"].isin(STATUS_ORDER[:2]), np.nan, errors))
+    pinned = table["status"].isin(["unestimable", "boundary"])
+    table.insert(4, "std_error", np.where(pinned, np.nan, errors))
     if not estimate.route.is_exact and estimate.dimension:
-        monte_carlo = np.sqrt(np.maximum((J * np.dot(J, estimate.uncertainty.monte_carlo)).sum(axis=1), 0.0))
-        table.insert(5, "mc_error", np.where(table["std_error"].isna(), np.nan, monte_carlo))
-    return Components(table.drop(columns=["section"] * bool(table["section"].isna().all())), covariance)
+        mc_variances = (J * np.dot(J, uncertainty.monte_carlo)).sum(axis=1)
+        mc_errors = np.sqrt(np.maximum(mc_variances, 0.0))
+        mc_errors[table["std_error"].isna()] = np.nan
+        table.insert(5, "mc_error", mc_errors)
+    if table["section"].isna().all():
+        table = table.drop(columns="section")
+    return Components(table, covariance)
 
 
 def status_behind(statuses: Array) -> str:
@@ -51,18 +65,28 @@ def status_behind(statuses: Array) -> str:
 
 def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Array]) -> Array:
     """The derivatives of a function of one term's parameters, by differences that stay within their bounds."""
-    part = estimate.problem.slices[position]
-    theta, parameters = estimate.theta[part], estimate.problem.terms[position].structure.parameters
+    own = estimate.problem.slices[position]
+    parameters = estimate.problem.parameters[own]
+    theta = estimate.theta[own]
+    sizes = estimate.sizes[own]
+    status = estimate.uncertainty.status[own]
     value = np.ravel(function(theta))
     J = np.zeros((len(value), len(theta)))
-    for j in np.flatnonzero(estimate.uncertainty.status[part] != "fixed"):
-        step = 1e-6 * max(abs(theta[j]), 1e-3 * estimate.sizes[part][j])
+    for j in np.flatnonzero(status != "fixed"):
+        step = 1e-6 * max(abs(theta[j]), 1e-3 * sizes[j])
         below, above = theta.copy(), theta.copy()
-        below[j], above[j] = max(theta[j] - step, parameters[j].lower), min(theta[j] + step, parameters[j].upper)
-        if estimate.uncertainty.status[part][j] == "boundary" and below[j] < 0 < above[j]:
-            (above if theta[j] < 0 else below)[j] = 0.0  # a leading loading that changes sign flips its whole column
+        below[j] = max(theta[j] - step, parameters[j].lower)
+        above[j] = min(theta[j] + step, parameters[j].upper)
+        # A leading loading that changes sign flips its whole column, so the difference stops at zero.
+        if status[j] == "boundary" and below[j] < 0 < above[j]:
+            if theta[j] < 0:
+                above[j] = 0.0
+            else:
+                below[j] = 0.0
         change = np.ravel(function(above)) - np.ravel(function(below))
-        J[:, j] = np.where(np.abs(change) > 1e-13 * np.abs(value), change / (above[j] - below[j]), 0.0)
+        beyond_rounding = np.abs(change) > 1e-13 * np.abs(value)
+        slope = change / (above[j] - below[j])
+        J[:, j] = np.where(beyond_rounding, slope, 0.0)
     return J
 
 
@@ -74,34 +98,51 @@ def _named_values(term: Term, theta: Array) -> list[tuple[str, float]]:
     """Names that two factors share, such as `rho`, say which factor they belong to."""
     report = term.structure.report(theta)
     uses = Counter(reported.name for _, reported in report)
-    return [(name if uses[name] == 1 else f"{name}[{factor}]", float(value)) for factor, (name, value, _) in report]
+    named = []
+    for factor, reported in report:
+        name = reported.name
+        if uses[name] > 1:
+            name = f"{name}[{factor}]"
+        named.append((name, float(reported.value)))
+    return named
 
 
 def history_table(problem: Problem, rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     """A row for each accepted iterate: the optimizer's record, then the natural parameters."""
-    return pd.DataFrame(
-        {name: value for name, value in row.items() if name != "theta"} | _all_values(problem, row["theta"])
-        for row in rows
-    ).set_index("iter")
+    records = []
+    for row in rows:
+        record = dict(row)
+        theta = record.pop("theta")
+        records.append(record | _all_values(problem, theta))
+    return pd.DataFrame(records).set_index("iter")
 
 
 def _all_values(problem: Problem, theta: Array) -> dict[str, float]:
-    return {
-        ":".join(str(part) for part in (term.label, term.section, name) if part is not None): value
-        for term, part in zip(problem.terms, problem.slices)
-        for name, value in _named_values(term, theta[part])
-    }
+    values = {}
+    for term, own in zip(problem.terms, problem.slices):
+        prefix = term.label if term.section is None else f"{term.label}:{term.section}"
+        for name, value in _named_values(term, theta[own]):
+            values[f"{prefix}:{name}"] = value
+    return values
 
 
 def covariance_table(estimate: Estimate, positions: Sequence[int]) -> pd.DataFrame:
     """Σ of one term, or the block diagonal of the sections of a residual."""
-    terms = [(estimate.problem.terms[i], estimate.theta[estimate.problem.slices[i]]) for i in positions]
-    size = sum(term.shape[0] for term, _ in terms)
-    require_memory(24.0 * size**2, f"The covariance of {terms[0][0].label}", "Its parameters are in varcomp.")
-    labels = terms[0][0].structure.coordinates()
-    if terms[0][0].section is not None:
-        labels = pd.MultiIndex.from_tuples(
-            [(term.section, label) for term, _ in terms for label in term.structure.coordinates()]
-        )
-    matrix = linalg.block_diag(*(term.structure.at(theta).matrix() for term, theta in terms))
+    problem = estimate.problem
+    terms = [problem.terms[i] for i in positions]
+    size = sum(term.shape[0] for term in terms)
+    require_memory(24.0 * size**2, f"The covariance of {terms[0].label}", "Its parameters are in varcomp.")
+    blocks = []
+    for term, position in zip(terms, positions):
+        theta = estimate.theta[problem.slices[position]]
+        blocks.append(term.structure.at(theta).matrix())
+    matrix = linalg.block_diag(*blocks)
+    labels = _coordinate_labels(terms)
     return pd.DataFrame(np.where(has_vanished(matrix), 0.0, matrix), labels, labels)
+
+
+def _coordinate_labels(terms: Sequence[Term]) -> pd.Index:
+    if terms[0].section is None:
+        return terms[0].structure.coordinates()
+    pairs = [(term.section, label) for term in terms for label in term.structure.coordinates()]
+    return pd.MultiIndex.from_tuples(pairs)

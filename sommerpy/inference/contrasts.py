@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,58 +14,85 @@ from sommerpy.base.arrays import Array, dense
 from sommerpy.base.messages import few, suggestion
 from sommerpy.inference.small_sample import Denominators, f_pvalue
 
-
-def t_test(denominators: Denominators, L: Array, values: Array, method: str) -> Any:
+if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
 
-    effects, (errors, df) = L @ denominators.estimate.beta, denominators.t_test(L, method)
-    df = float(np.ravel(df)[0]) if np.size(df) == 1 else df
-    return ContrastResults(t=(effects - values) / errors, sd=errors, effect=effects, df_denom=df)
 
-
-def f_test(denominators: Denominators, L: Array, values: Array, method: str) -> Any:
+def t_test(denominators: Denominators, L: Array, c: Array, method: str) -> ContrastResults:
     from statsmodels.stats.contrast import ContrastResults
 
-    rows = _independent_rows(L)
-    if len(rows) < len(L) and not np.allclose(linalg.lstsq(L[rows].T, L.T)[0].T @ values[rows], values):
-        raise ValueError("Some rows of the contrast follow from the others, but their values contradict them.")
-    F, df = denominators.f_test(L[rows], L[rows] @ denominators.estimate.beta - values[rows], method)
-    result = ContrastResults(F=F, df_denom=df, df_num=len(rows))
-    result.pvalue = f_pvalue(F, len(rows), df)  # SciPy's F distribution has no infinite denominator
+    effects = L @ denominators.estimate.beta
+    errors, df = denominators.t_test(L, method)
+    if np.size(df) == 1:
+        df = float(np.ravel(df)[0])
+    return ContrastResults(t=(effects - c) / errors, sd=errors, effect=effects, df_denom=df)
+
+
+def f_test(denominators: Denominators, L: Array, c: Array, method: str) -> ContrastResults:
+    from statsmodels.stats.contrast import ContrastResults
+
+    L, c = _independent_equations(L, c)
+    F, df = denominators.f_test(L, L @ denominators.estimate.beta - c, method)
+    result = ContrastResults(F=F, df_denom=df, df_num=len(L))
+    result.pvalue = f_pvalue(F, len(L), df)  # SciPy's F distribution has no infinite denominator
     return result
 
 
-def _independent_rows(L: Array) -> Array:
+def _independent_equations(L: Array, c: Array) -> tuple[Array, Array]:
+    """Lβ = c, without the rows that follow from the others."""
     scaled = L / np.maximum(np.abs(L).max(axis=0), 1e-300)
-    R, order = linalg.qr(scaled.T / linalg.norm(scaled, axis=1), mode="r", pivoting=True)
-    return np.sort(order[: np.sum(np.abs(R.diagonal()) > 1e-10)])
+    unit_rows = scaled / linalg.norm(scaled, axis=1, keepdims=True)
+    R, order = linalg.qr(unit_rows.T, mode="r", pivoting=True)
+    rank = np.sum(np.abs(R.diagonal()) > 1e-10)
+    kept = np.sort(order[:rank])
+    if rank < len(L):
+        weights = linalg.lstsq(L[kept].T, L.T)[0].T  # each row, in terms of those kept
+        if not np.allclose(weights @ c[kept], c):
+            raise ValueError("Some rows of the contrast follow from the others, but their values contradict them.")
+    return L[kept], c[kept]
 
 
 def read_contrast(contrast: Any, names: Sequence[str]) -> tuple[Array, Array]:
     """(L, c) from text, names of effects, a labelled or a bare matrix, or a pair of a matrix and c."""
-    values: Any = 0.0
-    if isinstance(contrast, tuple) and len(contrast) == 2 and np.ndim(contrast[0]) + isinstance(contrast[0], Mapping):
-        contrast, values = contrast
+    c: Array | float = 0.0
+    if _is_matrix_and_values(contrast):
+        contrast, c = contrast
     if isinstance(contrast, str):
         contrast = [contrast]
-    if isinstance(contrast, list | tuple | pd.Index) and len(contrast) and all(isinstance(c, str) for c in contrast):
+    if _is_texts(contrast):
         matrices, constants = zip(*(_read_text(text, names) for text in contrast))
-        contrast, values = np.vstack(matrices), np.concatenate(constants)
+        contrast = np.vstack(matrices)
+        c = np.concatenate(constants)
     L = read_matrix(contrast, names, "fixed effect")
-    if len(empty := np.flatnonzero(~L.any(axis=1))):
+    empty = np.flatnonzero(~L.any(axis=1))
+    if len(empty):
         raise ValueError(f"{len(empty)} rows of the contrast are all zero ({few(empty)}), and test nothing. Drop them.")
-    if np.size(values) not in (1, len(L)):
-        raise ValueError(f"The contrast has {len(L)} rows, but {np.size(values)} values to test them against.")
-    return L, np.zeros(len(L)) + np.ravel(values)
+    if np.size(c) not in (1, len(L)):
+        raise ValueError(f"The contrast has {len(L)} rows, but {np.size(c)} values to test them against.")
+    return L, np.zeros(len(L)) + np.ravel(c)
 
 
-def read_matrix(matrix: Any, names: Sequence[Any] | pd.Index, what: str) -> Array:
+def _is_matrix_and_values(contrast: object) -> bool:
+    """Two numbers are one row, and two texts are two equations."""
+    if not isinstance(contrast, tuple) or len(contrast) != 2:
+        return False
+    return isinstance(contrast[0], Mapping) or np.ndim(contrast[0]) > 0
+
+
+def _is_texts(contrast: object) -> bool:
+    if not isinstance(contrast, list | tuple | pd.Index) or not len(contrast):
+        return False
+    return all(isinstance(item, str) for item in contrast)
+
+
+def read_matrix(matrix: object, names: Sequence[Hashable] | pd.Index, what: str) -> Array:
     """Rows over `names`. Labelled columns may be any of them, in any order."""
     if isinstance(matrix, Mapping | pd.Series):
         matrix = pd.DataFrame([dict(matrix)])
     if isinstance(matrix, pd.DataFrame) and not isinstance(matrix.columns, pd.RangeIndex):
         known = set(names)
-        if unknown := [name for name in matrix.columns if name not in known]:
+        unknown = [name for name in matrix.columns if name not in known]
+        if unknown:
             raise ValueError(f"There is no {what} {few(unknown)}.{suggestion(unknown[0], names)}")
         matrix = matrix.reindex(columns=names, fill_value=0.0)
     L = np.atleast_2d(dense(matrix)).astype(float)
@@ -81,16 +108,24 @@ def _read_text(text: str, names: Sequence[str]) -> tuple[Array, Array]:
     from formulaic.errors import FormulaicError
     from formulaic.utils.constraints import LinearConstraints
 
-    aliases = {name: f"effect_{j}_" for j, name in enumerate(names) if name in text}
-    pattern = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True))) or "(?!)"
-    plain = re.sub(rf"(?<![\w.])`?({pattern})`?(?![\w.\[])", lambda match: aliases[match[1]], text)
+    mentioned = [j for j, name in enumerate(names) if name in text]
+    aliases = {names[j]: f"effect_{j}_" for j in mentioned}
     try:
-        constraints = LinearConstraints.from_spec(plain, list(aliases.values()))
+        constraints = LinearConstraints.from_spec(_with_aliases(text, aliases), list(aliases.values()))
     except (FormulaicError, KeyError, RuntimeError, ValueError, RecursionError):
         raise ValueError(
             f"Cannot read the contrast {text[:200]!r}. It takes linear equations, separated by commas, in the fixed "
             f"effects {few(names)}.{suggestion(text[:200], names)}"
         ) from None
     L = np.zeros((len(constraints.constraint_matrix), len(names)))
-    L[:, [j for j, name in enumerate(names) if name in aliases]] = constraints.constraint_matrix
+    L[:, mentioned] = constraints.constraint_matrix
     return L, np.asarray(constraints.constraint_values, dtype=float)
+
+
+def _with_aliases(text: str, aliases: Mapping[str, str]) -> str:
+    """Only whole names are replaced, with any backticks around them."""
+    if not aliases:
+        return text
+    longest_first = sorted(aliases, key=len, reverse=True)
+    any_name = "|".join(map(re.escape, longest_first))
+    return re.sub(rf"(?<![\w.])`?({any_name})`?(?![\w.\[])", lambda match: aliases[match[1]], text)

@@ -42,14 +42,16 @@ class Unweighted(Wrapped):
 
     def __init__(self, inner: Evaluation, U: Sparse) -> None:
         super().__init__(inner.problem, inner)
-        self.U, self.factor = U, superlu(U)
+        self.U = U
+        self.factor = superlu(U)
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         r, b = self.inner.solve(self.U @ B, F)
         return self.U.T @ r, b
 
     def residual_times(self, B: Array) -> Array:
-        return self.factor.solve(self.inner.residual_times(self.factor.solve(B, "T")))
+        weighted = self.inner.residual_times(self.factor.solve(B, "T"))
+        return self.factor.solve(weighted)
 
     def diagonals(self) -> Diagonals:
         return Evaluation.diagonals(self)
@@ -62,23 +64,33 @@ def has_weight_matrix(design: Design) -> bool:
 
 def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generalised: bool) -> pd.DataFrame:
     """The diagnostics of each record used. A generalised model has those of its working model."""
-    _refuse_dear(design, estimate, generalised)
-    point, residual = estimate.point, design.response.values - fitted.to_numpy()
-    evaluation, r, scale = point.evaluation, point.r, estimate.problem.row_scale
-    quadratic = r @ point.likelihood.y
-    if design.weight_root is not None and has_weight_matrix(design):
-        evaluation, r = Unweighted(evaluation, design.weight_root), design.weight_root.T @ r
-    P, leverage, variances = evaluation.diagonals()
-    errors, testable = evaluation.residual_times(r[:, None])[:, 0], ~fitted_exactly(design.fixed.X)
+    _require_affordable(design, estimate, generalised)
+    point = estimate.point
+    evaluation = point.evaluation
+    r = point.r
+    yPy = r @ point.likelihood.y
+    U = design.weight_root
+    if U is not None and has_weight_matrix(design):
+        evaluation = Unweighted(evaluation, U)
+        r = U.T @ r
+
+    P_ii, leverage, RPR_ii = evaluation.diagonals()
+    testable = ~fitted_exactly(design.fixed.X)
+    P_ii = np.where(testable, P_ii, np.nan)
+    e = evaluation.residual_times(r[:, None])[:, 0]
+    residual = design.response.values - fitted.to_numpy()
     # A decreasing link turns the working residuals round.
-    direction = np.where(generalised & (errors * residual < 0), -1.0, 1.0)
+    sign = np.where(generalised & (e * residual < 0), -1.0, 1.0)
+    nu = outlier_df(estimate) or np.nan
     with np.errstate(divide="ignore", invalid="ignore"):
-        P = np.where(testable, P, np.nan)
-        z = direction * r / np.sqrt(P)
+        z = sign * r / np.sqrt(P_ii)
         # For independent residuals the two agree, and z stays defined as the residual variance vanishes.
-        studentized = z if evaluation.has_independent_residuals else direction * errors / np.sqrt(variances)
-        t = z * np.sqrt((outlier_df(estimate) or np.nan) / np.maximum(quadratic - z**2, 0.0))
-        left_out = r / P / (1.0 if scale is None else scale)
+        studentized = z if evaluation.has_independent_residuals else sign * e / np.sqrt(RPR_ii)
+        t = z * np.sqrt(nu / np.maximum(yPy - z**2, 0.0))
+        left_out = r / P_ii
+        if estimate.problem.row_scale is not None:
+            left_out /= estimate.problem.row_scale
+
     columns = {
         "fitted": fitted.to_numpy(),
         "residual": residual,
@@ -87,10 +99,12 @@ def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generali
         "loo_residual": left_out,
         "outlier_t": t,
     }
-    return pd.DataFrame(columns, design.index).drop(columns=["loo_residual"] * generalised)
+    if generalised:
+        del columns["loo_residual"]
+    return pd.DataFrame(columns, design.index)
 
 
-def _refuse_dear(design: Design, estimate: Estimate, generalised: bool) -> None:
+def _require_affordable(design: Design, estimate: Estimate, generalised: bool) -> None:
     n = len(design.index)
     still = "resid, plot.field and plot.variogram need no leverage."
     if has_weight_matrix(design) and generalised:
@@ -115,7 +129,8 @@ def outlier_df(estimate: Estimate) -> int:
 def outlier_limit(table: pd.DataFrame, estimate: Estimate, alpha: float) -> float:
     """The |t| beyond which Bonferroni's test rejects."""
     fraction("alpha", alpha)
-    return float(-special.stdtrit(outlier_df(estimate), alpha / 2 / max(table["outlier_t"].count(), 1)))
+    tested = max(table["outlier_t"].count(), 1)
+    return float(-special.stdtrit(outlier_df(estimate), alpha / 2 / tested))
 
 
 def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha: float) -> pd.DataFrame:
@@ -123,9 +138,12 @@ def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha
     fraction("alpha", alpha, allow_one=True)
     t = table["outlier_t"].abs().to_numpy()
     p = 2 * special.stdtr(outlier_df(estimate), -t)
-    tests = table.assign(p_value=p, p_adjusted=np.minimum(p * table["outlier_t"].count(), 1.0))
-    rows = np.flatnonzero(tests["p_adjusted"] <= alpha)
-    rows = rows[np.argsort(-t[rows], kind="stable")]
-    variables = design.data.drop(columns=ROW, errors="ignore").iloc[np.flatnonzero(design.used)[rows]]
+    adjusted = np.minimum(p * table["outlier_t"].count(), 1.0)
+    rejected = np.flatnonzero(adjusted <= alpha)
+    worst_first = rejected[np.argsort(-t[rejected], kind="stable")]
+    tests = table.assign(p_value=p, p_adjusted=adjusted).iloc[worst_first]
+
+    input_rows = np.flatnonzero(design.used)[worst_first]
+    variables = design.data.drop(columns=ROW, errors="ignore").iloc[input_rows]
     variables = variables.rename(columns={name: f"{name}_data" for name in tests.columns})
-    return variables.assign(**{name: values.to_numpy()[rows] for name, values in tests.items()})
+    return variables.assign(**{name: values.to_numpy() for name, values in tests.items()})

@@ -49,12 +49,14 @@ class Loadings:
     @property
     def explained(self) -> pd.Series:
         """The share of each level's variance that the factors explain."""
-        return ((self.loadings**2).sum(axis=1) / self._variances).rename("explained")
+        by_level = (self.loadings**2).sum(axis=1)
+        return (by_level / self._variances).rename("explained")
 
     @property
     def explained_by_factor(self) -> pd.Series:
         """The share of the variance summed over levels that each factor explains."""
-        return ((self.loadings**2).sum() / self._variances.sum()).rename("explained")
+        by_factor = (self.loadings**2).sum()
+        return (by_factor / self._variances.sum()).rename("explained")
 
     @property
     def table(self) -> pd.DataFrame:
@@ -72,43 +74,54 @@ def find_factor_analytic(estimate: Estimate, term: TermKey | None) -> int:
     """The position of the term, or of the only factor-analytic one."""
     terms = estimate.problem.terms
     candidates = range(len(terms)) if term is None else find_term(estimate.problem, term)
-    found = [position for position in candidates if _parts(estimate, position) is not None]
+    found = [i for i in candidates if _decomposition(estimate, i) is not None]
     if not found:
         subject = "The model has no term" if term is None else f"{terms[candidates[0]].label} is not a term"
         raise ValueError(f"{subject} whose only shaping factor is fam or rrm.")
-    if len({terms[i].label for i in found}) > 1:
-        raise ValueError(f"{len(found)} terms have loadings ({few(terms[i].label for i in found)}). Name one.")
+    labels = [terms[i].label for i in found]
+    if len(set(labels)) > 1:
+        raise ValueError(f"{len(found)} terms have loadings ({few(labels)}). Name one.")
     if len(found) > 1:
-        raise ValueError(f"{terms[found[0]].label} has loadings in {len(found)} sections. They are in varcomp.")
+        raise ValueError(f"{labels[0]} has loadings in {len(found)} sections. They are in varcomp.")
     return found[0]
 
 
-def _parts(estimate: Estimate, position: int) -> tuple[Array, Array] | None:
-    """Λ and ψ on the scale of the data."""
-    structure, theta = estimate.problem.terms[position].structure, estimate.theta[estimate.problem.slices[position]]
+def _decomposition(estimate: Estimate, position: int) -> tuple[Array, Array] | None:
+    """Λ and ψ on the scale of the data, if the term has them."""
+    structure = estimate.problem.terms[position].structure
+    theta = estimate.theta[estimate.problem.slices[position]]
     for factor, values in structure.split(theta):
-        if factor.size == structure.size and (parts := factor.loadings(values)) is not None:
-            loadings, specific = parts
-            total = np.square(loadings).sum() + specific.sum()
-            scale = structure.at(theta).diagonal().sum() / total if total > 0 else 0.0
-            return loadings * np.sqrt(scale), np.where(has_vanished(specific), 0.0, specific * scale)
+        unscaled = factor.loadings(values) if factor.size == structure.size else None
+        if unscaled is None:
+            continue
+        Lambda, psi = unscaled
+        trace = np.square(Lambda).sum() + psi.sum()
+        scale = structure.at(theta).diagonal().sum() / trace if trace > 0 else 0.0
+        return Lambda * np.sqrt(scale), np.where(has_vanished(psi), 0.0, psi * scale)
     return None
 
 
 def loadings(estimate: Estimate, position: int, variance_scale: bool, rotation: bool) -> Loadings:
-    term, parts = estimate.problem.terms[position], _parts(estimate, position)
-    assert parts is not None
-    common, specific = parts
-    sigma2 = float(common[0] @ common[0] + specific[0])
+    term = estimate.problem.terms[position]
+    decomposition = _decomposition(estimate, position)
+    assert decomposition is not None
+    Lambda, psi = decomposition
+    sigma2 = float(Lambda[0] @ Lambda[0] + psi[0])
     if not variance_scale:
-        if sigma2 <= 1e-12 * np.square(common).sum():
+        if sigma2 <= 1e-12 * np.square(Lambda).sum():
             raise ValueError(f"{term.label}: the first level has no variance to divide by. Use varianceScale=True.")
-        common, specific = common / np.sqrt(sigma2), specific / sigma2
+        Lambda = Lambda / np.sqrt(sigma2)
+        psi = psi / sigma2
     if rotation:
-        common = common @ linalg.svd(common, full_matrices=False)[2].T
-    common = common * np.where(common.sum(axis=0) < 0, -1, 1) + 0.0
-    levels, factors = term.structure.coordinates(), [f"F{j + 1}" for j in range(common.shape[1])]
-    return Loadings(pd.DataFrame(common, levels, factors), pd.Series(specific, levels, name="specific"), sigma2)
+        _, _, principal_axes = linalg.svd(Lambda, full_matrices=False)
+        Lambda = Lambda @ principal_axes.T
+    signs = np.where(Lambda.sum(axis=0) < 0, -1, 1)
+    Lambda = Lambda * signs + 0.0  # adding zero turns −0 into 0
+
+    levels = term.structure.coordinates()
+    factors = [f"F{j + 1}" for j in range(Lambda.shape[1])]
+    specific = pd.Series(psi, levels, name="specific")
+    return Loadings(pd.DataFrame(Lambda, levels, factors), specific, sigma2)
 
 
 def scores(blups: pd.DataFrame, parts: Loadings, method: str) -> pd.DataFrame:
@@ -117,9 +130,13 @@ def scores(blups: pd.DataFrame, parts: Loadings, method: str) -> pd.DataFrame:
         raise ValueError('Bartlett scores need specific variances, and this term has none. Use method="regression".')
     # On the scale of correlations, so that the rank of Σ does not depend on the units of the levels.
     deviations = np.sqrt(parts._variances.to_numpy())
-    inverse = np.divide(1, deviations, np.zeros_like(deviations), where=deviations > 1e-12 * deviations.max())
-    common = inverse[:, None] * parts.loadings.to_numpy()
-    weights = linalg.pinvh(common @ common.T + np.diag(inverse**2 * parts.specific.to_numpy()), rtol=1e-12) @ common
+    varying = deviations > 1e-12 * deviations.max()
+    scale = np.divide(1, deviations, np.zeros_like(deviations), where=varying)
+    Lambda = scale[:, None] * parts.loadings.to_numpy()
+    Psi = np.diag(scale**2 * parts.specific.to_numpy())
+
+    weights = linalg.pinvh(Lambda @ Lambda.T + Psi, rtol=1e-12) @ Lambda
     if method == "bartlett":
-        weights = weights @ linalg.pinvh(common.T @ weights, rtol=1e-12)
-    return pd.DataFrame(blups.to_numpy() @ (inverse[:, None] * weights), blups.index, parts.loadings.columns)
+        weights = weights @ linalg.pinvh(Lambda.T @ weights, rtol=1e-12)
+    values = blups.to_numpy() @ (scale[:, None] * weights)
+    return pd.DataFrame(values, blups.index, parts.loadings.columns)

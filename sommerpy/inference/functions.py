@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +19,10 @@ from sommerpy.optimize.outcome import Estimate
 
 MAX_LENGTH = 10_000  # characters
 
+Function = Callable[[float], float]
+
 # Each function, and its derivative.
-FUNCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+FUNCTIONS: dict[str, tuple[Function, Function]] = {
     "sqrt": (np.sqrt, lambda x: 0.5 / np.sqrt(x)),
     "exp": (np.exp, np.exp),
     "log": (np.log, lambda x: 1 / x),
@@ -33,7 +34,7 @@ FUNCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "atanh": (np.arctanh, lambda x: 1 / (1 - x**2)),
 }
 # Each operator's value, and its derivatives in the left and the right operand.
-OPERATORS: dict[type, Callable[[Any, Any], tuple[Any, Any, Any]]] = {
+OPERATORS: dict[type, Callable[[float, float], tuple[float, float, float]]] = {
     ast.Add: lambda x, y: (x + y, 1, 1),
     ast.Sub: lambda x, y: (x - y, 1, -1),
     ast.Mult: lambda x, y: (x * y, y, x),
@@ -46,53 +47,68 @@ def vpredict(components: Components, text: str) -> pd.DataFrame:
     if not isinstance(text, str) or len(text) > MAX_LENGTH:
         raise ValueError(f'vpredict takes text of up to {MAX_LENGTH:,} characters, such as "h2 ~ V1 / (V1 + V2)".')
     name, _, expression = (part.strip() for part in text.rpartition("~"))
+    value, gradient = _evaluate(expression, components.table["estimate"].to_numpy())
+    if np.isfinite(value):
+        gradient = np.where(components.covariance.diagonal() > 0, gradient, 0.0)
+        variance = gradient @ components.covariance @ gradient
+    else:
+        variance = np.nan
+    # What the boundary pins is held there, and a function of nothing else has no error to report.
+    used = [int(number) - 1 for number in re.findall(r"\bV(\d+)", expression)]
+    pinned = components.table["std_error"].isna().to_numpy()[used]
+    if pinned.any() and (pinned.all() or variance == 0):
+        variance = np.nan
+    error = np.sqrt(np.maximum(variance, 0.0))
+    return pd.DataFrame({"estimate": value, "std_error": error}, [name or expression])
+
+
+def _evaluate(expression: str, values: Array) -> tuple[float, Array]:
+    """The value and the gradient of arithmetic in V1, V2, …."""
+    one_line = " ".join(expression.replace("^", "**").split())
     try:
         with np.errstate(all="ignore"):
-            tree = ast.parse(" ".join(expression.replace("^", "**").split()), mode="eval").body
-            value, gradient = _differentiate(tree, components.table["estimate"].to_numpy())
+            return _differentiate(ast.parse(one_line, mode="eval").body, values)
     except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
         fault = error.msg if isinstance(error, SyntaxError) else "it is too large"
         raise ValueError(f"Cannot read the expression {expression[:200]!r}: {fault}.") from None
-    # What the boundary pins is held there, and a function of nothing else has no error to report.
-    pinned = components.table["std_error"].isna().to_numpy()
-    gradient = (
-        np.where(components.covariance.diagonal() > 0, gradient, 0.0) if np.isfinite(value) else gradient * np.nan
-    )
-    uses = [int(number) - 1 for number in re.findall(r"\bV(\d+)", expression)]
-    variance = gradient @ components.covariance @ gradient
-    known = pinned[uses].any() and (pinned[uses].all() or variance == 0)
-    deviation = np.nan if known else np.sqrt(np.maximum(variance, 0.0))
-    return pd.DataFrame({"estimate": value, "std_error": deviation}, [name or expression])
 
 
-def _differentiate(node: ast.expr, values: Array) -> tuple[Any, Array]:
-    """The value and the gradient of arithmetic in V1, V2, …. The tree is walked, never run."""
+def _differentiate(node: ast.expr, values: Array) -> tuple[float, Array]:
+    """The tree is walked, never run. Its numbers are NumPy's, which give inf and NaN where Python's raise."""
+    count = len(values)
     match node:
         case ast.Constant(value=int() | float() as number):
-            return np.float64(number), np.zeros(len(values))
+            return np.float64(number), np.zeros(count)
         case ast.Name(id="pi"):
-            return np.float64(np.pi), np.zeros(len(values))
-        case ast.Name(id=name) if re.fullmatch(r"V[1-9][0-9]{0,8}", name) and int(name[1:]) <= len(values):
-            return values[int(name[1:]) - 1], 1.0 * (np.arange(len(values)) == int(name[1:]) - 1)
-        case ast.UnaryOp(op=ast.UAdd() | ast.USub() as sign, operand=operand):
+            return np.float64(np.pi), np.zeros(count)
+        case ast.Name(id=name) if re.fullmatch(r"V[1-9][0-9]{0,8}", name) and int(name[1:]) <= count:
+            row = int(name[1:]) - 1
+            return values[row], np.eye(1, count, row)[0]
+        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+            return _differentiate(operand, values)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
             x, dx = _differentiate(operand, values)
-            return (-x, -dx) if isinstance(sign, ast.USub) else (x, dx)
+            return -x, -dx
         case ast.BinOp(left=left, op=operator, right=right) if type(operator) in OPERATORS:
-            (x, dx), (y, dy) = _differentiate(left, values), _differentiate(right, values)
+            x, dx = _differentiate(left, values)
+            y, dy = _differentiate(right, values)
             value, by_x, by_y = OPERATORS[type(operator)](x, y)
-            first, second = _chain(by_x, dx), _chain(by_y, dy)
+            through_x = _chain(by_x, dx)
+            gradient = through_x + _chain(by_y, dy)
             # What cancels but for rounding is zero, or V1 / (V1 + 0) would report an error of 1e-16.
-            return value, np.where(np.abs(first + second) < 1e-14 * np.abs(first), 0.0, first + second)
+            cancelled = np.abs(gradient) < 1e-14 * np.abs(through_x)
+            return value, np.where(cancelled, 0.0, gradient)
         case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]) if name in FUNCTIONS:
-            (x, dx), (function, derivative) = _differentiate(argument, values), FUNCTIONS[name]
+            function, derivative = FUNCTIONS[name]
+            x, dx = _differentiate(argument, values)
             return function(x), _chain(derivative(x), dx)
     raise ValueError(
-        f"vpredict cannot use {ast.unparse(node)[:80]!r}. It takes numbers, V1 to V{len(values)} (the rows of "
+        f"vpredict cannot use {ast.unparse(node)[:80]!r}. It takes numbers, V1 to V{count} (the rows of "
         f"varcomp), + - * / ^, and the functions {few(FUNCTIONS, 12)}."
     )
 
 
-def _chain(derivative: Any, gradient: Array) -> Array:
+def _chain(derivative: float, gradient: Array) -> Array:
     """An undefined derivative does not matter along what is constant."""
     return np.where(gradient != 0, derivative * gradient, 0.0)
 
@@ -105,20 +121,34 @@ def matrix_errors(estimate: Estimate, positions: Sequence[int], correlations: bo
 
 
 def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Array:
-    term, own = estimate.problem.terms[position], estimate.problem.slices[position]
-    size = 8.0 * (3 * len(estimate.theta[own]) + 6) * term.shape[0] ** 2
+    term = estimate.problem.terms[position]
+    own = estimate.problem.slices[position]
+    theta = estimate.theta[own]
+    q = term.shape[0]
+    size = 8.0 * (3 * len(theta) + 6) * q**2
     require_memory(size, f"The errors of the covariance of {term.label}", "Those of its parameters are in varcomp.")
-    sigma = term.structure.at(estimate.theta[own]).matrix()
-    J = jacobian(estimate, position, lambda theta: term.structure.at(theta).matrix()).reshape(*sigma.shape, -1)
+
+    def sigma_at(theta: Array) -> Array:
+        return term.structure.at(theta).matrix()
+
+    sigma = sigma_at(theta)
+    J = jacobian(estimate, position, sigma_at).reshape(q, q, -1)
     vanished = has_vanished(sigma.diagonal())
-    variances = np.where(vanished, np.nan, sigma.diagonal())
     pinned = vanished[:, None] | vanished
     if correlations:
-        # r = σ_ab / √(σ_aa σ_bb)
-        relative, scale = J.diagonal().T / variances[:, None], np.sqrt(np.outer(variances, variances))
-        J = (J - sigma[:, :, None] * (relative[:, None] + relative) / 2) / scale[:, :, None]
-        J[np.diag_indices(len(J))] = 0.0
-        pinned |= (np.abs(sigma / scale) > 1 - 2e-6) & ~np.eye(len(J), dtype=bool)
-    errors = np.sqrt(np.maximum((J @ estimate.uncertainty.covariance[own, own] * J).sum(axis=2), 0.0))
-    pinned |= (errors == 0) & J[:, :, estimate.uncertainty.status[own] == "boundary"].any(axis=2)
+        # r = σ_ab / √(σ_aa σ_bb), so dr = (dσ_ab − σ_ab (d log σ_aa + d log σ_bb) / 2) / √(σ_aa σ_bb).
+        variances = np.where(vanished, np.nan, sigma.diagonal())
+        scale = np.sqrt(np.outer(variances, variances))
+        d_log = J.diagonal().T / variances[:, None]
+        J = J - sigma[:, :, None] * (d_log[:, None] + d_log) / 2
+        J /= scale[:, :, None]
+        J[np.diag_indices(q)] = 0.0
+        perfect = np.abs(sigma / scale) > 1 - 2e-6
+        pinned |= perfect & ~np.eye(q, dtype=bool)
+
+    omega = estimate.uncertainty.covariance[own, own]
+    error_variances = (J @ omega * J).sum(axis=2)
+    errors = np.sqrt(np.maximum(error_variances, 0.0))
+    on_boundary = estimate.uncertainty.status[own] == "boundary"
+    pinned |= (errors == 0) & J[:, :, on_boundary].any(axis=2)
     return np.where(pinned, np.nan, errors)

@@ -20,77 +20,95 @@ from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
 from sommerpy.design.terms.splines import SplineBlock
-from sommerpy.inference.combination import Combination, coordinate_pairs, entries_of
+from sommerpy.inference.combination import Combination, CoordinatePairs
 from sommerpy.optimize.outcome import Estimate
 
 NEGLIGIBLE = 1e-8  # an eigenvalue, beside the largest
 
 
 def heritability(design: Design, estimate: Estimate, position: int, method: str, gaussian: bool) -> pd.DataFrame:
-    term = design.random[position]
-    if choice("method", method, ("ratio", "cullis", "oakey")) == "ratio" and not gaussian:
+    choice("method", method, ("ratio", "cullis", "oakey"))
+    if method == "ratio" and not gaussian:
         raise ValueError(
             "A generalised model has no one residual variance on the scale of its link. Write the ratio that suits "
             'the family in vpredict, such as "V1 / (V1 + pi^2 / 3)" for a logit, or use method="cullis".'
         )
+    term = design.random[position]
     if term.shape[1] < 2:
         raise ValueError(f"{term.label} has no main factor, such as ism(id), whose levels could have a heritability.")
+    coordinates = term.structure.coordinates()
     if method == "ratio":
-        return pd.DataFrame(
-            _ratios(design, estimate, position), term.structure.coordinates(), ["estimate", "std_error"]
-        )
-    return pd.DataFrame({"estimate": _generalised(estimate, position, method)}, term.structure.coordinates())
+        ratios = _ratios(design, estimate, position)
+        return pd.DataFrame(ratios, coordinates, ["estimate", "std_error"])
+    return pd.DataFrame({"estimate": _of_predictions(estimate, position, method)}, coordinates)
 
 
 def _ratios(design: Design, estimate: Estimate, position: int) -> list[tuple[float, float]]:
     """Known matrices count as having a unit diagonal, and a spline surface as a trend that is removed."""
-    term, terms = design.random[position], design.random + design.residual
-    trends = [i for i, encoder in enumerate(design.encoders) if isinstance(encoder.members[0].main, SplineBlock)]
-    if position in trends or not np.all(term.Z.data == 1) and term.shape[0] > 1:
+    term = design.random[position]
+    mains = [encoder.members[0].main for encoder in design.encoders]
+    trends = [i for i, main in enumerate(mains) if isinstance(main, SplineBlock)]
+    is_regression = term.shape[0] > 1 and np.any(term.Z.data != 1)
+    if position in trends or is_regression:
         raise ValueError(
             f"The variance of {term.label} changes with a covariate, so it has no one ratio. Write it at a chosen "
             'value in vpredict, or use method="cullis".'
         )
-    pairs = {i: coordinate_pairs(other.Z, other.shape[0]) for i, other in enumerate(terms) if i not in trends}
-    rows, a, b, products = pairs[position]
-    results = []
-    for c in range(term.shape[0]):
-        own, records = (a == c) & (b == c), np.zeros(len(design.index))
-        records[rows[own]] = 1.0
-        part = _variance(estimate, position, a[own], b[own], products[own])
-        total = sum(_variance(estimate, i, j, k, weight * records[row]) for i, (row, j, k, weight) in pairs.items())
-        results.append(_quotient(estimate, part, np.asarray(total)) if own.any() else (np.nan, np.nan))
-    return results
+    pairs = {
+        i: CoordinatePairs.of(other.Z, other.shape[0])
+        for i, other in enumerate(design.random + design.residual)
+        if i not in trends
+    }
+    own = pairs[position]
+    ratios = []
+    for coordinate in range(term.shape[0]):
+        here = (own.a == coordinate) & (own.b == coordinate)
+        if not here.any():
+            ratios.append((np.nan, np.nan))
+            continue
+        observed = np.zeros(len(design.index), dtype=bool)
+        observed[own.row[here]] = True
+        part = _summed_variance(estimate, position, own, here)
+        total = np.zeros_like(part)
+        for i, other in pairs.items():
+            total += _summed_variance(estimate, i, other, observed[other.row])
+        ratios.append(_quotient(estimate, part, total))
+    return ratios
 
 
-def _variance(estimate: Estimate, position: int, a: Array, b: Array, weights: Array) -> Array:
-    """Σ weight · Σ_ab for one term, followed by its gradient in θ."""
+def _summed_variance(estimate: Estimate, position: int, pairs: CoordinatePairs, counted: Array) -> Array:
+    """The sum of weight · Σ_ab over the counted pairs of one term, followed by its gradient in θ."""
     own = estimate.problem.slices[position]
-    sigma, result = (
-        estimate.problem.terms[position].structure.at(estimate.theta[own]),
-        np.zeros(1 + len(estimate.theta)),
-    )
-    result[0] = weights @ entries_of(sigma, a, b)
-    result[1:][own] = sigma.contract(weights, a, b)
-    return result
+    sigma = estimate.problem.terms[position].structure.at(estimate.theta[own])
+    weights = np.where(counted, pairs.weight, 0.0)
+    gradient = np.zeros(len(estimate.theta))
+    gradient[own] = sigma.contract(weights, pairs.a, pairs.b)
+    return np.append(weights @ pairs.entries(sigma), gradient)
 
 
 def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
+    """The ratio of two `_summed_variance`s, and its standard error."""
     ratio = part[0] / total[0]
     if not 1e-12 < ratio < 1 - 1e-5:  # on the boundary, where a residual variance stops at its floor
         return ratio, np.nan
     gradient = (part[1:] - ratio * total[1:]) / total[0]
-    return ratio, np.sqrt(max(gradient @ estimate.uncertainty.covariance @ gradient, 0.0))
+    variance = gradient @ estimate.uncertainty.covariance @ gradient
+    return ratio, np.sqrt(max(variance, 0.0))
 
 
-def _generalised(estimate: Estimate, position: int, method: str) -> list[float]:
-    term, variances = estimate.problem.terms[position], estimate.point.covariances[position].diagonal()
+def _of_predictions(estimate: Estimate, position: int, method: str) -> list[float]:
+    """Cullis's or Oakey's heritability, over the levels that have records at each coordinate."""
+    term = estimate.problem.terms[position]
+    variances = estimate.point.covariances[position].diagonal()
     pev = estimate.point.evaluation.pev(position) if method == "cullis" else None
-    observed, results = np.unique(term.Z.indices[term.Z.data != 0]), []
-    for c, variance in enumerate(variances):
-        columns = observed[observed // term.shape[1] == c]
-        if len(columns) < 2 or has_vanished(variance):
-            results.append(np.nan if len(columns) < 2 else 0.0)
+    observed = np.unique(term.Z.indices[term.Z.data != 0])
+    results = []
+    for coordinate, variance in enumerate(variances):
+        columns = observed[observed // term.shape[1] == coordinate]
+        if len(columns) < 2:
+            results.append(np.nan)
+        elif has_vanished(variance):
+            results.append(0.0)
         elif pev is None:
             results.append(_oakey(estimate, position, columns, variance))
         else:
@@ -100,20 +118,32 @@ def _generalised(estimate: Estimate, position: int, method: str) -> list[float]:
 
 def _cullis(estimate: Estimate, position: int, columns: Array, variance: float, pev: Array) -> float:
     """The mean variance of a difference is proportional to tr C − 1'C1 / m, so no pair is visited."""
-    A, m = estimate.problem.terms[position].relationship, len(columns)
-    total = sparse.csr_array(1.0 * np.bincount(columns, minlength=len(pev))[None])
-    error = pev[columns].sum() - Combination.of_random(estimate, {position: total}).variances()[0] / m
-    ones = 1.0 * np.bincount(columns % A.size, minlength=A.size)
-    prior = variance * ones @ (A.diagonal() - A.multiply(ones[:, None])[:, 0] / m)
+    m = len(columns)
+    summing_row = np.zeros((1, len(pev)))
+    summing_row[0, columns] = 1.0
+    total = Combination.of_random(estimate, {position: sparse.csr_array(summing_row)})
+    error = pev[columns].sum() - total.variances()[0] / m
+
+    A = estimate.problem.terms[position].relationship
+    ones = np.zeros(A.size)
+    ones[columns % A.size] = 1.0
+    row_sums = A.multiply(ones[:, None])[:, 0]
+    prior = variance * ones @ (A.diagonal() - row_sums / m)
     return float(np.clip(1 - error / prior, 0, 1))
 
 
 def _oakey(estimate: Estimate, position: int, columns: Array, variance: float) -> float:
-    term, job = estimate.problem.terms[position], f"Oakey's heritability of {len(columns):,} levels"
+    job = f"Oakey's heritability of {len(columns):,} levels"
     require_memory(64.0 * len(columns) ** 2, job, 'Use method="cullis", which forms no dense matrix.')
-    values, vectors = linalg.eigh(variance * term.relationship.submatrix(columns % term.shape[1]))
+    term = estimate.problem.terms[position]
+    levels = columns % term.shape[1]
+    values, vectors = linalg.eigh(variance * term.relationship.submatrix(levels))
     varying = values > NEGLIGIBLE * values.max()
     whiten = vectors[:, varying] / np.sqrt(values[varying])
-    explained = Combination.of_random(estimate, {position: indicators(columns, term.Z.shape[1])}).blup_covariance()
+
+    L = indicators(columns, term.Z.shape[1])
+    explained = Combination.of_random(estimate, {position: L}).blup_covariance()
     shares = linalg.eigvalsh(whiten.T @ explained @ whiten)
-    return float(shares[shares > NEGLIGIBLE * shares.max()].mean()) if shares.max() > 0 else 0.0
+    if shares.max() <= 0:
+        return 0.0
+    return float(shares[shares > NEGLIGIBLE * shares.max()].mean())

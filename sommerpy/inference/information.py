@@ -32,66 +32,92 @@ def information_root(estimate: Estimate, kind: str) -> InformationRoot:
     R = _average_root(estimate)
     if not R.shape[1]:
         return InformationRoot(R, kind)
+    fallback = InformationRoot(R, "average")
+    if not estimate.route.is_exact:
+        return fallback
+    information_along = _expected if kind == "expected" else _observed
     try:
-        information = (
-            None if not estimate.route.is_exact else (_expected if kind == "expected" else _observed)(estimate, R)
-        )
-        if information is not None:
-            lower = linalg.cholesky((information + information.T) / 2, lower=True)
-            return InformationRoot(linalg.solve_triangular(lower, R.T, lower=True).T, kind)
+        information = information_along(estimate, R)
+        if information is None:
+            return fallback
+        lower = linalg.cholesky((information + information.T) / 2, lower=True)
     except np.linalg.LinAlgError:
-        pass
-    return InformationRoot(R, "average")
+        return fallback
+    directions = linalg.solve_triangular(lower, R.T, lower=True).T
+    return InformationRoot(directions, kind)
 
 
 def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | None = None) -> Array:
     """V_k H along each column of R, as (directions, records, columns of H), at θ or else at the estimates."""
-    problem, result = estimate.problem, np.zeros((R.shape[1], *H.shape))
+    problem = estimate.problem
     covariances = estimate.point.covariances if theta is None else problem.covariances(theta)
+    result = np.zeros((R.shape[1], *H.shape))
     for term, sigma, own in zip(problem.terms, covariances, problem.slices):
-        for part in panels(H.shape[1], len(R[own]) * max(term.Z.shape)) if R[own].any() else ():
-            changes = sigma.apply_derivatives(term.relate(term.Z.T @ H[:, part]))
-            for k, change in enumerate(np.tensordot(R[own].T, changes, 1)):
-                result[k, :, part[0] : part[-1] + 1] += term.Z @ change.reshape(-1, len(part))
+        directions = R[own]
+        if not directions.any():
+            continue
+        height = len(directions) * max(term.Z.shape)
+        for part in panels(H.shape[1], height):
+            columns = slice(part[0], part[-1] + 1)
+            by_parameter = sigma.apply_derivatives(term.relate(term.Z.T @ H[:, part]))
+            by_direction = np.tensordot(directions.T, by_parameter, 1)
+            for k, change in enumerate(by_direction):
+                result[k, :, columns] += term.Z @ change.reshape(-1, len(part))
     return result
 
 
 def _average_root(estimate: Estimate) -> Array:
+    """From the eigenvectors of Ω's correlations, whose rank does not depend on the parameters' units."""
     omega = estimate.uncertainty.covariance
     errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
     divisors = np.where(errors > 0, errors, 1.0)
     values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
-    return np.asarray(errors[:, None] * vectors[:, values > 1e-12] * np.sqrt(values[values > 1e-12]))
+    free = values > 1e-12
+    return np.asarray(errors[:, None] * vectors[:, free] * np.sqrt(values[free]))
 
 
 def _step(estimate: Estimate, direction: Array) -> float:
     """Short enough to stay within the bounds, in both senses."""
-    lower, upper = np.transpose([(p.lower, p.upper) for p in estimate.problem.parameters])
+    parameters = estimate.problem.parameters
+    lower = np.array([parameter.lower for parameter in parameters])
+    upper = np.array([parameter.upper for parameter in parameters])
     room = np.minimum(estimate.theta - lower, upper - estimate.theta)
-    moving = (direction != 0) & (estimate.uncertainty.status != "boundary") & (room > 0)
-    return float(np.min(room[moving] / np.abs(direction[moving]) / 10, initial=STEP))
+    inside = (estimate.uncertainty.status != "boundary") & (room > 0)
+    moving = inside & (direction != 0)
+    to_bounds = room[moving] / np.abs(direction[moving])
+    return float(np.min(to_bounds / 10, initial=STEP))
 
 
 def _observed(estimate: Estimate, R: Array) -> Array:
-    at, rows = estimate.point.likelihood.at, []
+    likelihood = estimate.point.likelihood
+    rows = []
     for direction in R.T:
         h = _step(estimate, direction)
-        rows.append((at(estimate.theta - h * direction).score - at(estimate.theta + h * direction).score) @ R / (2 * h))
+        behind = likelihood.at(estimate.theta - h * direction).score
+        ahead = likelihood.at(estimate.theta + h * direction).score
+        rows.append((behind - ahead) @ R / (2 * h))
     return np.array(rows)
 
 
 def _expected(estimate: Estimate, R: Array) -> Array | None:
     n = len(estimate.problem.y)
     if R.shape[1] * n**2 <= DENSE_ENTRIES:
-        VP = derivatives_times(estimate, R, estimate.point.evaluation.solve(np.eye(n))[0])
+        P, _ = estimate.point.evaluation.solve(np.eye(n))
+        VP = derivatives_times(estimate, R, P)
         return np.asarray(np.einsum("kij,lji->kl", VP, VP) / 2)
-    return 2 * R.T @ estimate.point.information @ R - _observed(estimate, R) if _is_linear(estimate, R) else None
+    if not _is_linear(estimate, R):
+        return None
+    average = R.T @ estimate.point.information @ R
+    return 2 * average - _observed(estimate, R)
 
 
 def _is_linear(estimate: Estimate, R: Array) -> bool:
     """Whether V is linear in some form of its parameters: then its derivatives keep their span as θ moves."""
     rng = np.random.default_rng(0)
-    direction, probe = R @ rng.normal(size=R.shape[1]), rng.normal(size=(len(estimate.problem.y), 1))
-    thetas = estimate.theta, estimate.theta + _step(estimate, direction) * direction
-    here, there = (derivatives_times(estimate, R, probe, theta)[:, :, 0].T for theta in thetas)
-    return bool(linalg.norm(there - here @ linalg.lstsq(here, there)[0]) < 1e-11 * linalg.norm(there))
+    direction = R @ rng.normal(size=R.shape[1])
+    probe = rng.normal(size=(len(estimate.problem.y), 1))
+    moved = estimate.theta + _step(estimate, direction) * direction
+    here = derivatives_times(estimate, R, probe, estimate.theta)[:, :, 0].T
+    there = derivatives_times(estimate, R, probe, moved)[:, :, 0].T
+    outside_span = there - here @ linalg.lstsq(here, there)[0]
+    return bool(linalg.norm(outside_span) < 1e-11 * linalg.norm(there))

@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,49 +21,76 @@ from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.design.build import Design
 from sommerpy.linalg.least_squares import LeastSquares
 
+if TYPE_CHECKING:
+    from sommerpy.results.effects import FittedEffects
+
 SLACK = 2e-3  # by which a statistic may fall below zero between converged fits
 
 
-def likelihood_ratios(fits: Sequence[Any]) -> pd.DataFrame:
+class RatioTest(NamedTuple):
+    """The columns of the table that compare a fit with the one before it."""
+
+    Chisq: float = np.nan
+    ChiDf: float = np.nan
+    p_value: float = np.nan
+    p_mixture: float = np.nan
+
+
+def likelihood_ratios(fits: Sequence[FittedEffects]) -> pd.DataFrame:
     for number, fit in enumerate(fits):
         _require_likelihood(number, fit)
     order = sorted(range(len(fits)), key=lambda number: fits[number].df_modelwc)
-    tests = [(np.nan,) * 4, *(_test(fits[small], fits[large]) for small, large in pairwise(order))]
-    rows = [(fits[i].df_modelwc, fits[i].aic, fits[i].bic, fits[i].llf, *test) for i, test in zip(order, tests)]
-    columns = ["Df", "aic", "bic", "llf", "Chisq", "ChiDf", "p_value", "p_mixture"]
+    by_size = [fits[number] for number in order]
+    tests = [RatioTest()]
+    for small, large in pairwise(by_size):
+        tests.append(_test(small, large))
+    rows = []
+    for fit, test in zip(by_size, tests):
+        rows.append((fit.df_modelwc, fit.aic, fit.bic, fit.llf, *test))
+    columns = ["Df", "aic", "bic", "llf", *RatioTest._fields]
     return pd.DataFrame(rows, pd.Index(order, name="fit"), columns)
 
 
-def _require_likelihood(number: int, fit: Any) -> None:
+def _require_likelihood(number: int, fit: FittedEffects) -> None:
     if fit.family is not None:
         raise ValueError(f"Fit {number} is by PQL, which has no likelihood to compare. Use wald() or f_test().")
-    if (determinant := fit.estimate.route.determinant) != "exact" or np.isnan(fit.llf):
-        state = "missing" if np.isnan(fit.llf) else determinant
+    state = "missing" if np.isnan(fit.llf) else fit.estimate.route.determinant
+    if state != "exact":
         raise ValueError(f"The likelihood of fit {number} is {state}. Fit it with an exact engine to compare it.")
     if not fit.converged:
         warnings.warn(f"Fit {number} did not converge, so its test may mislead.", ConvergenceWarning, stacklevel=4)
 
 
-def _test(small: Any, large: Any) -> tuple[float, float, float, float]:
+def _test(small: FittedEffects, large: FittedEffects) -> RatioTest:
     if small.reml != large.reml:
         raise ValueError("One fit is by REML and another by ML. Fit all with the same reml=.")
     rows = _matching_records(small.design, large.design)
-    X, wider = small.design.fixed.X, large.design.fixed.X[rows]
-    same_offset = np.array_equal(_offset(small.design), _offset(large.design)[rows])
+    X_small = small.design.fixed.X
+    X_large = large.design.fixed.X[rows]
+    offset_gap = _offset(small.design) - _offset(large.design)[rows]
     if small.reml:
-        _require_same_fixed(small.design, large.design, wider, same_offset)
-    statistic, df = 2 * (large.llf - small.llf), large.df_modelwc - small.df_modelwc
+        _require_same_span(X_small, X_large, offset_gap)
+        _require_same_coding(small.design, large.design, X_large)
+
+    df = large.df_modelwc - small.df_modelwc
     if not df:
-        return np.nan, 0, np.nan, np.nan
-    shift = _offset(small.design) - _offset(large.design)[rows]
-    if statistic < -SLACK or not (_spans(wider, X) and _holds(wider, shift)):
-        reason = "has the lower likelihood" if statistic < -SLACK else "lacks fixed effects of the smaller"
-        message = f"The larger fit {reason}, so the fits are not nested and have no test. Compare their aic."
-        warnings.warn(message, ModelWarning, stacklevel=4)
-        return np.nan, df, np.nan, np.nan
+        return RatioTest(ChiDf=0)
+    statistic = 2 * (large.llf - small.llf)
+    if statistic < -SLACK:
+        return _not_nested("has the lower likelihood", df)
+    if not (_spans(X_large, X_small) and _in_span(X_large, offset_gap)):
+        return _not_nested("lacks fixed effects of the smaller", df)
     statistic = max(statistic, 0.0)
     p = float(special.chdtrc(df, statistic))
-    return statistic, df, p, p / 2 if df == 1 and _adds_one_variance(small.design, large.design) else np.nan
+    if df == 1 and _adds_one_variance(small.design, large.design):
+        return RatioTest(statistic, df, p, p_mixture=p / 2)
+    return RatioTest(statistic, df, p)
+
+
+def _not_nested(reason: str, df: int) -> RatioTest:
+    message = f"The larger fit {reason}, so the fits are not nested and have no test. Compare their aic."
+    warnings.warn(message, ModelWarning, stacklevel=5)
+    return RatioTest(ChiDf=df)
 
 
 def _offset(design: Design) -> Array:
@@ -72,7 +99,8 @@ def _offset(design: Design) -> Array:
 
 def _matching_records(first: Design, second: Design) -> Array:
     """The position in the second design of each record of the first."""
-    y, other = first.response.values, second.response.values
+    y = first.response.values
+    other = second.response.values
     if len(y) != len(other):
         raise ValueError(
             f"The fits use {len(y):,} and {len(other):,} records, so their likelihoods cannot be compared. "
@@ -80,38 +108,52 @@ def _matching_records(first: Design, second: Design) -> Array:
         )
     if np.array_equal(y, other):
         return np.arange(len(y))
-    rows = second.index.get_indexer(first.index) if second.index.is_unique else np.array([-1])
-    if rows.min() < 0 or not np.array_equal(y, other[rows]):
-        raise ValueError("The fits have different records or responses, so their likelihoods cannot be compared.")
-    return rows
+    if second.index.is_unique:
+        rows = second.index.get_indexer(first.index)
+        if rows.min() >= 0 and np.array_equal(y, other[rows]):
+            return rows
+    raise ValueError("The fits have different records or responses, so their likelihoods cannot be compared.")
 
 
-def _holds(X: Sparse, v: Array) -> bool:
+def _in_span(X: Sparse, v: Array) -> bool:
     """Whether v is a combination of X's columns."""
     residuals = LeastSquares(X).residuals(v) if X.shape[1] else v
-    return bool(linalg.norm(residuals) <= 1e-7 * linalg.norm(v - v.mean()) + 1e-12 * linalg.norm(v))
+    tolerance = 1e-7 * linalg.norm(v - v.mean()) + 1e-12 * linalg.norm(v)
+    return bool(linalg.norm(residuals) <= tolerance)
 
 
 def _spans(X: Sparse, other: Sparse) -> bool:
+    """One random combination of the other's columns stands for them all."""
     lengths = np.sqrt(other.power(2).sum(axis=0))
-    return _holds(X, other @ (np.random.default_rng(0).normal(size=len(lengths)) / lengths))
+    weights = np.random.default_rng(0).normal(size=len(lengths)) / lengths
+    return _in_span(X, other @ weights)
 
 
-def _require_same_fixed(first: Design, second: Design, other: Sparse, same_offset: bool) -> None:
-    """The restricted likelihood depends on the span of X, and on its coding through log|X'X|."""
-    X, p = first.fixed.X, other.shape[1]
-    if not same_offset or X.shape[1] != p or not _spans(X, other):
+def _require_same_span(X: Sparse, other: Sparse, offset_gap: Array) -> None:
+    """The restricted likelihood is that of what the fixed effects and the offset leave."""
+    same_rank = X.shape[1] == other.shape[1]
+    if offset_gap.any() or not (same_rank and _spans(X, other)):
         raise ValueError(
             "REML likelihoods with different fixed effects or offsets cannot be compared. Fit both with reml=False, "
             "or test the fixed terms with wald()."
         )
+
+
+def _require_same_coding(first: Design, second: Design, X_second: Sparse) -> None:
+    """The restricted likelihood depends on the coding of X through log|X'X|. `X_second` has the first's row order."""
+    X = first.fixed.X
+    n, p = X.shape
+    if not p:
+        return
     columns = pd.Index(second.fixed.names).get_indexer(first.fixed.names)
-    if not p or (columns.min() >= 0 and not (other[:, columns] != X).nnz):
+    same_columns = columns.min() >= 0 and not (X_second[:, columns] != X).nnz
+    if same_columns:
         return
     require_memory(24.0 * p**2, "Comparing the codings of the fixed effects", "Give the fits one fixed formula.")
     regression = LeastSquares(X)
-    change = np.hstack([regression.coefficients(other[:, part].toarray()) for part in panels(p, X.shape[0])])
-    if abs(np.linalg.slogdet(change)[1]) > 1e-6:
+    blocks = [regression.coefficients(X_second[:, part].toarray()) for part in panels(p, n)]
+    _, log_det_of_recoding = np.linalg.slogdet(np.hstack(blocks))
+    if abs(log_det_of_recoding) > 1e-6:
         raise ValueError(
             "The fits code or scale their fixed effects differently, which shifts a REML likelihood by a constant. "
             "Give them one fixed formula."
@@ -120,8 +162,9 @@ def _require_same_fixed(first: Design, second: Design, other: Sparse, same_offse
 
 def _adds_one_variance(small: Design, large: Design) -> bool:
     """Whether the larger model has one more random term, whose scale is all that it adds."""
-    before, after = (
-        Counter(sum(not p.fixed for p in term.structure.parameters) for term in design.random)
-        for design in (small, large)
-    )
-    return after == before + Counter([1])
+    return Counter(_free_counts(large)) == Counter([*_free_counts(small), 1])
+
+
+def _free_counts(design: Design) -> list[int]:
+    """The number of free parameters in each random term."""
+    return [sum(not parameter.fixed for parameter in term.structure.parameters) for term in design.random]

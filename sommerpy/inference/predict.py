@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,37 +17,70 @@ from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
 from sommerpy.optimize.outcome import Estimate
 
+if TYPE_CHECKING:
+    from statsmodels.genmod.families.links import Link
+
+
+class PredictedRows(NamedTuple):
+    combination: Combination
+    offset: Array | float
+    reasons: Array  # for each row, None or why it cannot be predicted
+    labels: pd.Index
+
+    def series(self, values: Array) -> pd.Series:
+        """Labelled, and NaN where a row cannot be predicted."""
+        predictable = pd.isna(self.reasons)
+        return pd.Series(np.where(predictable, values, np.nan), self.labels)
+
+    def linear_predictor(self) -> pd.Series:
+        return self.series(self.combination.values() + self.offset)
+
 
 def fitted_predictor(design: Design, estimate: Estimate, random: bool) -> pd.Series:
-    values = design.fixed.X @ estimate.beta + (0.0 if design.offset is None else design.offset)
+    values = design.fixed.X @ estimate.beta
+    if design.offset is not None:
+        values += design.offset
     if random:
-        values = values + sum(term.Z @ u for term, u in zip(design.random, estimate.effects))
+        values += sum(term.Z @ u for term, u in zip(design.random, estimate.effects))
     return pd.Series(values, design.index, name=design.response.name)
 
 
 def new_predictor(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool) -> pd.Series:
-    combination, offset, reasons = _new_rows(design, estimate, newdata, random)
-    values = np.where(pd.isna(reasons), combination.values() + offset, np.nan)
-    return pd.Series(values, newdata.index, name=design.response.name)
+    rows = _new_rows(design, estimate, newdata, random)
+    return rows.linear_predictor().rename(design.response.name)
 
 
-def _new_rows(
-    design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool
-) -> tuple[Combination, Any, Array]:
-    """The weights, the offset, and for each row None or why it cannot be predicted."""
+def _fitted_rows(design: Design, estimate: Estimate, random: bool) -> PredictedRows:
+    Z = {i: term.Z for i, term in enumerate(design.random) if random}
+    offset = 0.0 if design.offset is None else design.offset
+    reasons = np.full(len(design.index), None)
+    combination = Combination.of(estimate, design.fixed.X, Z)
+    return PredictedRows(combination, offset, reasons, design.index)
+
+
+def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool) -> PredictedRows:
     if not isinstance(newdata, pd.DataFrame):
         raise ValueError(f"newdata must be a pandas DataFrame, not {type(newdata).__name__}.")
-    (X, reasons), offset = design.fixed.rows(newdata), design.offset_of(newdata)
-    encoded = dict(enumerate(encoder.rows(newdata) for encoder in design.encoders)) if random else {}
-    for rows in encoded.values():
-        reasons = np.where(pd.isna(reasons), rows.missing, reasons)
+    X, reasons = design.fixed.rows(newdata)
+    offset = design.offset_of(newdata)
+    Z = {}
+    unseen = {}
+    encoders = design.encoders if random else ()
+    for i, encoder in enumerate(encoders):
+        encoded = encoder.rows(newdata)
+        Z[i] = encoded.Z
+        if encoded.unseen.nnz:
+            unseen[i] = encoded.unseen
+        reasons = np.where(pd.isna(reasons), encoded.missing, reasons)
     reasons[pd.isna(reasons) & np.isnan(offset)] = "the offset is missing"
-    if (lost := pd.notna(reasons)).any():
+
+    lost = pd.notna(reasons)
+    if lost.any():
         why = few(pd.unique(reasons[lost]), 3)
-        warnings.warn(f"{lost.sum()} of the {len(lost)} rows cannot be predicted, and are NaN: {why}.", ModelWarning, 4)
-    combination = Combination.of(estimate, X, {i: rows.Z for i, rows in encoded.items()})
-    unseen = {i: rows.unseen for i, rows in encoded.items() if rows.unseen.nnz}
-    return replace(combination, unseen=unseen), offset, reasons
+        message = f"{lost.sum()} of the {len(lost)} rows cannot be predicted, and are NaN: {why}."
+        warnings.warn(message, ModelWarning, stacklevel=4)
+    combination = replace(Combination.of(estimate, X, Z), unseen=unseen)
+    return PredictedRows(combination, offset, reasons, newdata.index)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +96,7 @@ class Prediction:
     _linear: pd.Series
     _errors: pd.Series
     reasons: pd.Series
-    _link: Any = None  # to undo, for a generalised model
+    _link: Link | None = None  # to undo, for a generalised model
 
     def __repr__(self) -> str:
         return repr(self.summary_frame())
@@ -72,9 +105,9 @@ class Prediction:
         return str(self.summary_frame()._repr_html_())
 
     def _mean(self, linear: pd.Series) -> pd.Series:
-        return pd.Series(
-            linear if self._link is None else self._link.inverse(linear.to_numpy()), linear.index, copy=True
-        )
+        if self._link is None:
+            return linear.copy()
+        return pd.Series(self._link.inverse(linear.to_numpy()), linear.index, copy=True)
 
     @property
     def predicted_mean(self) -> pd.Series:
@@ -84,28 +117,34 @@ class Prediction:
     @property
     def se_mean(self) -> pd.Series:
         """The root of the prediction error variance."""
-        return self._errors * (1.0 if self._link is None else np.abs(self._link.inverse_deriv(self._linear.to_numpy())))
+        if self._link is None:
+            return self._errors.copy()
+        slope = self._link.inverse_deriv(self._linear.to_numpy())
+        return self._errors * np.abs(slope)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Normal intervals, in columns 0 and 1. A generalised model's are found on the scale of its link."""
         fraction("alpha", alpha)
         margin = special.ndtri(1 - alpha / 2) * self._errors
-        ends = [self._mean(self._linear + sign * margin).to_numpy() for sign in (-1, 1)]
-        return pd.DataFrame(np.sort(ends, axis=0).T, self._linear.index)
+        below = self._mean(self._linear - margin)
+        above = self._mean(self._linear + margin)
+        ends = np.column_stack([below, above])
+        return pd.DataFrame(np.sort(ends), self._linear.index)  # a decreasing link swaps them
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """`mean`, `mean_se`, `mean_ci_lower` and `mean_ci_upper`, and a `reason` if any row is NaN."""
         values = np.column_stack([self.predicted_mean, self.se_mean, self.conf_int(alpha)])
-        frame = pd.DataFrame(values, self._linear.index, ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"])
-        return frame.assign(reason=self.reasons.to_numpy()) if self.reasons.notna().any() else frame
+        columns = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"]
+        frame = pd.DataFrame(values, self._linear.index, columns)
+        if self.reasons.notna().any():
+            frame["reason"] = self.reasons.to_numpy()
+        return frame
 
 
-def prediction(design: Design, estimate: Estimate, newdata: pd.DataFrame | None, random: bool, link: Any) -> Prediction:
-    if newdata is None:
-        designs = {i: term.Z for i, term in enumerate(design.random) if random}
-        combination, reasons = Combination.of(estimate, design.fixed.X, designs), np.full(len(design.index), None)
-        offset, index = 0.0 if design.offset is None else design.offset, design.index
-    else:
-        (combination, offset, reasons), index = _new_rows(design, estimate, newdata, random), newdata.index
-    values, errors = np.where(pd.isna(reasons), [combination.values() + offset, combination.variances() ** 0.5], np.nan)
-    return Prediction(pd.Series(values, index), pd.Series(errors, index), pd.Series(reasons, index, dtype=object), link)
+def prediction(
+    design: Design, estimate: Estimate, newdata: pd.DataFrame | None, random: bool, link: Link | None
+) -> Prediction:
+    rows = _fitted_rows(design, estimate, random) if newdata is None else _new_rows(design, estimate, newdata, random)
+    errors = rows.series(np.sqrt(rows.combination.variances()))
+    reasons = pd.Series(rows.reasons, rows.labels, dtype=object)
+    return Prediction(rows.linear_predictor(), errors, reasons, link)

@@ -50,8 +50,9 @@ class Denominators:
 
     def constant(self, method: str) -> float | None:
         """The degrees of freedom, if the method gives all contrasts the same."""
+        choice("denDF", method, METHODS)
         n, p = self.estimate.problem.X.shape
-        return {"none": np.inf, "residual": float(n - p)}.get(choice("denDF", method, METHODS))
+        return {"none": np.inf, "residual": float(n - p)}.get(method)
 
     def root(self, method: str) -> InformationRoot:
         if not self.gaussian:
@@ -66,7 +67,9 @@ class Denominators:
         return self.roots[method]
 
     def moments(self, L: Array, method: str) -> Moments:
-        evaluation, n, q = self.estimate.point.evaluation, len(self.estimate.problem.y), len(L)
+        evaluation = self.estimate.point.evaluation
+        n = len(self.estimate.problem.y)
+        q = len(L)
         if self.constant(method) is not None:
             S = L @ evaluation.fixed_covariance(L.T)
             return Moments(S, S, np.zeros((0, q, q)))
@@ -74,24 +77,36 @@ class Denominators:
         size = 8.0 * (R.shape[1] + 6) * (n + q) * q
         require_memory(size, f"{method!r} for {q:,} contrasts", 'Test fewer at once, or use "none" or "residual".')
         H, b = evaluation.solve(np.zeros((n, q)), L.T)
-        S, VH = -L @ b, derivatives_times(self.estimate, R, H)
-        inflation = sum(W.T @ evaluation.solve(W)[0] for W in VH) if method == "kr" else 0.0
+        S = -L @ b
+        VH = derivatives_times(self.estimate, R, H)
+        inflation = np.zeros((q, q))
+        if method == "kr":
+            for V_kH in VH:
+                PV_kH, _ = evaluation.solve(V_kH)
+                inflation += V_kH.T @ PV_kH
         return Moments(S, S + 2 * inflation, H.T @ VH)
 
     def t_test(self, L: Array, method: str) -> tuple[Array, Array | float]:
         """The standard error and the degrees of freedom of each row."""
         S, adjusted, M = self.moments(L, method)
+        errors = np.sqrt(adjusted.diagonal())
         df = self.constant(method)
-        return np.sqrt(adjusted.diagonal()), single_df(S.diagonal(), M.diagonal(0, 1, 2)) if df is None else df
+        if df is not None:
+            return errors, df
+        return errors, single_df(S.diagonal(), M.diagonal(axis1=1, axis2=2))
 
     def f_test(self, L: Array, effects: Array, method: str) -> FTest:
         """That the independent rows of L, estimated at `effects`, are all zero."""
-        moments, q = self.moments(L, method), len(L)
-        whitened = linalg.solve_triangular(linalg.cholesky(moments.adjusted, lower=True), effects, lower=True)
-        F = float(whitened @ whitened / q)
-        if (df := self.constant(method)) is not None:
+        moments = self.moments(L, method)
+        lower = linalg.cholesky(moments.adjusted, lower=True)
+        whitened = linalg.solve_triangular(lower, effects, lower=True)
+        F = float(whitened @ whitened / len(L))
+        df = self.constant(method)
+        if df is not None:
             return FTest(F, df)
-        scale, df = _kenward_roger(moments) if method == "kr" else (1.0, _satterthwaite(moments))
+        if method == "satterthwaite":
+            return FTest(F, _satterthwaite(moments))
+        scale, df = _kenward_roger(moments)
         return FTest(scale * F, df)
 
 
@@ -102,16 +117,23 @@ def single_df(variances: Array, slopes: Array) -> Array:
 
 
 def f_pvalue(F: float, q: int, df: float) -> float:
-    return float(special.chdtrc(q, q * F) if np.isinf(df) else special.fdtrc(q, df, F))
+    if np.isinf(df):
+        return float(special.chdtrc(q, q * F))
+    return float(special.fdtrc(q, df, F))
 
 
 def _satterthwaite(moments: Moments) -> float:
+    """The ν of the F whose mean is that of q independent contrasts, each with its own ν."""
     S, _, M = moments
-    q, variances = len(S), S.diagonal()
+    q = len(S)
+    variances = S.diagonal()
+    correlations = S / np.sqrt(np.outer(variances, variances))
     # Rows that are independent already are kept: with equal variances, rounding would choose the eigenvectors.
-    independent = np.allclose(S / np.sqrt(np.outer(variances, variances)), np.eye(q), atol=1e-7)
-    variances, rows = (variances, np.eye(q)) if independent else linalg.eigh(S)
-    nu = single_df(variances, (rows * (M @ rows)).sum(axis=1))
+    contrasts = np.eye(q)
+    if not np.allclose(correlations, np.eye(q), atol=1e-7):
+        variances, contrasts = linalg.eigh(S)
+    slopes = (contrasts * (M @ contrasts)).sum(axis=1)
+    nu = single_df(variances, slopes)
     if np.allclose(nu, nu[0], rtol=1e-6):
         return float(nu.mean())
     excess = np.sum(2 / (nu[nu > 2] - 2)) - np.sum(nu <= 2)  # E − q, with E = Σ ν / (ν − 2)
@@ -120,15 +142,27 @@ def _satterthwaite(moments: Moments) -> float:
 
 def _kenward_roger(moments: Moments) -> tuple[float, float]:
     """The scale λ of the statistic, and its degrees of freedom."""
-    q = len(moments.covariance)
-    whiten = linalg.solve_triangular(linalg.cholesky(moments.covariance, lower=True), np.eye(q), lower=True)
-    T = whiten @ moments.slopes @ whiten.T
-    A1, A2 = np.square(np.trace(T, axis1=1, axis2=2)).sum(), np.square(T).sum()
+    S, _, M = moments
+    q = len(S)
+    lower = linalg.cholesky(S, lower=True)
+    whiten = linalg.solve_triangular(lower, np.eye(q), lower=True)
+    T = whiten @ M @ whiten.T
+    A1 = np.square(np.trace(T, axis1=1, axis2=2)).sum()
+    A2 = np.square(T).sum()
     if (1 - 1e-9) * q * A2 <= A1:  # one stratum: F is exact, and the general form is 0 / 0 at two degrees of freedom
-        return 1.0, float(2 * q / A2) if A2 > 0 else np.inf
-    B, g = (A1 + 6 * A2) / (2 * q), ((q + 1) * A1 - (q + 4) * A2) / ((q + 2) * A2)
-    c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
-    mean, variance = 1 / (1 - A2 / q), (2 / q) * (1 + c1 * B) / ((1 - c2 * B) ** 2 * (1 - c3 * B))
+        df = float(2 * q / A2) if A2 > 0 else np.inf
+        return 1.0, df
+
+    B = (A1 + 6 * A2) / (2 * q)
+    g = ((q + 1) * A1 - (q + 4) * A2) / ((q + 2) * A2)
+    divisor = 3 * q + 2 * (1 - g)
+    c1 = g / divisor
+    c2 = (q - g) / divisor
+    c3 = (q + 2 - g) / divisor
+    mean = 1 / (1 - A2 / q)
+    variance = (2 / q) * (1 + c1 * B) / ((1 - c2 * B) ** 2 * (1 - c3 * B))
     df = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
     scale = df / (mean * (df - 2))
-    return (float(scale), float(df)) if scale > 0 and df > 0 else (np.nan, np.nan)
+    if scale > 0 and df > 0:
+        return float(scale), float(df)
+    return np.nan, np.nan
