@@ -36,12 +36,13 @@ def require_solves(fit: MixedModelResults, count: int, who: str) -> None:
 
 def choose_term(fit: MixedModelResults, key: TermKey | None, suits: Callable[[Term], bool], who: str) -> int:
     """The position of the random term that was named, or else of the only one that suits."""
-    terms = fit.estimate.problem.random
     if key is not None:
         return find_random_term(fit.estimate.problem, key)
-    found = [position for position, term in enumerate(terms) if suits(term)] or list(range(len(terms)))
-    if not found:
+    terms = fit.estimate.problem.random
+    if not terms:
         raise ValueError(f"{who} works on a random term, and this fit has none. Add one for the genotypes.")
+    suitable = [position for position, term in enumerate(terms) if suits(term)]
+    found = suitable or range(len(terms))
     if len(found) > 1:
         raise ValueError(f"{who} works on one random term. Name one of {few(terms[i].label for i in found)} in term=.")
     return found[0]
@@ -59,4 +60,5 @@ def threads(fit: MixedModelResults) -> AbstractContextManager[object]:
 def along(term: Term, direction: Array) -> Sparse:
     """Z(d ⊗ I): the design, over the main levels, of an effect that has the pattern d over the coordinates."""
     pattern = sparse.csr_array(direction[:, None])
-    return term.Z @ sparse.kron(pattern, sparse.eye_array(term.shape[1]), format="csr")
+    identity = sparse.eye_array(term.shape[1])
+    return term.Z @ sparse.kron(pattern, identity, format="csr")

@@ -6,8 +6,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,40 +21,46 @@ from sommerpy.model import MixedModel
 from sommerpy.results.mixed import MixedModelResults
 
 Arguments = Mapping[str, Any]  # of `mmes`
+Digest = TypeVar("Digest")
 
 
-class Fits(Mapping[Any, MixedModelResults]):
+class Fits(Mapping[Hashable, MixedModelResults]):
     """Fits by name. `failed` maps the name of each model that could not be fitted to the reason."""
 
-    def __init__(self, fits: Mapping[Any, MixedModelResults], failed: Mapping[Any, str]) -> None:
-        self._fits, self.failed = dict(fits), dict(failed)
+    def __init__(self, fits: Mapping[Hashable, MixedModelResults], failed: Mapping[Hashable, str]) -> None:
+        self._fits = dict(fits)
+        self.failed = dict(failed)
 
-    def __getitem__(self, name: Any) -> MixedModelResults:
+    def __getitem__(self, name: Hashable) -> MixedModelResults:
         if name in self.failed:
             raise KeyError(f"The fit of {name!r} failed: {self.failed[name]}")
         return self._fits[name]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._fits)
 
     def __len__(self) -> int:
         return len(self._fits)
 
     def __repr__(self) -> str:
-        failures = f"; {len(self.failed):,} failed: {few(self.failed)}" * bool(self.failed)
-        return f"<{len(self):,} fits: {few(self)}{failures}>"
+        text = f"{len(self):,} fits: {few(self)}"
+        if self.failed:
+            text += f"; {len(self.failed):,} failed: {few(self.failed)}"
+        return f"<{text}>"
 
     @property
     def table(self) -> pd.DataFrame:
         """A row for each model, the failed ones last, with `nobs`, `llf`, `converged` and any `error`."""
-        rows = [(fit.nobs, fit.llf, fit.converged, None) for fit in self.values()]
-        rows += [(0, np.nan, False, reason) for reason in self.failed.values()]
-        return pd.DataFrame(rows, pd.Index([*self, *self.failed]), ["nobs", "llf", "converged", "error"])
+        fitted = [(fit.nobs, fit.llf, fit.converged, None) for fit in self.values()]
+        failed = [(0, np.nan, False, reason) for reason in self.failed.values()]
+        names = pd.Index([*self, *self.failed])
+        return pd.DataFrame([*fitted, *failed], names, ["nobs", "llf", "converged", "error"])
 
     @property
     def varcomp(self) -> pd.DataFrame:
         """Every fit's `varcomp`, under its name."""
-        return pd.concat({name: fit.varcomp for name, fit in self.items()}).droplevel(-1)
+        tables = {name: fit.varcomp for name, fit in self.items()}
+        return pd.concat(tables).droplevel(-1)
 
 
 def fit_many(
@@ -64,7 +70,7 @@ def fit_many(
     data: pd.DataFrame | None = None,
     *,
     by: str | None = None,
-    overrides: Mapping[Any, Arguments] | None = None,
+    overrides: Mapping[Hashable, Arguments] | None = None,
     errors: str = "raise",
     n_jobs: int | None = None,
     **options: Any,
@@ -110,62 +116,92 @@ def fit_many(
         parts = split(data, by, common, overrides)
         if any("fixed" in part for part in parts.values()):
             raise ValueError("fit_many: with a list of formulas, overrides cannot replace fixed.")
-        models = {(formula, level): {"fixed": formula, **part} for formula in fixed for level, part in parts.items()}
-    return fit_all(models, errors, n_jobs, "models")[0]
+        models = {}
+        for formula in fixed:
+            for level, part in parts.items():
+                models[formula, level] = {"fixed": formula, **part}
+    fits, _ = fit_all(models, errors, n_jobs, "models")
+    return fits
 
 
 def split(
-    data: pd.DataFrame, by: str, common: Arguments, overrides: Mapping[Any, Arguments] | None
-) -> dict[Any, Arguments]:
+    data: pd.DataFrame, by: str, common: Arguments, overrides: Mapping[Hashable, Arguments] | None
+) -> dict[Hashable, Arguments]:
     """The arguments of `mmes` for each level of the column."""
     groups = Table(data).column(by)
-    if (missing := groups.codes < 0).any():
-        raise ValueError(
-            f"{by!r} is missing in {missing.sum():,} rows ({few(data.index[missing])}). Fill or drop them."
-        )
-    levels, overrides = groups.levels(), overrides or {}
-    own = dict(zip(require_levels(list(overrides), levels, "overrides", f"the column {by!r}"), overrides.values()))
-    parts = zip(levels.tolist(), data.groupby(groups.codes))
-    return {level: {**common, **own.get(i, {}), "data": rows} for i, (level, (_, rows)) in enumerate(parts)}
+    missing = data.index[groups.codes < 0]
+    if len(missing):
+        raise ValueError(f"{by!r} is missing in {len(missing):,} rows ({few(missing)}). Fill or drop them.")
+    levels = groups.levels()
+    overrides = overrides or {}
+    positions = require_levels(list(overrides), levels, "overrides", f"the column {by!r}")
+    overrides_at = dict(zip(positions, overrides.values()))
+    parts = [rows for _, rows in data.groupby(groups.codes)]
+    models: dict[Hashable, Arguments] = {}
+    for position, level in enumerate(levels.tolist()):
+        own = overrides_at.get(position, {})
+        models[level] = {**common, **own, "data": parts[position]}
+    return models
+
+
+class Finished(NamedTuple):
+    """What a worker sends back."""
+
+    fit: MixedModelResults
+    summary: Any
 
 
 def fit_all(
-    models: Mapping[Any, Arguments],
+    models: Mapping[Hashable, Arguments],
     errors: str,
     n_jobs: int | None,
     what: str,
-    summarise: Callable[[MixedModelResults], Any] | None = None,
-) -> tuple[Fits, dict[Any, Any]]:
+    summarise: Callable[[MixedModelResults], Digest] | None = None,
+) -> tuple[Fits, dict[Hashable, Digest]]:
     """The fits, and what `summarise` makes of each while its worker still holds the factorisation."""
     choice("errors", errors, ("raise", "warn"))
     if not models:
         raise ValueError(f"There are no {what} to fit.")
-    outcomes = {name: attempt(_build, arguments) for name, arguments in models.items()}
-    tasks = {name: (*built, summarise) for name, built in outcomes.items() if not isinstance(built, Failure)}
-    outcomes.update(zip(tasks, run_all(_fit, list(tasks.values()), n_jobs, f" {what}")))
-    failed = {name: outcome.reason for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
-    done = {name: outcome for name, outcome in outcomes.items() if name not in failed}
+    outcomes: dict[Hashable, Any] = {name: attempt(_build, arguments) for name, arguments in models.items()}
+    tasks = {}
+    for name, built in outcomes.items():
+        if not isinstance(built, Failure):
+            tasks[name] = (*built, summarise)
+    results = run_all(_fit, list(tasks.values()), n_jobs, f" {what}")
+    outcomes.update(zip(tasks, results))
+
+    failed = {}
+    done = {}
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, Failure):
+            failed[name] = outcome.reason
+        else:
+            done[name] = outcome
     if failed:
         report = failure_report(failed, len(models), what)
-        if errors == "raise" or not done:
-            raise ValueError(report + '\nTo go on without them, use errors="warn".' * bool(done))
+        if not done:
+            raise ValueError(report)
+        if errors == "raise":
+            raise ValueError(f'{report}\nTo go on without them, use errors="warn".')
         warnings.warn(f"{report}\nThey are left out.", ModelWarning, stacklevel=3)
-    for name, (fit, _) in done.items():
+
+    fits = Fits({name: finished.fit for name, finished in done.items()}, failed)
+    for name, fit in fits.items():
+        category = ModelWarning if fit.converged else ConvergenceWarning
         for text in fit.warnings:
-            warnings.warn(f"{name}: {text}", ModelWarning if fit.converged else ConvergenceWarning, stacklevel=3)
-    fits = Fits({name: fit for name, (fit, _) in done.items()}, failed)
-    return fits, {name: summary for name, (_, summary) in done.items()}
+            warnings.warn(f"{name}: {text}", category, stacklevel=3)
+    return fits, {name: finished.summary for name, finished in done.items()}
 
 
 def _build(arguments: Arguments) -> tuple[MixedModel, Arguments]:
     """The model, and the arguments that are for its `fit`."""
-    fitting = {name: arguments[name] for name in inspect.signature(MixedModel.fit).parameters if name in arguments}
-    building = {name: value for name, value in arguments.items() if name not in fitting}
-    return MixedModel.from_formula(building.pop("fixed"), **building), fitting
+    of_fit = inspect.signature(MixedModel.fit).parameters
+    fitting = {name: value for name, value in arguments.items() if name in of_fit}
+    building = {name: value for name, value in arguments.items() if name not in of_fit}
+    formula = building.pop("fixed")
+    return MixedModel.from_formula(formula, **building), fitting
 
 
-def _fit(
-    model: MixedModel, arguments: Arguments, summarise: Callable[[MixedModelResults], Any] | None
-) -> tuple[MixedModelResults, Any]:
+def _fit(model: MixedModel, arguments: Arguments, summarise: Callable[[MixedModelResults], object] | None) -> Finished:
     fit = model.fit(**arguments)
-    return fit, None if summarise is None else summarise(fit)
+    return Finished(fit, None if summarise is None else summarise(fit))

@@ -10,8 +10,7 @@ An index w'û_i over the coordinates of a term has the reliability 1 − Var(w'u
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -51,9 +50,11 @@ def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.
     ['performance', 'rmsd', 'rank', 'stability_rank']
     """
     require_fit(fit, "factor_selection")
-    loadings, scores = fit.loadings(term).loadings, fit.scores(term)
+    loadings = fit.loadings(term).loadings
+    scores = fit.scores(term)
     first = loadings.iloc[:, 0]
-    if len(opposed := first.index[first < -1e-6 * first.max()]):
+    opposed = first.index[first < -1e-6 * first.max()]
+    if len(opposed):
         warnings.warn(
             f"factor_selection: {len(opposed)} of the {len(first)} first loadings are negative ({few(opposed)}), so "
             "the first factor holds crossover interaction and is no overall performance. Consider selection_index.",
@@ -61,12 +62,14 @@ def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.
             stacklevel=2,
         )
     deviations = scores.iloc[:, 1:] @ loadings.iloc[:, 1:].T
-    table = pd.DataFrame({"performance": first.mean() * scores.iloc[:, 0], "rmsd": (deviations**2).mean(axis=1) ** 0.5})
-    return _ranked(table, "performance").assign(stability_rank=table["rmsd"].rank(method="min").astype(int))
+    rmsd = np.sqrt((deviations**2).mean(axis=1))
+    performance = first.mean() * scores.iloc[:, 0]
+    table = _ranked(pd.DataFrame({"performance": performance, "rmsd": rmsd}), "performance")
+    return table.assign(stability_rank=rmsd.rank(method="min").astype(int))
 
 
 def selection_index(
-    fit: MixedModelResults, weights: Mapping[Any, float], term: TermKey | None = None, reliability: bool = True
+    fit: MixedModelResults, weights: Mapping[Hashable, float], term: TermKey | None = None, reliability: bool = True
 ) -> pd.DataFrame:
     """A weighted sum of each candidate's BLUPs over traits or environments, best first.
 
@@ -102,20 +105,19 @@ def selection_index(
         require_solves(fit, len(table), "The reliability of the index")
         pev, prior = _index_variances(fit, position, w)
         table["std_error"] = np.sqrt(pev)
-        table["reliability"] = np.clip(1 - pev / np.maximum(prior, 1e-300), 0, 1) * (prior > 0)
+        explained = np.clip(1 - pev / np.maximum(prior, 1e-300), 0, 1)
+        table["reliability"] = np.where(prior > 0, explained, 0.0)
     return _ranked(table, "index")
 
 
-def _weights(term: Term, weights: Mapping[Any, float]) -> Array:
+def _weights(term: Term, weights: Mapping[Hashable, float]) -> Array:
     coordinates = term.structure.coordinates()
     if not isinstance(weights, Mapping | pd.Series):
         raise ValueError(f"selection_index: give the weights by name, in a dict over {few(coordinates)}.")
     names = distinct_labels(list(weights.keys()), len(weights), "selection_index", "weights' names")
-    at, w = (
-        require_levels(names, coordinates, "weights", f"the coordinates of {term.label}"),
-        np.zeros(len(coordinates)),
-    )
-    w[at] = pd.to_numeric(pd.Series(dict(weights)), errors="coerce")
+    positions = require_levels(names, coordinates, "weights", f"the coordinates of {term.label}")
+    w = np.zeros(len(coordinates))
+    w[positions] = pd.to_numeric(pd.Series(dict(weights)), errors="coerce")
     if not (np.isfinite(w).all() and w.any()):
         raise ValueError(f"selection_index: the weights must be finite numbers, not all zero, but are {dict(weights)}.")
     return w
@@ -123,13 +125,19 @@ def _weights(term: Term, weights: Mapping[Any, float]) -> Array:
 
 def _index_variances(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
     """The error variance and the prior variance of each level's index."""
-    term, sigma = fit.estimate.problem.random[position], fit.estimate.point.covariances[position]
-    L = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(term.shape[1]), format="csr")
-    groups = fit.design.groups.get(position)
-    fixed = sparse.csr_array((L.shape[0], len(fit.estimate.beta)) if groups is None else L @ groups.loadings)
+    estimate = fit.estimate
+    term = estimate.problem.random[position]
+    levels = term.shape[1]
+    L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
+    if position in fit.design.groups:
+        L_b = sparse.csr_array(L_u @ fit.design.groups[position].loadings)
+    else:
+        L_b = sparse.csr_array((levels, len(estimate.beta)))
     with threads(fit):
-        pev = Combination.of(fit.estimate, fixed, {position: L}).variances()
-    return pev, w @ sigma.apply(w[:, None])[:, 0] * term.relationship.diagonal()
+        pev = Combination.of(estimate, L_b, {position: L_u}).variances()
+    sigma = estimate.point.covariances[position]
+    variance = w @ sigma.apply(w[:, None])[:, 0]
+    return pev, variance * term.relationship.diagonal()
 
 
 def _ranked(table: pd.DataFrame, column: str) -> pd.DataFrame:

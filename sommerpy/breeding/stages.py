@@ -8,10 +8,10 @@ variances, the second stage gives the BLUPs of a single model of all the plots.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,12 +27,18 @@ from sommerpy.model import mmes
 from sommerpy.results.mixed import MixedModelResults
 
 KNOWN_ERRORS = "~ vsm(ism(units), sigma2=1, fixedSigma2=True)"
+# The arguments of `mmes` that two_stage supplies to each stage.
+SETTLED = {"first": {"data"}, "second": {"data", "W", "weights", "family"}}
 
 
 class TrialMeans(NamedTuple):
     values: pd.Series  # by genotype, and named after the response
-    covariance: Array
+    covariance: Array  # Ω
     precision: Array
+
+    def vcov(self) -> pd.DataFrame:
+        genotypes = self.values.index
+        return pd.DataFrame(self.covariance, genotypes, genotypes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +58,7 @@ class TwoStage:
 
     first: Fits
     means: pd.DataFrame
-    vcov: dict[Any, pd.DataFrame]
+    vcov: dict[Hashable, pd.DataFrame]
     second: MixedModelResults
 
     def __repr__(self) -> str:
@@ -66,8 +72,8 @@ def two_stage(
     first: Arguments,
     second: Arguments,
     *,
-    overrides: Mapping[Any, Arguments] | None = None,
-    context: Mapping[str, Any] | None = None,
+    overrides: Mapping[Hashable, Arguments] | None = None,
+    context: Mapping[str, object] | None = None,
     errors: str = "raise",
     n_jobs: int | None = None,
 ) -> TwoStage:
@@ -107,15 +113,21 @@ def two_stage(
     """
     _check(data, trial, genotype, first, second)
     trials = split(data, trial, {"context": context, **first}, overrides)
-    fits, found = fit_all(trials, errors, n_jobs, "trials", partial(_trial_means, genotype))
-    if len(responses := {means.values.name for means in found.values()}) > 1:
+    fits, trial_means = fit_all(trials, errors, n_jobs, "trials", partial(_trial_means, genotype))
+    responses = {means.values.name for means in trial_means.values()}
+    if len(responses) > 1:
         raise ValueError(f"two_stage: the trials have different responses ({few(sorted(responses))}). Use one.")
-    table = _second_data({name: trials[name]["data"] for name in found}, found, trial, genotype)
-    W = sparse.block_diag([means.precision for means in found.values()], format="csr")
-    fit = mmes(**{"rcov": KNOWN_ERRORS, "context": context, **second}, data=table, W=W)
-    if not np.array_equal(fit.design.response.values, table[response := responses.pop()][fit.design.used]):
+    response = responses.pop()
+
+    plots = {name: trials[name]["data"] for name in trial_means}
+    table = _second_data(plots, trial_means, trial, genotype)
+    W = sparse.block_diag([means.precision for means in trial_means.values()], format="csr")
+    arguments: Arguments = {"rcov": KNOWN_ERRORS, "context": context, **second}
+    fit = mmes(**arguments, data=table, W=W)
+    means_used = table[response][fit.design.used]
+    if not np.array_equal(fit.design.response.values, means_used):
         raise ValueError(f"two_stage: the second response must be the means as they are. Write `{response}` ~ ...")
-    vcov = {name: pd.DataFrame(m.covariance, m.values.index, m.values.index) for name, m in found.items()}
+    vcov = {name: means.vcov() for name, means in trial_means.items()}
     return TwoStage(fits, table, vcov, fit)
 
 
@@ -123,12 +135,13 @@ def _check(data: pd.DataFrame, trial: str, genotype: str, first: Arguments, seco
     if not isinstance(data, pd.DataFrame):
         raise ValueError(f"two_stage needs a pandas DataFrame as data, not {type(data).__name__}.")
     for name in (trial, genotype):
-        Table(data).series(name)
-    for stage, arguments, taken in (("first", first, {"data"}), ("second", second, {"data", "W", "weights", "family"})):
+        Table(data).series(name)  # refuses an absent column
+    for stage, arguments in {"first": first, "second": second}.items():
         if not isinstance(arguments, Mapping) or "fixed" not in arguments:
             raise ValueError(f"two_stage: {stage} must hold arguments of mmes, such as {{'fixed': 'yield ~ ...'}}.")
-        if clash := sorted(taken & set(arguments)):
-            raise ValueError(f"two_stage settles {few(clash)} for the {stage} stage itself. Leave that out.")
+        clashes = sorted(SETTLED[stage] & set(arguments))
+        if clashes:
+            raise ValueError(f"two_stage settles {few(clashes)} for the {stage} stage itself. Leave that out.")
 
 
 def _trial_means(genotype: str, fit: MixedModelResults) -> TrialMeans:
@@ -139,35 +152,60 @@ def _trial_means(genotype: str, fit: MixedModelResults) -> TrialMeans:
             f"C({genotype}) if it holds numbers."
         )
     means = fit.means([genotype])
-    values = means.table["estimate"].rename(fit.design.response.name.strip("`"))
-    if values.isna().any():
+    response = fit.design.response.name.strip("`")
+    values = means.table["estimate"].rename(response)
+    confounded = values.index[values.isna()]
+    if len(confounded):
         raise ValueError(
-            f"the means of {values.isna().sum():,} genotypes ({few(values.index[values.isna()])}) are not estimable, "
+            f"the means of {len(confounded):,} genotypes ({few(confounded)}) are not estimable, "
             "since other fixed effects are confounded with them. Make those random."
         )
     covariance = means.vcov.to_numpy()
     try:
-        root = linalg.solve_triangular(linalg.cholesky(covariance, lower=True), np.eye(len(values)), lower=True)
+        lower = linalg.cholesky(covariance, lower=True)
     except np.linalg.LinAlgError:
         raise ValueError("the covariance of the means is singular. Give each genotype an effect of its own.") from None
-    return TrialMeans(values, covariance, root.T @ root)
+    whiten = linalg.solve_triangular(lower, np.eye(len(values)), lower=True)
+    return TrialMeans(values, covariance, whiten.T @ whiten)
 
 
 def _second_data(
-    plots: Mapping[Any, pd.DataFrame], found: Mapping[Any, TrialMeans], trial: str, genotype: str
+    plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans], trial: str, genotype: str
 ) -> pd.DataFrame:
     """The means, beside the columns that are constant over the plots behind each of them."""
-    cells, count = [], 0
-    for name, means in found.items():
-        at = locate(plots[name][genotype], means.values.index)
-        cells.append(np.where(at < 0, -1, count + at))
-        count += len(means.values)
-    cell = np.concatenate(cells)
-    records, cell = pd.concat(plots.values(), ignore_index=True)[cell >= 0], cell[cell >= 0]
-    leading = np.unique(cell, return_index=True)[1]
-    codes = (pd.factorize(column.astype(str) if column.dtype == object else column)[0] for _, column in records.items())
-    constant = records.columns.isin([trial, genotype]) | [np.array_equal(code, code[leading][cell]) for code in codes]
-    table = records.iloc[leading, constant].reset_index(drop=True)
-    values = pd.concat([means.values for means in found.values()])
-    errors = np.sqrt(np.concatenate([means.covariance.diagonal() for means in found.values()]))
-    return table.assign(**{values.name: values.to_numpy(), "std_error": errors})
+    row = _rows_of_plots(plots, trial_means, genotype)
+    has_mean = row >= 0
+    records = pd.concat(plots.values(), ignore_index=True)[has_mean]
+    row = row[has_mean]
+    _, first_plots = np.unique(row, return_index=True)
+    partners = first_plots[row]
+    constant = [_agrees(column, partners) for _, column in records.items()]
+    kept = records.columns.isin([trial, genotype]) | constant
+    table = records.iloc[first_plots, kept].reset_index(drop=True)
+
+    values = pd.concat([means.values for means in trial_means.values()])
+    variances = np.concatenate([means.covariance.diagonal() for means in trial_means.values()])
+    table[values.name] = values.to_numpy()
+    table["std_error"] = np.sqrt(variances)
+    return table
+
+
+def _rows_of_plots(
+    plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans], genotype: str
+) -> Array:
+    """For the plots of all trials end to end, the row of their mean in the second stage, or −1 if they have none."""
+    rows = []
+    first_row = 0
+    for name, means in trial_means.items():
+        within_trial = locate(plots[name][genotype], means.values.index)
+        rows.append(np.where(within_trial < 0, -1, first_row + within_trial))
+        first_row += len(means.values)
+    return np.concatenate(rows)
+
+
+def _agrees(column: pd.Series, partners: Array) -> bool:
+    """Whether each value equals that of its partner, a gap being a value like any other."""
+    if column.dtype == object:
+        column = column.astype(str)  # lists and the like have no hash
+    codes, _ = pd.factorize(column)
+    return np.array_equal(codes, codes[partners])
