@@ -1,12 +1,13 @@
-"""`fit.plot`: what each plot takes from a fit. The drawing is in `residual_plots` and `effect_plots`."""
+"""`fit.plot`: what each plot takes from a fit. The drawing is in `residuals` and `effects`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from scipy import special
 
 from sommerpy.base.checks import choice, fraction, whole_number
@@ -18,7 +19,12 @@ from sommerpy.inference.field import fields
 from sommerpy.inference.terms import TermKey, find_random_term, find_term
 from sommerpy.plots import effects as effect_plots
 from sommerpy.plots import residuals as residual_plots
-from sommerpy.plots.canvas import MOST_PANELS, text
+from sommerpy.plots.canvas import MOST_PANELS, Target, text
+
+if TYPE_CHECKING:
+    from sommerpy.results.effects import FittedEffects
+    from sommerpy.results.generalised import GeneralisedResults
+    from sommerpy.results.mixed import MixedModelResults
 
 MOST_NAMED = 100  # levels in a panel of BLUPs
 MOST_CLUSTERED = 1000
@@ -39,11 +45,12 @@ class Plots:
     'column'
     """
 
-    def __init__(self, fit: Any) -> None:
-        self._fit = fit
+    def __init__(self, fit: FittedEffects) -> None:
+        self._fit = cast("MixedModelResults", fit)  # the only class that the mixins make up
 
     def __repr__(self) -> str:
-        return f"<plots: {', '.join(name for name in vars(Plots) if not name.startswith('_'))}>"
+        names = [name for name in vars(Plots) if not name.startswith("_")]
+        return f"<plots: {', '.join(names)}>"
 
     def _diagnostics(self) -> pd.DataFrame:
         table = self._fit.diagnostics()
@@ -51,11 +58,11 @@ class Plots:
             raise ValueError("The fixed effects leave fewer than two degrees of freedom, so there is nothing to plot.")
         return table
 
-    def residuals(self, *, figure: Any = None) -> Any:
+    def residuals(self, *, figure: Target = None) -> Figure:
         """Studentised residuals against fitted values, by scale and location, by normal quantile and by leverage."""
         return residual_plots.panels(self._diagnostics(), figure)
 
-    def outliers(self, alpha: float = 0.05, *, figure: Any = None) -> Any:
+    def outliers(self, alpha: float = 0.05, *, figure: Target = None) -> Figure:
         """Each record's outlier t, with the limits beyond which `fit.outliers(alpha)` lists it."""
         table = self._diagnostics()
         limit = outlier_limit(table, self._fit.estimate, alpha)
@@ -65,7 +72,7 @@ class Plots:
         """Scaled to one variance: by the weights, or as Pearson's under a family."""
         fit = self._fit
         if fit.family is not None:
-            return fit.resid_pearson.rename("Pearson residual")
+            return cast("GeneralisedResults", fit).resid_pearson.rename("Pearson residual")
         if fit.design.weights is not None:
             return (fit.resid * np.sqrt(fit.design.weights)).rename("Weighted residual")
         return fit.resid.rename("Residual")
@@ -78,8 +85,8 @@ class Plots:
         *,
         values: str = "residual",
         data: pd.DataFrame | None = None,
-        figure: Any = None,
-    ) -> Any:
+        figure: Target = None,
+    ) -> Figure:
         """A map of the field, or of each field. Grey plots have no value.
 
         Parameters
@@ -95,14 +102,17 @@ class Plots:
             The frame that was fitted, if the model does not use all of these columns.
         """
         choice("values", values, ("residual", "studentized", "fitted", "observed"))
-        fit, response = self._fit, self._fit.design.response
+        fit = self._fit
         layout = fields(fit.design, row, column, by, data)
-        shown = {
-            "residual": self._residuals,
-            "studentized": lambda: fit.diagnostics()["studentized"].rename(residual_plots.STUDENTISED),
-            "fitted": lambda: fit.fittedvalues.rename(f"Fitted {response.name}"),
-            "observed": lambda: pd.Series(response.values, name=response.name),
-        }[values]()
+        response = fit.design.response
+        if values == "residual":
+            shown = self._residuals()
+        elif values == "studentized":
+            shown = fit.diagnostics()["studentized"].rename(residual_plots.STUDENTISED)
+        elif values == "fitted":
+            shown = fit.fittedvalues.rename(f"Fitted {response.name}")
+        else:
+            shown = pd.Series(response.values, name=response.name)
         centred = values in ("residual", "studentized")
         return residual_plots.field_map(layout, shown.to_numpy(), shown.name, centred, figure)
 
@@ -113,8 +123,8 @@ class Plots:
         by: str | Sequence[str] | None = None,
         *,
         data: pd.DataFrame | None = None,
-        figure: Any = None,
-    ) -> Any:
+        figure: Target = None,
+    ) -> Figure:
         """The sample variogram of the residuals, along both axes of each field. The arguments are those of `field`."""
         layout = fields(self._fit.design, row, column, by, data)
         return residual_plots.variograms(layout, self._residuals().to_numpy(), figure)
@@ -122,13 +132,13 @@ class Plots:
     def blups(
         self,
         term: TermKey = 0,
-        coordinate: Any = None,
+        coordinate: Hashable | Sequence[Hashable] = None,
         *,
         top: int | None = None,
         lowest: bool = False,
         alpha: float = 0.05,
-        figure: Any = None,
-    ) -> Any:
+        figure: Target = None,
+    ) -> Figure:
         """The best levels of a random term, with the prediction intervals û ± z √PEV.
 
         Parameters
@@ -144,16 +154,22 @@ class Plots:
             One less the coverage of the intervals.
         """
         fraction("alpha", alpha)
-        top = None if top is None else whole_number("top", top, most=MOST_NAMED)
-        position = find_random_term(self._fit.estimate.problem, term)
-        effects, label = self._fit.blups[position], self._fit.design.random[position].label
+        if top is not None:
+            top = whole_number("top", top, most=MOST_NAMED)
+        fit = self._fit
+        position = find_random_term(fit.estimate.problem, term)
+        label = fit.design.random[position].label
+        effects = fit.blups[position]
         chosen = _coordinates(effects.columns, coordinate, label)
-        margins = special.ndtri(1 - alpha / 2) * np.sqrt(self._fit.pev[position].iloc[:, chosen])
-        place = f" at {text(effects.columns[chosen[0]])}" if len(chosen) == 1 < effects.shape[1] else ""
-        heading = f"BLUP of {text(label, 44)}{place}, with {100 * (1 - alpha):g}% intervals"
+        errors = np.sqrt(fit.pev[position].iloc[:, chosen])
+        margins = special.ndtri(1 - alpha / 2) * errors
+        subject = text(label, 44)
+        if len(chosen) == 1 and len(effects.columns) > 1:
+            subject += f" at {text(effects.columns[chosen[0]])}"
+        heading = f"BLUP of {subject}, with {100 * (1 - alpha):g}% intervals"
         return effect_plots.blups(effects.iloc[:, chosen], margins, heading, top, lowest, figure)
 
-    def correlation(self, term: TermKey | None = None, *, cluster: bool = False, figure: Any = None) -> Any:
+    def correlation(self, term: TermKey | None = None, *, cluster: bool = False, figure: Target = None) -> Figure:
         """A heat map of ``fit.correlation(term)``, by default for the first term that has correlations.
 
         `cluster` puts similar levels together. Grey cells lie beside a zero variance.
@@ -163,57 +179,76 @@ class Plots:
             correlated = [i for i, candidate in enumerate(problem.terms) if not candidate.template.is_diagonal]
             if not correlated:
                 raise ValueError("No term of this model has correlations. They come from a factor such as usm or fam.")
-            term = min(correlated[0], len(problem.random))
-        label, table = problem.terms[find_term(problem, term)[0]].label, self._fit.correlation(term)
+            term = min(correlated[0], len(problem.random))  # the residual's sections share one position
+        position = find_term(problem, term)[0]
+        label = problem.terms[position].label
+        table = self._fit.correlation(term)
         if len(table) < 2:
             raise ValueError(f"{label} has a single variance, and so no correlations.")
         if cluster and len(table) > MOST_CLUSTERED:
             raise ValueError(f"cluster orders up to {MOST_CLUSTERED:,} levels, and {label} has {len(table):,}.")
         return effect_plots.correlation(table, label, cluster, figure)
 
-    def loadings(self, term: TermKey | None = None, factors: Sequence[int] | None = None, *, figure: Any = None) -> Any:
+    def loadings(
+        self, term: TermKey | None = None, factors: Sequence[int] | None = None, *, figure: Target = None
+    ) -> Figure:
         """A biplot of ``fit.loadings(term)`` and ``fit.scores(term)``, or bars for a single factor.
 
         `factors` lists one or two of them, counted from one. The default is the first two.
         """
-        fit, position = self._fit, find_factor_analytic(self._fit.estimate, term)
-        is_random, label = position < len(fit.design.random), fit.estimate.problem.terms[position].label
+        fit = self._fit
+        position = find_factor_analytic(fit.estimate, term)
+        label = fit.estimate.problem.terms[position].label
+        is_random = position < len(fit.design.random)
         parts = fit.loadings(position if is_random else -1)
-        count, shares = parts.loadings.shape[1], parts.explained_by_factor
-        numbers = range(1, min(count, 2) + 1) if factors is None else np.ravel(factors).tolist()
-        chosen = [whole_number("factors", number, most=count) - 1 for number in numbers]
-        if not 1 <= len(set(chosen)) == len(chosen) <= 2:
-            raise ValueError(f"factors must list one factor or two different ones, not {factors!r}.")
+        chosen = _factors(parts.loadings.columns, factors)
+        shares = parts.explained_by_factor
         if len(chosen) == 1:
-            return effect_plots.single_factor(parts.loadings.iloc[:, chosen[0]], shares.iloc[chosen[0]], label, figure)
-        scores = fit.scores(position).iloc[:, chosen] if is_random else None
-        return effect_plots.biplot(parts.loadings.iloc[:, chosen], shares, scores, label, figure)
+            (factor,) = chosen
+            return effect_plots.single_factor(parts.loadings[factor], shares[factor], label, figure)
+        scores = fit.scores(position)[chosen] if is_random else None
+        return effect_plots.biplot(parts.loadings[chosen], shares, scores, label, figure)
 
-    def convergence(self, *, figure: Any = None) -> Any:
+    def convergence(self, *, figure: Target = None) -> Figure:
         """The log-likelihood and the covariance parameters by iteration; under a family, the deviance by pass."""
-        fit, history = self._fit, self._fit.history
-        column, name, step = ("LogLik", "Log-likelihood", "Iteration")
+        fit = self._fit
+        history = fit.history
         if fit.family is not None:
-            column, name, step = ("deviance", "Deviance", "Pass")
-        elif not fit.estimate.dimension:
+            objective = history["deviance"].rename("Deviance").rename_axis("Pass")
+        elif fit.estimate.dimension:
+            objective = history["LogLik"].rename("Log-likelihood").rename_axis("Iteration")
+        else:
             raise ValueError("This fit estimated no covariance parameter, so it has no iterations to plot.")
-        objective = history[column].rename(name).rename_axis(step)
         heading = "Converged" if fit.converged else "NOT converged"
-        labels = tuple(f"{term.label}:" for term in fit.estimate.problem.terms)
-        parameters = history.loc[:, history.columns.str.startswith(labels)]
+        prefixes = tuple(f"{term.label}:" for term in fit.estimate.problem.terms)
+        parameters = history.loc[:, history.columns.str.startswith(prefixes)]
         return effect_plots.convergence(objective, parameters, heading, figure)
 
 
-def _coordinates(labels: pd.Index, wanted: Any, term: str) -> list[int]:
+def _coordinates(labels: pd.Index, wanted: object, term: str) -> list[int]:
+    """The positions of the coordinates that were asked for, or else of all."""
     if wanted is None:
         chosen = np.arange(len(labels))
     else:
-        wanted = pd.Index(wanted if pd.api.types.is_list_like(wanted) else [wanted])
-        chosen = locate(wanted, labels)
-        for absent in wanted[chosen < 0]:
+        names = pd.Index(wanted if pd.api.types.is_list_like(wanted) else [wanted])
+        chosen = locate(names, labels)
+        if (chosen < 0).any():
+            absent = names[chosen < 0].tolist()[0]
             raise ValueError(f"{term} has no coordinate {absent!r}.{suggestion(absent, labels)} It has {few(labels)}.")
     if not 1 <= len(chosen) <= MOST_PANELS:
         raise ValueError(
             f"A figure holds 1 to {MOST_PANELS} coordinates, not {len(chosen):,}. Choose with coordinate=."
         )
     return chosen.tolist()
+
+
+def _factors(names: pd.Index, wanted: Sequence[int] | None) -> list[str]:
+    """The names of the factors that were asked for by number, or else of the first two."""
+    if wanted is None:
+        return list(names[:2])
+    given = np.ravel(wanted).tolist()
+    numbers = [whole_number("factors", number, most=len(names)) for number in given]
+    repeats = len(set(numbers)) < len(numbers)
+    if repeats or len(numbers) not in (1, 2):
+        raise ValueError(f"factors must list one factor or two different ones, not {wanted!r}.")
+    return [names[number - 1] for number in numbers]
