@@ -1,8 +1,10 @@
 """Whole fits through the public names, against R, closed forms and matrices built by hand."""
 
+import json
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,74 @@ import sommerpy as sp
 
 ENGINES = [{"formulation": "henderson"}, {"formulation": "direct"}]
 engines = pytest.mark.parametrize("control", ENGINES, ids=["henderson", "direct"])
+
+# The models of reference/r_fits.R: the data, and the fixed, random and residual formulas.
+SPLIT_PLOT = ("oats", "yield ~ variety + nitrogen", "block + block:variety", None)
+R_MODELS = {
+    "split_plot": SPLIT_PLOT,
+    "split_plot_ml": SPLIT_PLOT,
+    "weights": SPLIT_PLOT,
+    "crossed": ("simulated_met", "yield ~ protein", "id + env + env:id", None),
+    "random_slope": ("simulated_met", "yield ~ env + row", "vsm(usm(cbind(1, row)), ism(env:column))", None),
+    "heterogeneous": ("simulated_met", "yield ~ env", "id", "vsm(dsm(env), ism(units))"),
+    "ar1": ("simulated_met", "yield ~ 1", "env", "vsm(ar1m(row), ism(env:column))"),
+    "ar1_with_gaps": ("wheat", "yield ~ variety", None, "vsm(ar1m(column), ism(row))"),
+    "exponential": ("wheat", "yield ~ variety", None, "vsm(metricm(latitude, longitude))"),
+}
+R_FITS = json.loads((Path(__file__).parent / "reference" / "r_fits.json").read_text("utf-8"))["fits"]
+
+
+def fit_as_in_r(case, **options):
+    name, fixed, random, rcov = R_MODELS[case]
+    data = sp.datasets.load(name)
+    if case == "weights":
+        options["weights"] = 1 + 5 * data["nitrogen"]
+    return sp.mmes(fixed, random, rcov, data, reml=case != "split_plot_ml", **options)
+
+
+def assert_effects_match_r(fit, expected, tolerance):
+    """The tolerance is in standard errors, and so relative for the errors themselves."""
+    names = [name.replace("[T.", "").rstrip("]").replace("Intercept", "(Intercept)") for name in fit.params.index]
+    assert sorted(names) == sorted(expected["params"])
+    in_r = pd.DataFrame({"params": pd.Series(expected["params"]), "bse": expected["bse"]}).loc[names]
+    assert_allclose((fit.params - in_r["params"].to_numpy()) / fit.bse, 0, atol=tolerance)
+    assert_allclose(fit.bse, in_r["bse"], rtol=tolerance)
+    for term, table in zip(fit.blups, expected["blups"], strict=True):
+        levels = table["levels"]
+        assert sorted(fit.blups[term].index) == sorted(levels)
+        gaps = fit.blups[term].loc[levels] - np.transpose(table["values"])
+        assert_allclose(gaps / np.sqrt(fit.pev[term].loc[levels]), 0, atol=tolerance)
+
+
+@engines
+@pytest.mark.parametrize("case", R_FITS)
+def test_at_the_covariances_of_r_the_results_are_those_of_r(case, control):
+    expected = R_FITS[case]
+    fit = fit_as_in_r(case, covPar=expected["covariances"], control=control)
+    # No optimizer is involved, so only rounding and the twelve stored digits separate the two.
+    assert fit.llf == pytest.approx(expected["llf"], rel=1e-10)
+    assert_effects_match_r(fit, expected, tolerance=1e-8)
+
+
+@pytest.mark.parametrize("case", R_FITS)
+def test_a_default_fit_reaches_the_maximum_of_r(case):
+    expected = R_FITS[case]
+    fit = fit_as_in_r(case)
+    # A fit stops within 1e-6 of the maximum, which on a quadratic is within √(2e-6) standard errors of it.
+    gain = 1e-6
+    distance = np.sqrt(2 * gain)
+    assert fit.converged
+    assert fit.llf == pytest.approx(expected["llf"], abs=gain)
+    gaps = fit.varcomp["estimate"] - in_the_order_of_varcomp(expected["covariances"])
+    assert_allclose(gaps / fit.varcomp["std_error"], 0, atol=distance)
+    assert_effects_match_r(fit, expected, tolerance=distance)
+
+
+def in_the_order_of_varcomp(covariances):
+    """A matrix gives its lower triangle by rows, without the zeros of a diagonal one."""
+    entries = [np.tril(entry) if np.ndim(entry) == 2 else entry for entry in covariances]
+    values = np.concatenate([np.ravel(entry) for entry in entries])
+    return values[values != 0]
 
 
 @engines
