@@ -25,7 +25,7 @@ from sommerpy.design.slips import likely_slips
 from sommerpy.design.table import ROW, Table
 from sommerpy.design.terms.encoder import Encoder, variables_of
 from sommerpy.design.terms.random import RandomTerm, random_terms
-from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, Sections, read_random, read_residual
+from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, Sections, read_terms
 from sommerpy.design.terms.residual import residual_terms
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
 
@@ -157,10 +157,8 @@ def build_design(
         raise ValueError("weights and W both give the precision of the records. Keep one.")
     formula = parse_fixed(fixed, data, context)
     scope = Scope(Table(data, added=dict(formula.extra_columns)), context)
-    recipes, residual = read_random(random, scope), read_residual(rcov, scope)
+    recipes, residual = read_terms(random, rcov, scope)
     residual = residual if dispersion is None else _with_dispersion(residual, dispersion)
-    if any(recipe.label == residual.label for recipe in recipes):  # as when `units` takes up overdispersion
-        residual = replace(residual, label=f"{residual.label} (residual)")
     weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
     rules = [
         MissingRule("naMethodY", naMethodY, formula.response_columns),

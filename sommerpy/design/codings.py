@@ -62,6 +62,11 @@ class Coding(ABC):
         """Those of the variables that it treats as groupings."""
         return ()
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """The ways to ask for it as a term's main variable."""
+        return (self.text,)
+
     def trained(self, table: Table) -> Self:
         """With the levels or the range of these rows."""
         return self
@@ -93,6 +98,11 @@ class Groups(Coding):
     @property
     def factors(self) -> tuple[str, ...]:
         return tuple(name for member in self.members for name in member if name != UNITS)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        groupings = [":".join(member) for member in self.members if member != (UNITS,)]
+        return (self.text, *groupings)
 
     @property
     def is_indicator(self) -> bool:

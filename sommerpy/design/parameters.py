@@ -6,7 +6,8 @@ The optimizer works in released ones, where each section has its own σ².
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -21,6 +22,7 @@ from sommerpy.covariance.arguments import numbers
 from sommerpy.covariance.factor import Parameter
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Term
+from sommerpy.formula.identity import Identity, matching, without_spaces
 
 
 class Slot(NamedTuple):
@@ -32,6 +34,10 @@ class Slot(NamedTuple):
     axis: int
     position: int  # among the parameters of the term
     base: int | None = None  # for a section's ratio, the term whose σ² it is relative to
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.label}:{self.name}"
 
 
 Tie = tuple[tuple[Slot, float], ...]
@@ -87,7 +93,8 @@ def declare(terms: Sequence[Term], vcc: pd.DataFrame | None) -> Parameters:
     # All the sections' variances, then their copies of each factor in turn.
     slots.sort(key=lambda slot: (min(slot.term, first), slot.axis))
     parameters = Parameters(tuple(term.structure for term in terms), tuple(slots))
-    for group, tie in ({} if vcc is None else _groups(vcc, slots)).items():
+    identities = [term.identity for term in terms[: first + 1]]
+    for group, tie in ({} if vcc is None else _groups(vcc, slots, identities)).items():
         _check(parameters, tie, f"vcc, group {group!r}")
         parameters = _tied(parameters, tie, f"vcc, group {group!r}")
     return parameters
@@ -123,8 +130,8 @@ def read_ties(vcc: Any) -> pd.DataFrame | None:
     return table.assign(scale=numbers("the scale of vcc", table["scale"].fillna(1.0)) if "scale" in table else 1.0)
 
 
-def _groups(vcc: pd.DataFrame, slots: Sequence[Slot]) -> dict[object, Tie]:
-    members = [_find(key, slots) for key in vcc["parameter"]]
+def _groups(vcc: pd.DataFrame, slots: Sequence[Slot], terms: Sequence[Identity]) -> dict[object, Tie]:
+    members = [_find(key, slots, terms) for key in vcc["parameter"]]
     if repeated := [slot for slot, count in Counter(members).items() if count > 1]:
         raise ValueError(f"vcc names {_names(repeated)} more than once. A parameter can be in one group only.")
     groups: dict[object, Tie] = {}
@@ -133,25 +140,39 @@ def _groups(vcc: pd.DataFrame, slots: Sequence[Slot]) -> dict[object, Tie]:
     return groups
 
 
-def _find(key: object, slots: Sequence[Slot]) -> Slot:
+def _find(key: object, slots: Sequence[Slot], terms: Sequence[Identity]) -> Slot:
     """By index, by ``term:parameter``, or by a name that only one term has."""
     if isinstance(key, Real) and not isinstance(key, bool):
         if key not in range(1, len(slots) + 1):
             raise ValueError(f"vcc names the parameter {key}, but the index of vcParams runs from 1 to {len(slots)}.")
         return slots[int(float(key)) - 1]
-    wanted = str(key).replace(" ", "")
-    found = [s for s in slots if wanted in (s.name.replace(" ", ""), f"{s.label}:{s.name}".replace(" ", ""))]
-    found = [s for s in found if key in (s.name, f"{s.label}:{s.name}")] or found
+    found = [slot for slot in slots if key in (slot.name, slot.full_name)] or _spelt_otherwise(str(key), slots, terms)
     if len(found) > 1:
         raise ValueError(f"vcc names {key!r}, which could be any of {_names(found)}. Write one of these.")
     if not found:
-        choices = [name for slot in slots for name in (slot.name, f"{slot.label}:{slot.name}")]
-        raise ValueError(f"vcc names {key!r}, which is not in the model's vcParams.{suggestion(key, choices)}")
+        choices = [name for slot in slots for name in (slot.name, slot.full_name)]
+        raise ValueError(
+            f"vcc names {key!r}, which is not in the model's vcParams.{suggestion(key, choices)} "
+            f"The parameters are {_names(slots)}."
+        )
     return found[0]
 
 
+def _spelt_otherwise(key: str, slots: Sequence[Slot], terms: Sequence[Identity]) -> list[Slot]:
+    """Terms and parameters may both hold colons, so each colon in turn is tried as the one between them."""
+    by_name = defaultdict(list)
+    for slot in slots:
+        by_name[without_spaces(slot.name)].append(slot)
+    found = list(by_name[without_spaces(key)])
+    for colon in re.finditer(":", key):
+        if candidates := by_name.get(without_spaces(key[colon.end() :])):
+            labels = [terms[i].label for i in matching(key[: colon.start()], terms)]
+            found += [slot for slot in candidates if slot.label in labels]
+    return found
+
+
 def _names(slots: Sequence[Slot]) -> str:
-    return few(f"{slot.label}:{slot.name}" for slot in slots)
+    return few(slot.full_name for slot in slots)
 
 
 def _check(parameters: Parameters, tie: Tie, who: str) -> None:

@@ -11,14 +11,35 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Structure
+from sommerpy.formula.identity import Identity
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Relationship
+
+
+class Origin(NamedTuple):
+    """What a term was made from. No engine reads it.
+
+    Attributes
+    ----------
+    text
+        The term as it was written.
+    main
+        The ways to write its main variables.
+    shaping, by
+        The columns whose levels label each shaping factor, and the sections, in the order written.
+    """
+
+    text: str | None = None
+    main: tuple[str, ...] = ()
+    shaping: tuple[tuple[str, ...], ...] = ()
+    by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +47,7 @@ class Term:
     """One term, with q coordinates and m main levels. Column ``a * m + i`` of Z is coordinate a of level i.
 
     In a residual term the levels are independent blocks, and Z holds a single one in the row of each record of
-    its section, no two in the same column.
+    its section, no two in the same column. The `label` is the term's name, or else its text.
     """
 
     label: str
@@ -34,6 +55,11 @@ class Term:
     structure: Structure
     relationship: Relationship
     section: str | None = None
+    origin: Origin = Origin()
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self.label, self.origin.text, self.origin.main)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -93,6 +119,11 @@ class Problem:
     @property
     def terms(self) -> tuple[Term, ...]:
         return self.random + self.residual
+
+    @property
+    def identities(self) -> list[Identity]:
+        """Of the terms as users count them: the random ones, and then the residual, whatever its sections."""
+        return [term.identity for term in self.random + self.residual[:1]]
 
     @cached_property
     def slices(self) -> list[slice]:

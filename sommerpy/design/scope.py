@@ -60,6 +60,9 @@ class Scope:
         """An argument that is not a variable, such as a start or a list of levels."""
         return evaluate(node, self._copy)
 
+    def values(self, arguments: Mapping[str, Node]) -> dict[str, Any]:
+        return {name: self.value(node) for name, node in arguments.items()}
+
     def _copy(self, name: str) -> Any:
         if name not in self.outside and name in BUILT_IN:
             return BUILT_IN[name]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.catalogue import ALIASES, CONSTRUCTORS
+from sommerpy.formula.identity import tree_key
 from sommerpy.formula.parser import parse
 from sommerpy.formula.tree import Call, Chain, Constant, Node, joined_by
 
@@ -43,8 +44,9 @@ def parse_terms(text: str, what: str) -> tuple[Node, ...]:
     for term in terms:
         if advice := _rewritten(term):
             raise ValueError(f"{what}: {term.text} is not a term. {advice}")
-    uses = Counter(_compact(term) for term in terms)
-    if repeated := {_compact(term): term.text for term in terms if uses[_compact(term)] > 1}:
+    keys = [tree_key(term, keep_order=_has_known_matrix(term)) for term in terms]
+    uses = Counter(keys)
+    if repeated := {key: term.text for key, term in zip(keys, terms) if uses[key] > 1}:
         raise ValueError(f"{what} repeats {few(repeated.values())}. Write each term once.")
     return terms
 
@@ -60,9 +62,12 @@ def unknown_function(call: Call, choices: Iterable[str]) -> ValueError:
     return ValueError(f"there is no function {name!r} in this place.{nearest}")
 
 
-def _compact(node: Node) -> str:
-    """The text without the spaces that are outside quotes."""
-    return re.sub(r"""(`[^`]*`|"[^"]*"|'[^']*')|\s+""", r"\1", node.text)
+def _has_known_matrix(node: Node) -> bool:
+    """It is matched by label, so ``female:male`` and ``male:female`` take different rows of it."""
+    if not isinstance(node, Call):
+        return False
+    keywords = dict(node.keywords)
+    return "Gu" in keywords or any(map(_has_known_matrix, [*node.arguments, *keywords.values()]))
 
 
 def _rewritten(term: Node) -> str | None:

@@ -1,55 +1,35 @@
-"""Finding a term by its label or its position, and tables that are computed for a term on first use."""
+"""Finding a term by any of its keys, and tables that are computed for a term on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Integral
 
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.messages import few, suggestion
+from sommerpy.base.messages import few
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
-
-TermKey = str | int
-
-
-class UnknownTerm(KeyError, ValueError):
-    """Both what a mapping raises and what bad input does."""
-
-    __str__ = ValueError.__str__
+from sommerpy.formula.identity import TermKey as TermKey
+from sommerpy.formula.identity import UnknownTerm, find, matching
 
 
 def find_term(problem: Problem, key: TermKey) -> list[int]:
     """Positions in `problem.terms`: one for a random term, one for each section for the residual, which is last."""
-    count = len(problem.random)
-    groups = [[i] for i in range(count)] + [list(range(count, len(problem.terms)))]
-    labels = [problem.terms[group[0]].label for group in groups]
-    if isinstance(key, Integral) and -len(groups) <= int(key) < len(groups):
-        return groups[int(key)]
-    for group, label in zip(groups, labels):
-        if label == key or "".join(label.split()) == "".join(str(key).split()) and isinstance(key, str):
-            return group
-    raise UnknownTerm(f"There is no term {key!r}.{suggestion(key, labels)} The terms are {few(labels, 12)}.")
+    position = find(key, problem.identities)
+    return [position] if position < len(problem.random) else list(range(position, len(problem.terms)))
 
 
 def find_random_term(problem: Problem, key: TermKey) -> int:
-    position = find_term(problem, key)[0]
-    if position >= len(problem.random):
-        labels = few((term.label for term in problem.random), 12) or "none"
+    """A variable that the residual has too still finds the random term."""
+    random = problem.identities[:-1]
+    if isinstance(key, str) and matching(key, random):
+        return find(key, random, "random term")
+    position = find(key, problem.identities)
+    if position == len(random):
+        labels = few((term.label for term in random), 12) or "none"
         raise UnknownTerm(f"{key!r} is the residual, not a random term. The random terms are {labels}.")
     return position
-
-
-def find_label(key: str, labels: list[str], what: str) -> int:
-    """Spaces do not count, and ``b:a`` is ``a:b``."""
-    if key in labels:
-        return labels.index(key)
-    *known, wanted = (sorted("".join(str(label).split()).split(":")) for label in [*labels, key])
-    if wanted not in known:
-        raise ValueError(f"There is no {what} {key!r}.{suggestion(key, labels)} There are {few(labels, 12)}.")
-    return known.index(wanted)
 
 
 def effect_table(term: Term, values: Array) -> pd.DataFrame:
@@ -68,10 +48,11 @@ def effect_labels(design: Design) -> pd.MultiIndex:
 
 
 class TermTables(Mapping[TermKey, pd.DataFrame]):
-    """A table for each random term, by label or by position."""
+    """A table for each random term, by name, text, main variable or position."""
 
     def __init__(self, problem: Problem, values: Callable[[int], Array]) -> None:
-        self._problem, self._values = problem, values
+        self._problem = problem
+        self._values = values
 
     def __getitem__(self, key: TermKey) -> pd.DataFrame:
         position = find_random_term(self._problem, key)

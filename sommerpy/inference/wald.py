@@ -23,9 +23,10 @@ from sommerpy.base.checks import choice
 from sommerpy.base.memory import require_memory
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.aliasing import find_aliasing
+from sommerpy.formula.arguments import as_list
+from sommerpy.formula.identity import Identity, TermKey, find
 from sommerpy.inference.fixed_terms import formula_of, full_columns, records_of
 from sommerpy.inference.small_sample import Denominators, f_pvalue
-from sommerpy.inference.terms import find_label
 from sommerpy.linalg.least_squares import LeastSquares, conditioning
 from sommerpy.optimize.outcome import Estimate
 
@@ -34,7 +35,7 @@ MAX_ITERATIONS = 500
 
 
 def wald_table(
-    design: Design, denominators: Denominators, ss_type: str, method: str, terms: str | Sequence[str] | None
+    design: Design, denominators: Denominators, ss_type: str, method: str, terms: TermKey | Sequence[TermKey] | None
 ) -> pd.DataFrame:
     conditional = choice("ssType", ss_type, ("incremental", "conditional")) == "conditional"
     labels, constant = [term.label for term in design.fixed.terms], denominators.constant(method)
@@ -58,10 +59,11 @@ def wald_table(
     return table.assign(information=information) if information == "average" else table
 
 
-def _positions(terms: str | Sequence[str] | None, labels: list[str]) -> list[int]:
+def _positions(terms: TermKey | Sequence[TermKey] | None, labels: list[str]) -> list[int]:
     if terms is None:
         return list(range(len(labels)))
-    return [find_label(term, labels, "fixed term") for term in ([terms] if isinstance(terms, str) else terms)]
+    identities = [Identity.of(label) for label in labels]
+    return [find(key, identities, "fixed term") for key in as_list(terms)]
 
 
 @dataclass(frozen=True, eq=False)

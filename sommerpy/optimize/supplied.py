@@ -10,120 +10,144 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import keys, require_levels
-from sommerpy.base.messages import few, suggestion
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import in_order, numbers
+from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.shape import TINY
-from sommerpy.covariance.structure import Structure
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
 from sommerpy.formula.arguments import as_list
+from sommerpy.formula.identity import Identity, find
+from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_coordinates
 
 
 def known_theta(design: Design, covPar: Any) -> Array:
     """θ from a list or a mapping of one number, matrix or vector for each term, or from a table of values."""
-    table, terms = design.vcParams, design.random + design.residual
+    table = design.vcParams
+    terms = design.random + design.residual
+    identities = [term.identity for term in design.random + design.residual[:1]]
     if isinstance(covPar, pd.DataFrame):
-        return _checked(terms, design.theta_from(_tabled(table, covPar)))
-    labels = list(dict.fromkeys(table["term"]))
-    values, matrices = table["start"].to_numpy(dtype=float, copy=True), {}
-    for label, value in zip(labels, _by_term(labels, covPar)):
+        theta = design.theta_from(_tabled(table, covPar, identities))
+        return _checked(terms, _split(terms, theta))
+
+    values = table["start"].to_numpy(dtype=float, copy=True)
+    matrices = {}
+    for label, value in _by_label(covPar, identities).items():
         rows = np.flatnonzero(table["term"] == label)
+        names = table["parameter"].iloc[rows]
         who = f"covPar for {label}"
         if not isinstance(value, pd.DataFrame):
-            value = numbers(who, in_order(who, value, table["parameter"].iloc[rows]))
-        if np.ndim(value) == 2 and sum(term.label == label for term in terms) == 1:
+            value = numbers(who, in_order(who, value, names))
+        has_sections = sum(term.label == label for term in terms) > 1
+        if np.ndim(value) == 2 and not has_sections:
             matrices[label] = value
         elif np.ndim(value) <= 1 and np.size(value) == len(rows):
             values[rows] = value
         else:
             raise ValueError(
-                f"{who} must be its {len(rows)} values in the order of vcParams "
-                f"({few(table['parameter'].iloc[rows])}) or, outside dsumm, its covariance matrix, but has the shape "
-                f"{np.shape(value)}."
+                f"{who} must be its {len(rows)} values in the order of vcParams ({few(names)}) or, outside dsumm, "
+                f"its covariance matrix, but has the shape {np.shape(value)}."
             )
-    parts = np.split(design.theta_from(values), np.cumsum([len(term.structure.parameters) for term in terms]))
-    parts = [_from_matrix(t, matrices[t.label]) if t.label in matrices else part for t, part in zip(terms, parts)]
-    return _checked(terms, np.concatenate(parts))
+    parts = _split(terms, design.theta_from(values))
+    for position, term in enumerate(terms):
+        if term.label in matrices:
+            parts[position] = _from_matrix(term, matrices[term.label])
+    return _checked(terms, parts)
 
 
 def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
     """θ from an earlier fit with the same terms and structures. Its records and main levels may differ."""
-    source = {(term.label, term.section): (term, theta[part]) for term, part in zip(earlier.terms, earlier.slices)}
-    if absent := [term.label for term in problem.terms if (term.label, term.section) not in source]:
-        raise ValueError(f"covPar is a fit without the terms {few(absent)}. Write the terms as that fit does.")
+    sources = [same_terms(term, earlier.random) for term in problem.random]
+    is_same_residual = same_terms(problem.residual[0], earlier.residual[:1])
+    sections = earlier_sections(problem.residual, earlier.residual) if is_same_residual else {}
+    for term in problem.residual:
+        sources.append([len(earlier.random) + sections[term.section]] if term.section in sections else [])
+    if absent := [term.label for term, found in zip(problem.terms, sources) if len(found) != 1]:
+        raise ValueError(
+            f"covPar is a fit without the terms {few(dict.fromkeys(absent))}. Write the terms as that fit does: "
+            f"{few(dict.fromkeys(term.origin.text or term.label for term in earlier.terms), 12)}."
+        )
     parts = []
-    for term in problem.terms:
-        old, values = source[term.label, term.section]
-        if _same_parameters(term.structure, old.structure):
-            parts.append(values)
-        else:
-            labels = old.structure.coordinates()
-            parts.append(_from_matrix(term, pd.DataFrame(old.structure.at(values).matrix(), labels, labels)))
+    for term, (position,) in zip(problem.terms, sources):
+        source = earlier.terms[position]
+        values = theta[earlier.slices[position]]
+        if not same_parameters(term, source):
+            labels = source_coordinates(term, source)
+            values = _from_matrix(term, pd.DataFrame(source.structure.at(values).matrix(), labels, labels))
+        parts.append(values)
     return np.concatenate(parts)
 
 
-def _same_parameters(first: Structure, second: Structure) -> bool:
-    return [(p.name, p.reference and p.fixed) for p in first.parameters] == [
-        (p.name, p.reference and p.fixed) for p in second.parameters
-    ]
+def _by_label(covPar: Any, terms: Sequence[Identity]) -> dict[str, Any]:
+    labels = [term.label for term in terms]
+    if not isinstance(covPar, Mapping | pd.Series):
+        if not isinstance(covPar, list | tuple | np.ndarray) or len(as_list(covPar)) != len(labels):
+            raise ValueError(f"covPar must list one number or matrix for each of {few(labels, 9)}, the residual last.")
+        return dict(zip(labels, as_list(covPar)))
+    values = {}
+    for key, value in covPar.items():
+        label = labels[find(key, terms, "term")]
+        if label in values:
+            raise ValueError(f"covPar gives {label} twice, the second time as {key!r}. Keep one.")
+        values[label] = value
+    if absent := [label for label in labels if label not in values]:
+        raise ValueError(f"covPar lacks the term {absent[0]!r}. The terms are {few(labels, 12)}.")
+    return values
 
 
-def _by_term(labels: list[str], covPar: Any) -> Sequence[Any]:
-    if isinstance(covPar, Mapping | pd.Series):
-        for label in set(labels) ^ set(covPar.keys()):
-            fault = "lacks the term" if label in labels else "names no term of the model in"
-            raise ValueError(
-                f"covPar {fault} {label!r}.{suggestion(label, set(labels) - {label})} The terms are {few(labels)}."
-            )
-        return [covPar[label] for label in labels]
-    if not isinstance(covPar, list | tuple | np.ndarray) or len(as_list(covPar)) != len(labels):
-        raise ValueError(f"covPar must list one number or matrix for each of {few(labels, 9)}, the residual last.")
-    return as_list(covPar)
-
-
-def _tabled(table: pd.DataFrame, given: pd.DataFrame) -> Array:
+def _tabled(table: pd.DataFrame, given: pd.DataFrame, terms: Sequence[Identity]) -> Array:
     if not {"term", "parameter", "value"} <= set(given.columns):
         raise ValueError("A covPar table needs the columns 'term', 'parameter' and 'value', named as in vcParams.")
-    values, wanted = (
-        given.set_index(["term", "parameter"])["value"],
-        pd.MultiIndex.from_frame(table[["term", "parameter"]]),
-    )
-    if values.index.has_duplicates or len(odd := wanted.symmetric_difference(values.index)):
-        odd = values.index[values.index.duplicated()] if values.index.has_duplicates else odd
+    labels = {key: terms[find(key, terms)].label for key in given["term"].unique()}
+    rows = pd.MultiIndex.from_arrays([given["term"].map(labels), given["parameter"]])
+    wanted = pd.MultiIndex.from_frame(table[["term", "parameter"]])
+    odd = rows[rows.duplicated()] if rows.has_duplicates else wanted.symmetric_difference(rows)
+    if len(odd):
         raise ValueError(f"A covPar table needs one row for each row of vcParams. Check {few(odd)}.")
-    return numbers("The value column of covPar", values.reindex(wanted))
+    return numbers("The value column of covPar", given["value"].set_axis(rows).reindex(wanted))
 
 
-def _from_matrix(term: Term, matrix: Any) -> Array:
-    structure, who = term.structure, f"covPar for {term.label}"
+def _from_matrix(term: Term, matrix: Array | pd.DataFrame) -> Array:
+    structure = term.structure
+    who = f"covPar for {term.label}"
     if isinstance(matrix, pd.DataFrame) and not isinstance(matrix.index, pd.RangeIndex):
         labels = keys(structure.coordinates())
-        rows, columns = (require_levels(labels, axis, who, "coordinates") for axis in (matrix.index, matrix.columns))
+        rows = require_levels(labels, matrix.index, who, "coordinates")
+        columns = require_levels(labels, matrix.columns, who, "coordinates")
         matrix = matrix.iloc[rows, columns]
     sigma = numbers(who, matrix)
     if sigma.shape != (structure.size, structure.size):
         raise ValueError(f"{who} must be {structure.size} × {structure.size}, over {few(structure.coordinates())}.")
-    theta = structure.approximate(sigma) if (sigma.diagonal() >= 0).all() else None
-    deviations = np.sqrt(np.abs(sigma.diagonal()) + 1e-20 * np.abs(sigma).max() + 1e10 * TINY)
-    if (
-        theta is None
-        or not (np.abs(structure.at(theta).matrix() - sigma) <= 1e-8 * np.outer(deviations, deviations)).all()
-    ):
-        raise ValueError(f"{who} is not a covariance of that structure. Give its values in the order of vcParams.")
-    return theta
+    if (sigma.diagonal() >= 0).all():
+        theta = structure.approximate(sigma)
+        deviations = np.sqrt(sigma.diagonal() + 1e-20 * np.abs(sigma).max() + 1e10 * TINY)
+        misfit = np.abs(structure.at(theta).matrix() - sigma)
+        if (misfit <= 1e-8 * np.outer(deviations, deviations)).all():
+            return theta
+    raise ValueError(f"{who} is not a covariance of that structure. Give its values in the order of vcParams.")
 
 
-def _checked(terms: tuple[Term, ...], theta: Array) -> Array:
-    first = 0
-    for term in terms:
-        for factor, values in term.structure.split(theta[first:]):
-            wrong = [
-                p.name for p, x in zip(factor.parameters, values) if not (p.lower <= x <= p.upper and np.isfinite(x))
-            ]
-            if not wrong and factor.needs_cone:
-                K = factor.at(values).matrix()
-                wrong = ["the matrix"] * int(np.linalg.eigvalsh(K + np.diag(1e-8 * K.diagonal()))[0] < -1e-14 * K.max())
-            if wrong:
+def _split(terms: Sequence[Term], theta: Array) -> list[Array]:
+    ends = np.cumsum([len(term.structure.parameters) for term in terms])
+    return np.split(theta, ends[:-1])
+
+
+def _checked(terms: Sequence[Term], parts: Sequence[Array]) -> Array:
+    for term, part in zip(terms, parts):
+        for factor, values in term.structure.split(part):
+            if wrong := _invalid(factor, values):
                 raise ValueError(f"covPar for {term.label} is not a valid covariance. Check {few(wrong)}.")
-        first += len(term.structure.parameters)
-    return theta
+    return np.concatenate(parts)
+
+
+def _invalid(factor: Factor, values: Array) -> list[str]:
+    outside = [
+        parameter.name
+        for parameter, value in zip(factor.parameters, values)
+        if not (np.isfinite(value) and parameter.lower <= value <= parameter.upper)
+    ]
+    if outside or not factor.needs_cone:
+        return outside
+    K = factor.at(values).matrix()
+    smallest = np.linalg.eigvalsh(K + np.diag(1e-8 * K.diagonal()))[0]
+    return ["the matrix"] if smallest < -1e-14 * K.max() else []

@@ -6,9 +6,9 @@ import numpy as np
 
 from sommerpy.base.arrays import Array
 from sommerpy.control import Control
-from sommerpy.covariance.structure import Structure
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
+from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_coordinates
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
 
@@ -18,68 +18,86 @@ LARGEST = 2000  # the most coordinates that are carried from one family to anoth
 
 def warm_start(problem: Problem, design: Design, control: Control, earlier: Estimate, its_design: Design) -> Array:
     """θ from the earlier fit, with NaN for the terms about which it has nothing to say."""
-    old, default, theta = earlier.problem, default_start(problem).theta, np.full(len(problem.parameters), np.nan)
-    pairs = _matches(design, its_design)
+    default = default_start(problem).theta
+    theta = np.full(len(problem.parameters), np.nan)
+    pairs = _random_pairs(design, its_design) | _residual_pairs(design, its_design)
     # EM cannot leave a boundary, and a changed model may have a saddle there. A fit that merely goes on stays put.
-    resumes = _is_same_fit(problem, old) and (earlier.converged or not control.blends)
-    for position, source in pairs.items():
-        term, part, at = problem.terms[position], problem.slices[position], old.slices[source]
-        if _signature(term.structure) == _signature(old.terms[source].structure):
-            theta[part] = earlier.theta[at]
-            if not resumes and (_is_on_edge(earlier, source) or np.any(earlier.theta[at] == 0)):
-                theta[part] += INWARD * (default[part] - theta[part])
+    resumes = _is_same_fit(problem, earlier.problem) and (earlier.converged or not control.blends)
+    for position, old_position in pairs.items():
+        term = problem.terms[position]
+        part = problem.slices[position]
+        source = earlier.problem.terms[old_position]
+        values = earlier.theta[earlier.problem.slices[old_position]]
+        if not same_parameters(term, source):
+            theta[part] = _converted(term, default[part], source, values)
+        elif not resumes and (_is_on_edge(earlier, old_position) or np.any(values == 0)):
+            theta[part] = values + INWARD * (default[part] - values)
         else:
-            theta[part] = _converted(term, default[part], old.terms[source], earlier.theta[at])
+            theta[part] = values
     return theta
 
 
 def _is_on_edge(fit: Estimate, position: int) -> bool:
-    return bool(np.isin(fit.uncertainty.status[fit.problem.slices[position]], ["boundary", "unestimable"]).any())
+    status = fit.uncertainty.status[fit.problem.slices[position]]
+    return bool(np.isin(status, ["boundary", "unestimable"]).any())
 
 
-def _is_same_fit(first: Problem, second: Problem) -> bool:
-    terms = [[(term.label, term.section) for term in problem.terms] for problem in (first, second)]
-    return terms[0] == terms[1] and first.X.shape == second.X.shape and np.array_equal(first.y, second.y)
+def _is_same_fit(problem: Problem, earlier: Problem) -> bool:
+    if len(problem.terms) != len(earlier.terms) or problem.X.shape != earlier.X.shape:
+        return False
+    has_same_terms = all(same_terms(term, [source]) for term, source in zip(problem.terms, earlier.terms))
+    sections = earlier_sections(problem.residual, earlier.residual)
+    has_same_sections = {term.section for term in problem.residual} == sections.keys()
+    return has_same_terms and has_same_sections and np.array_equal(problem.y, earlier.y)
 
 
-def _signature(structure: Structure) -> list[object]:
-    """Equal for structures in which the same numbers mean the same."""
-    return [(type(f), [(p.name, p.reference and p.fixed) for p in f.parameters]) for f in structure.factors]
-
-
-def _matches(design: Design, earlier: Design) -> dict[int, int]:
-    """Random terms pair off by label, then by all their variables, then by the main ones. Residuals go by section."""
-    new, old = (
-        [
-            (term.label, (set(coded.variables), known), (coded.main_variables, known))
-            for term, coded in zip(side.random, side.encoders)
-            for known in [term.relationship.description]
-        ]
-        for side in (design, earlier)
-    )
+def _random_pairs(design: Design, earlier: Design) -> dict[int, int]:
+    """Terms pair off by their text, then by name, then by all their variables, and last by the main ones."""
+    candidates = [[same_terms(term, earlier.random) for term in design.random]]
+    for new, old in zip(_likenesses(design), _likenesses(earlier)):
+        candidates.append([[j for j, other in enumerate(old) if other == own] for own in new])
     pairs: dict[int, int] = {}
-    for rule in range(3):
-        for i, keys in enumerate(new):
-            alike = [j for j, others in enumerate(old) if others[rule] == keys[rule] and j not in pairs.values()]
-            if alike and i not in pairs:
-                pairs[i] = alike[0]
-    sections = {term.section: len(old) + j for j, term in enumerate(earlier.residual)}
-    for i, term in enumerate(design.residual, len(new)):
-        if (source := sections.get(term.section, sections.get(None))) is not None:
-            pairs[i] = source
+    for by_one_rule in candidates:
+        for position, alike in enumerate(by_one_rule):
+            unpaired = [j for j in alike if j not in pairs.values()]
+            if unpaired and position not in pairs:
+                pairs[position] = unpaired[0]
+    return pairs
+
+
+def _likenesses(design: Design) -> list[list[object]]:
+    """For each of the looser rules, what it compares of each random term."""
+    known = [term.relationship.description for term in design.random]
+    return [
+        [term.label for term in design.random],
+        [(set(encoder.variables), matrix) for encoder, matrix in zip(design.encoders, known)],
+        [(set(encoder.main_variables), matrix) for encoder, matrix in zip(design.encoders, known)],
+    ]
+
+
+def _residual_pairs(design: Design, earlier: Design) -> dict[int, int]:
+    """Residuals go by section, and one without sections serves them all."""
+    sections = earlier_sections(design.residual, earlier.residual)
+    pairs = {}
+    for position, term in enumerate(design.residual, len(design.random)):
+        source = sections.get(term.section, sections.get(None))
+        if source is not None:
+            pairs[position] = len(earlier.random) + source
     return pairs
 
 
 def _converted(term: Term, default: Array, source: Term, values: Array) -> Array | float:
     """The parameters nearest to the source's Σ on the coordinates that the terms share, or else to its overall size."""
-    structure, old = term.structure, source.structure.at(values)
+    structure = term.structure
+    old = source.structure.at(values)
     if old.is_diagonal and any(factor.pilot() for factor in structure.factors):
         return np.nan  # loadings need correlations, which the pilot supplies
-    small = max(structure.size, source.structure.size) <= LARGEST and source.structure.size > 1
-    labels = source.structure.coordinates().astype(str) if small else None
+    is_small = max(structure.size, source.structure.size) <= LARGEST and source.structure.size > 1
+    labels = source_coordinates(term, source).astype(str) if is_small else None
     if labels is not None and labels.is_unique:
         rows = labels.get_indexer(structure.coordinates().astype(str))
-        if (shared := rows >= 0).any():
+        shared = rows >= 0
+        if shared.any():
             start = structure.at(default).matrix()
             sigma = start * np.outer(~shared, ~shared)
             sigma[np.ix_(shared, shared)] = old.matrix()[np.ix_(rows[shared], rows[shared])]

@@ -74,7 +74,8 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
         for product, parts, main in zip(products, shaped, mains)
     )
     encoder = Encoder(recipe.label, members, records.optional)
-    return RandomTerm(Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship), encoder)
+    term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=recipe.origin)
+    return RandomTerm(term, encoder)
 
 
 def _relationship(recipe: Product | Joint, mains: list[Coding], records: Records) -> Relationship:

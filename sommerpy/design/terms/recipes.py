@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -15,12 +16,14 @@ from sommerpy.covariance.arguments import numbers, positive_definite, square
 from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.covariance.structure import Scale
 from sommerpy.design.codings import Coding, Groups, constant
+from sommerpy.design.problem import Origin
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import UNITS
 from sommerpy.design.terms.shaping import Shaping, read_shaping
 from sommerpy.design.terms.splines import Surfaces, read_surfaces
 from sommerpy.design.terms.variables import read_grouping, read_variable
 from sommerpy.formula.arguments import as_list, bind
+from sommerpy.formula.identity import split_name, text_key
 from sommerpy.formula.terms import parse_terms
 from sommerpy.formula.tree import Call, Name, Node
 from sommerpy.relationship.base import Relationship
@@ -35,13 +38,23 @@ class Product:
     Within a `Joint`, a lone covariate is no shaping factor but one of the `slopes`, which only scale the design.
     """
 
-    label: str
+    text: str
     shaping: tuple[Shaping, ...]
     main: Coding | None
     scale: Scale
     Gu: Relationship | None = None
     rotation: bool = False
     slopes: tuple[Coding, ...] = ()
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.text
+
+    @property
+    def origin(self) -> Origin:
+        main = () if self.main is None else self.main.spellings
+        return Origin(self.text, main, tuple(factor.coding.factors for factor in self.shaping))
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -52,11 +65,21 @@ class Product:
 class Joint:
     """``strm`` and ``covm``: several terms on the same levels, with the covariance `between` them."""
 
-    label: str
+    text: str
     members: tuple[Product, ...]
     between: Shaping
     scale: Scale
     Gu: Relationship | None
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.text
+
+    @property
+    def origin(self) -> Origin:
+        main = tuple(spelling for member in self.members for spelling in member.origin.main)
+        return Origin(self.text, main, ((), *self.members[0].origin.shaping))
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -67,10 +90,13 @@ class Joint:
 class Sections:
     """``dsumm``: a copy of `term` for each level of `by` that is in `levels` (None for all)."""
 
-    label: str
     term: Product
     by: Groups
     levels: pd.Index | None
+
+    @property
+    def label(self) -> str:
+        return self.term.label
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -81,21 +107,35 @@ RandomRecipe: TypeAlias = Product | Joint | Surfaces
 Recipe: TypeAlias = RandomRecipe | Sections
 
 
-def read_random(text: str | None, scope: Scope) -> list[RandomRecipe]:
-    recipes: list[RandomRecipe] = []
-    for node in () if text is None else parse_terms(text, "random"):
-        with naming(node.text):
-            if isinstance(node, Call) and node.function in ("strm", "covm"):
-                recipes.append(_strm(node, scope) if node.function == "strm" else _covm(node, scope))
-            elif isinstance(node, Call) and node.function == "spl2Dc":
-                recipes.append(read_surfaces(node, scope))
-            else:
-                recipes.append(_product(node, scope, node.text))
-    return recipes
+def read_terms(random: str | None, rcov: str | None, scope: Scope) -> tuple[list[RandomRecipe], Product | Sections]:
+    """The random terms and the residual, each with a label of its own."""
+    nodes = () if random is None else parse_terms(random, "random")
+    recipes = [_read_random(node, scope) for node in nodes]
+    residual = _read_residual("units" if rcov is None else rcov, scope)
+    labels = [recipe.label for recipe in recipes]
+    # `units` is in both places when it takes up overdispersion, or is a nugget.
+    if isinstance(residual, Product) and residual.name is None and residual.text in [node.text for node in nodes]:
+        residual = replace(residual, name=f"{residual.text} (residual)")
+    uses = Counter([*labels, residual.label])
+    if repeated := [label for label, count in uses.items() if count > 1]:
+        raise ValueError(f"More than one term is called {few(repeated)}. Give each its own name.")
+    return recipes, residual
 
 
-def read_residual(text: str | None, scope: Scope) -> Product | Sections:
-    node, *others = parse_terms("units" if text is None else text, "rcov")
+def _read_random(node: Node, scope: Scope) -> RandomRecipe:
+    with naming(node.text):
+        match node:
+            case Call(function="strm"):
+                return _strm(node, scope)
+            case Call(function="covm"):
+                return _covm(node, scope)
+            case Call(function="spl2Dc"):
+                return read_surfaces(node, scope)
+        return _product(node, scope, node.text)
+
+
+def _read_residual(text: str, scope: Scope) -> Product | Sections:
+    node, *others = parse_terms(text, "rcov")
     if others:
         raise ValueError(
             f"rcov takes one term, but has {len(others) + 1}. For a nugget, add units to random; for sections with "
@@ -106,32 +146,44 @@ def read_residual(text: str | None, scope: Scope) -> Product | Sections:
             return _product(node, scope, node.text)
         bound = bind(node, ["term", "by", "levels"], required=2)
         levels = scope.value(bound["levels"]) if "levels" in bound else None
-        term, by = _product(bound["term"], scope, node.text), read_grouping(bound["by"], scope)
-        return Sections(node.text, term, by, None if levels is None else pd.Index(as_list(levels)))
+        term = _product(bound["term"], scope, node.text)
+        by = read_grouping(bound["by"], scope)
+        return Sections(term, by, None if levels is None else pd.Index(as_list(levels)))
 
 
-def _product(node: Node, scope: Scope, label: str) -> Product:
+def _name(call: Call, bound: dict[str, Node]) -> str | None:
+    """Take the term's name out of its arguments."""
+    name, unnamed = split_name(call)
+    given = bound.pop("name", None)
+    if given is not None and unnamed is call:
+        raise ValueError(f'name must be text in quotes, such as name="additive", not {given.text:.60}.')
+    if name is not None and name.strip() in ("", "fixed"):
+        raise ValueError('a name can be neither blank nor "fixed", which labels the fixed effects. Choose another.')
+    return name
+
+
+def _product(node: Node, scope: Scope, text: str) -> Product:
     if isinstance(node, Call) and node.function in ("dsumm", "strm", "covm", "spl2Dc"):
         raise ValueError(
             f"{node.function} can only be a whole term of {'rcov' if node.function == 'dsumm' else 'random'}."
         )
     if not (isinstance(node, Call) and node.function == "vsm"):
-        return Product(
-            label, (), read_variable(node, scope, ["vsm", "strm", "covm", "spl2Dc", "dsumm"]), Scale.create()
-        )
-    bound = bind(node, None, ["Gu", "sigma2", "fixedSigma2", "rotation"])
+        return Product(text, (), read_variable(node, scope, ["vsm", "strm", "covm", "spl2Dc", "dsumm"]), Scale.create())
+    bound = bind(node, None, ["Gu", "sigma2", "fixedSigma2", "rotation", "name"])
+    name = _name(node, bound)
     if not 1 <= len(node.arguments) <= MAX_FACTORS:
         raise ValueError(f"vsm takes from 1 to {MAX_FACTORS} factors, as in vsm(ism(id)), not {len(node.arguments)}.")
     shaping = [read_shaping(argument, scope) for argument in node.arguments]
-    if len({"".join(factor.text.split()) for factor in shaping}) < len(shaping):
+    if len({text_key(factor.text) for factor in shaping}) < len(shaping):
         raise ValueError("a factor is repeated. Write each once.")
     main = shaping.pop().coding if shaping[-1].family == "ism" else None
     if any(_has_units(factor.coding) for factor in shaping):
         raise ValueError("units can only be the main effect. Write ism(units) as the last factor.")
-    Gu = scope.relationship(bound.pop("Gu", None), label)
-    given = {name: scope.value(value) for name, value in bound.items()}
+    Gu = scope.relationship(bound.pop("Gu", None), text)
+    given = scope.values(bound)
     _check_main(main, Gu)
-    return Product(label, tuple(shaping), main, _scale(given), Gu, flag("rotation", given.get("rotation", False)))
+    rotation = flag("rotation", given.get("rotation", False))
+    return Product(text, tuple(shaping), main, _scale(given), Gu, rotation, name=name)
 
 
 def _has_units(coding: Coding | None) -> bool:
@@ -156,8 +208,10 @@ def _scale(given: Mapping[str, Any]) -> Scale:
     return Scale.create(value.item(), fixed)
 
 
-def _member(node: Node, scope: Scope, label: str) -> Product:
-    product = _product(node, scope, label)
+def _member(node: Node, scope: Scope, text: str) -> Product:
+    product = _product(node, scope, text)
+    if product.name is not None:
+        raise ValueError(f"name= belongs to the whole term, not to its part {node.text}. Name the parts with labels=.")
     slopes = [factor for factor in product.shaping if factor.family == "ism" and len(factor.coding.levels) == 1]
     shaping = tuple(factor for factor in product.shaping if factor not in slopes)
     return replace(product, shaping=shaping, slopes=tuple(factor.coding for factor in slopes))
@@ -165,36 +219,41 @@ def _member(node: Node, scope: Scope, label: str) -> Product:
 
 def _strm(call: Call, scope: Scope) -> Joint:
     options = ["cov", "Gu", "labels", "sigma2", "fixedSigma2"]
-    named = {name: node for name, node in call.keywords if name not in options}
+    # A name= that is not text in quotes is one of the terms.
+    named = {keyword: node for keyword, node in split_name(call)[1].keywords if keyword not in options}
     if call.arguments and any(isinstance(node, Call) for node in named.values()):
         raise ValueError(f"only some of the terms are named ({few(named)}). Name all of them, or none.")
     terms = {f"t{i}": node for i, node in enumerate(call.arguments, 1)} or named
-    bound = bind(replace(call, keywords=tuple(item for item in call.keywords if item[0] not in terms)), None, options)
+    settings = tuple((keyword, node) for keyword, node in call.keywords if keyword not in terms)
+    bound = bind(replace(call, keywords=settings), None, [*options, "name"])
+    name = _name(call, bound)
     cov = bound.pop("cov", Name("usm", "usm"))
     family = cov.name if isinstance(cov, Name) else str(scope.value(cov))
     if family not in CONSTRUCTORS or CONSTRUCTORS[family].argument == "coordinates" or family in ("atm", "sar", "car"):
         advice = suggestion(family, set(CONSTRUCTORS) - {family})
         raise ValueError(f"cov must name a structure that needs only levels, such as usm or dsm.{advice}")
     Gu = scope.relationship(bound.pop("Gu", None), call.text)
-    given = {name: scope.value(node) for name, node in bound.items()}
+    given = scope.values(bound)
     labels = list(terms) if given.get("labels") is None else given["labels"]
     members = tuple(_member(node, scope, call.text) for node in terms.values())
-    return _joint(call.text, members, _between(family, labels, len(members), {}), _scale(given), Gu)
+    between = _between(family, labels, len(members), {})
+    return Joint(call.text, members, between, _scale(given), _shared_matrix(members, Gu), name)
 
 
 def _covm(call: Call, scope: Scope) -> Joint:
-    bound = bind(call, ["ran1", "ran2", "theta", "fixed", "fixedSigma2", "labels"], required=2)
-    members = tuple(_member(bound.pop(name), scope, call.text) for name in ("ran1", "ran2"))
+    bound = bind(call, ["ran1", "ran2", "theta", "fixed", "fixedSigma2", "labels"], ["name"], required=2)
+    name = _name(call, bound)
+    members = tuple(_member(bound.pop(place), scope, call.text) for place in ("ran1", "ran2"))
     if any(member.shaping for member in members):
         raise ValueError("covm joins terms without shaping factors. Use strm for these.")
-    given = {name: scope.value(node) for name, node in bound.items()}
-    options = {name: given.get(name) for name in ("theta", "fixed")}
+    given = scope.values(bound)
+    options = {"theta": given.get("theta"), "fixed": given.get("fixed")}
     between = _between("usm", given.get("labels", ["ran1", "ran2"]), 2, options)
     if options["theta"] is not None:
         given["sigma2"] = positive_definite("theta", square("theta", options["theta"], between.coding.levels))[0, 0]
     elif given.get("fixedSigma2"):
         raise ValueError("fixedSigma2 holds the first variance at its value in theta. Give theta too.")
-    return _joint(call.text, members, between, _scale(given), None)
+    return Joint(call.text, members, between, _scale(given), _shared_matrix(members, None), name)
 
 
 def _between(family: str, labels: Any, count: int, options: Mapping[str, Any]) -> Shaping:
@@ -206,7 +265,8 @@ def _between(family: str, labels: Any, count: int, options: Mapping[str, Any]) -
     return Shaping(f"{family}(terms)", family, replace(constant(), levels=levels), options)
 
 
-def _joint(label: str, members: tuple[Product, ...], between: Shaping, scale: Scale, Gu: Relationship | None) -> Joint:
+def _shared_matrix(members: tuple[Product, ...], Gu: Relationship | None) -> Relationship | None:
+    """The one `Gu` of all the members, which was given to each or to the whole."""
     if any(member.rotation for member in members):
         raise ValueError("terms that share a covariance cannot have rotation. Remove it.")
     own = [member.Gu for member in members if Gu is None or member.Gu is not None]
@@ -215,4 +275,4 @@ def _joint(label: str, members: tuple[Product, ...], between: Shaping, scale: Sc
         raise ValueError("the terms must share one Gu. Give each the same name, or give it once, to strm.")
     for member in members:
         _check_main(member.main, Gu)
-    return Joint(label, members, between, scale, Gu)
+    return Gu

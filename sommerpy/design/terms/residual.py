@@ -14,7 +14,7 @@ from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.codings import Coding, Groups, Points
-from sommerpy.design.problem import Term
+from sommerpy.design.problem import Origin, Term
 from sommerpy.design.scope import naming
 from sommerpy.design.table import UNITS, Table
 from sommerpy.design.terms.random import require_room
@@ -32,17 +32,24 @@ def residual_terms(recipe: Product | Sections, table: Table) -> Iterator[Residua
     """One term, or one for each section."""
     _check(recipe if isinstance(recipe, Product) else recipe.term)
     if isinstance(recipe, Product):
-        yield _section(recipe, table, np.ones(len(table), dtype=bool), None)
+        yield _section(recipe, table, np.ones(len(table), dtype=bool), None, recipe.origin)
         return
     by = recipe.by.trained(table)
     codes, listed = by.codes(by.columns(table)[0]), _listed(by, recipe.levels)
     # Only the first section's variance is σ². The others are ratios to it, which start at one and are free.
     sigma2 = recipe.term.scale.parameters[0]
+    origin = recipe.term.origin._replace(by=by.factors)
     for i, section in enumerate(by.levels.tolist()):
         product = recipe.term if i in listed else replace(recipe.term, shaping=(), main=None)
         scale = recipe.term.scale if i == 0 else Scale.create(sigma2.start if sigma2.given else None)
         with naming(f"in section {section!r}"):
-            yield _section(replace(product, scale=scale), table, codes == i, section)
+            yield _section(
+                replace(product, scale=scale),
+                table,
+                codes == i,
+                section,
+                origin if i in listed else origin._replace(shaping=()),
+            )
 
 
 def _listed(by: Groups, levels: pd.Index | None) -> set[int]:
@@ -66,7 +73,7 @@ def _check(product: Product) -> None:
             )
 
 
-def _section(product: Product, records: Table, inside: Array, section: str | None) -> ResidualTerm:
+def _section(product: Product, records: Table, inside: Array, section: str | None, origin: Origin) -> ResidualTerm:
     table = records.take(inside)
     shaped = [shape(factor, table) for factor in product.shaping]
     factors = [part.factor for part in shaped]
@@ -80,7 +87,7 @@ def _section(product: Product, records: Table, inside: Array, section: str | Non
     columns = np.full(len(records), -1)
     columns[inside] = coordinate * count + block
     Z = indicators(columns, structure.size * count)
-    term = Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section)
+    term = Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section, origin)
     return ResidualTerm(term, tuple(part.coding.variables for part in shaped))
 
 

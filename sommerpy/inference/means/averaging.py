@@ -29,9 +29,9 @@ from sommerpy.design.implied import Implied
 from sommerpy.design.table import UNITS
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.design.terms.splines import SplineBlock
+from sommerpy.formula.identity import Identity, TermKey, find
 from sommerpy.inference.fixed_terms import formula_of, full_columns
 from sommerpy.inference.means.grid import Cells, MeansGrid, codings_of, factors_of
-from sommerpy.inference.terms import find_label
 
 
 class AveragingRule(NamedTuple):
@@ -56,22 +56,32 @@ def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
     """The default rules with the caller's changes, for the fixed terms and then the random ones."""
     fixed, design = formula_of(grid.design).terms, grid.design
     rules = [_fixed_rule(grid, term.variables) for term in fixed] + _random_rules(grid)
-    labels = [term.label for term in fixed] + [term.label for term in design.random]
+    terms = [Identity.of(term.label) for term in fixed] + [term.identity for term in design.random]
+    labels = [term.label for term in terms]
     kinds = ["fixed"] * len(fixed) + ["random"] * len(design.random)
-    for label, kind, rule in _read_changes(changes):
-        among = [i for i in range(len(labels)) if kind in (None, kinds[i])]
-        i = among[find_label(label, [labels[j] for j in among], "term")]
+    for key, kind, rule in _read_changes(changes):
+        i = _find_row(key, kind, terms, kinds)
         if i < len(fixed) and rule != rules[i] and (grid.observed or not fixed[i].variables):
             why = (
                 "observed=True takes the fixed terms from the records" if grid.observed else "its weight is always one"
             )
-            raise ValueError(f"Dtable cannot change the rule of {label}: {why}.")
+            raise ValueError(f"Dtable cannot change the rule of {labels[i]}: {why}.")
         rules[i] = rule
     table = pd.DataFrame(rules, pd.Index(labels, name="term"), AveragingRule._fields, dtype=bool)
     return table.assign(type=kinds)[["type", *AveragingRule._fields]]
 
 
-def _read_changes(changes: Any) -> Iterator[tuple[str, str | None, AveragingRule]]:
+def _find_row(key: TermKey, kind: str | None, terms: list[Identity], kinds: list[str]) -> int:
+    """A position is that of a random term, as in `blups`."""
+    if kind is None and not isinstance(key, str):
+        kind = "random"
+    rows = [i for i, own in enumerate(kinds) if kind in (None, own)]
+    if sum(terms[i].label == key for i in rows) > 1:
+        raise ValueError(f"{key!r} is both a fixed and a random term. Change its row of means.Dtable, and pass that.")
+    return rows[find(key, [terms[i] for i in rows], f"{kind} term" if kind else "term")]
+
+
+def _read_changes(changes: Any) -> Iterator[tuple[TermKey, str | None, AveragingRule]]:
     advice = "Dtable is a table like means.Dtable, or maps a term to its flags (include, average)"
     if isinstance(changes, pd.DataFrame) and set(AveragingRule._fields) <= set(changes):
         items = zip(
