@@ -6,14 +6,13 @@ Times are CPU seconds on one thread. A unit is the time of a product of two 4000
 """
 
 import argparse
-import resource
 import time
 
 import numpy as np
 import pandas as pd
 import workloads
-from solve_only import unit
 from threadpoolctl import threadpool_limits
+from timing import peak_gigabytes, unit
 
 import sommerpy as sp
 
@@ -71,4 +70,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     with threadpool_limits(1):
         jobs[args.job](args.scale, unit())
-    print(f"  peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
+    print(f"  peak memory {peak_gigabytes():.2f} GB")

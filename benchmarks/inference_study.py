@@ -61,7 +61,8 @@ def refit(model: sp.MixedModel, Y: np.ndarray, method: str) -> list[dict[tuple[s
     """The model is built once, and only its response changes."""
     outcomes, control = [], sp.mmes_control()
     for y, start in zip(Y.T, near_optima(model, Y)):
-        fit = sp.MixedModelResults(model, estimate(model.design.problem(y=y), True, control, start))
+        estimates = estimate(model.design.problem(y=y), True, control, start)
+        fit = sp.MixedModelResults(model, estimates, warnings=())
         table = fit.wald("conditional", method, TERMS)
         p_values = {"chi-square": stats.chi2.sf(table["Wald"], table["Df"]), method: table["p_value"]}
         outcomes.append(

@@ -5,12 +5,12 @@
 Run each size in a process of its own, since the peak memory is that of the process.
 """
 
-import resource
 import sys
 import time
 
 import workloads
 from threadpoolctl import threadpool_limits
+from timing import peak_gigabytes
 
 import sommerpy as sp
 
@@ -23,9 +23,11 @@ if __name__ == "__main__":
     name, scale = sys.argv[1], float(sys.argv[2])
     with threadpool_limits(1):
         fit(workloads.make(name, 1, 0.1))  # loads the compiled kernels
-        work, began = workloads.make(name, 1, scale), time.process_time()
+        work = workloads.make(name, 1, scale)
+        began = time.process_time()
         result = fit(work)
-    seconds, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds = time.process_time() - began
+    peak = peak_gigabytes()
     factor = result.engineDiagnostics["factor"]
     print(
         f"{name} x{scale:g}: {seconds:.0f} processor seconds, {len(result.history)} evaluations, {peak:.2f} GB; "

@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 import pandas as pd
-from solve_only import ANIMAL_MODEL, simulate_animals
+import workloads
 
 import sommerpy as sp
 
@@ -33,8 +33,8 @@ def report_sketch(sets: int) -> None:
 
 
 def report_pcg(animals: int) -> None:
-    records, parents = simulate_animals(animals)
-    model = sp.MixedModel.from_formula(data=records, context={"A": sp.pedigree(parents)}, **ANIMAL_MODEL)
+    work = workloads.animal_model(np.random.default_rng(1), animals)
+    model = sp.MixedModel.from_formula(work.fixed, work.data, work.random, context=workloads.context(work))
     exact, iterative = model.fit().varcomp, model.fit(control={"solve": {"method": "pcg"}})
     table = exact[["term", "estimate", "std_error"]].assign(pcg=iterative.varcomp["estimate"])
     table["mc_error"] = iterative.varcomp["mc_error"]

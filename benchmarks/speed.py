@@ -7,22 +7,14 @@ a process of its own, so that the peak memory is its own, after a small fit that
 """
 
 import argparse
-import resource
 import time
-import timeit
 from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import workloads
 from threadpoolctl import threadpool_limits
+from timing import peak_gigabytes, unit
 
 import sommerpy as sp
-
-
-def unit():
-    A, B = np.random.default_rng(0).random((2, 2000, 2000))
-    with threadpool_limits(1):
-        return 8 * np.median(timeit.repeat(lambda: A @ B, number=1, repeat=5))
 
 
 def timed(name, work):
@@ -42,8 +34,9 @@ def measure(name, seed, threads):
     with threadpool_limits(threads):
         timed(name, workloads.make(name, seed, 0.02 if name == "biobank" else 0.2))
         seconds, outcome = timed(name, workloads.make(name, seed))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return f"{name}: {seconds:.1f} s, {seconds / unit():.2f} units, {peak:.2f} GB; {outcome}"
+    peak = peak_gigabytes()
+    units = seconds / unit(time.perf_counter)
+    return f"{name}: {seconds:.1f} s, {units:.2f} units, {peak:.2f} GB; {outcome}"
 
 
 if __name__ == "__main__":
