@@ -41,8 +41,8 @@ TOPICS = {
 }
 # A relationship's other members are what the engines ask of it.
 ONLY = {
-    "Pedigree": ["group_fractions", "inbreeding", "inverse", "submatrix_by_label", "to_frame"],
-    "Genomic": ["alleles", "centre", "frequencies", "scale", "submatrix_by_label", "to_frame", "toarray"],
+    "Pedigree": ["group_fractions", "inbreeding", "inverse", "submatrix", "to_frame"],
+    "Genomic": ["alleles", "centre", "frequencies", "scale", "submatrix", "to_frame", "toarray"],
 }
 CALLS = FunctionType | MethodType
 

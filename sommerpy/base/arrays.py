@@ -30,6 +30,11 @@ def unit_columns(size: int, positions: Array) -> Array:
     return columns
 
 
+def spans(size: int, width: int) -> list[slice]:
+    """Runs of a fixed width. As slices they give views."""
+    return [slice(first, min(first + width, size)) for first in range(0, size, width)]
+
+
 def panels(count: int, height: float, most_bytes: float = PANEL_BYTES) -> Iterator[Array]:
     """Split `count` columns of this height into runs of bounded memory."""
     width = max(1, int(most_bytes // (8 * max(height, 1))))

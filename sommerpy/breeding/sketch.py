@@ -134,7 +134,7 @@ def reml_exact(
 
 
 def _require_semidefinite(term: Term) -> None:
-    G = term.relationship.submatrix(np.arange(term.shape[1]))
+    G = term.relationship.block(np.arange(term.shape[1]))
     try:
         linalg.cholesky(G + np.diag(np.full(len(G), 1e-5 * linalg.norm(G))), overwrite_a=True)
     except linalg.LinAlgError:
@@ -210,7 +210,8 @@ class ArrayModel:
         return pd.DataFrame(rows)
 
     def _results(self, estimate: Estimate, history: pd.DataFrame) -> SketchResults:
-        theta, uncertainty = estimate.theta, estimate.uncertainty
+        theta = estimate.theta
+        uncertainty = estimate.uncertainty
         h2 = theta[:-1].sum() / theta.sum()
         is_genetic = np.arange(len(theta)) < len(theta) - 1
         J = np.vstack([np.eye(len(theta)), (is_genetic - h2) / theta.sum()])

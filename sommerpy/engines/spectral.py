@@ -175,7 +175,7 @@ class Spectral(Engine):
 
     @cached_property
     def spectrum(self) -> Spectrum:
-        A = self.layout.main.relationship.submatrix(self.layout.levels)
+        A = self.layout.main.relationship.block(self.layout.levels)
         d, U = linalg.eigh(A, driver="evd", check_finite=False)
         return Spectrum(np.maximum(d, 0.0), U)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.base.arrays import Array, panels
+from sommerpy.base.arrays import Array, panels, spans
 from sommerpy.linalg.threads import share_out
 
 MISSING = -127  # what stands for NaN in a byte, as bed-reader writes it
@@ -26,11 +26,6 @@ def is_missing(calls: Array) -> Array:
     if calls.dtype.kind == "f":
         missing |= np.isnan(calls)
     return missing
-
-
-def spans(size: int, width: int) -> list[slice]:
-    """Runs of a fixed width. As slices they give views."""
-    return [slice(first, min(first + width, size)) for first in range(0, size, width)]
 
 
 def is_by_column(array: Array) -> bool:

@@ -137,7 +137,7 @@ def _oakey(estimate: Estimate, position: int, columns: Array, variance: float) -
     require_memory(64.0 * len(columns) ** 2, job, 'Use method="cullis", which forms no dense matrix.')
     term = estimate.problem.terms[position]
     levels = columns % term.shape[1]
-    values, vectors = linalg.eigh(variance * term.relationship.submatrix(levels))
+    values, vectors = linalg.eigh(variance * term.relationship.block(levels))
     varying = values > NEGLIGIBLE * values.max()
     whiten = vectors[:, varying] / np.sqrt(values[varying])
 

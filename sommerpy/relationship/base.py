@@ -66,18 +66,14 @@ class Relationship(Operator):
         """About the mean of the diagonal, for starting values. Override it where the diagonal is dear."""
         return float(self.variances.mean())
 
-    def submatrix(self, index: Array) -> Array:
-        """`block`, for the callers that still use this name."""
-        return self.block(index)
-
-    def submatrix_by_label(self, ids: Iterable[object]) -> pd.DataFrame:
+    def submatrix(self, ids: Iterable[object]) -> pd.DataFrame:
         """The covariance among these ids, in their order, as a dense frame. The rest of the matrix is not formed.
 
         Examples
         --------
         >>> import sommerpy as sp
         >>> sibs = pd.DataFrame({"id": ["a", "b"], "sire": "s", "dam": ["d", "e"]})
-        >>> sp.pedigree(sibs).submatrix_by_label(["b", "a"])
+        >>> sp.pedigree(sibs).submatrix(["b", "a"])
               b     a
         b  1.00  0.25
         a  0.25  1.00

@@ -12,8 +12,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.genotypes.storage import spans
+from sommerpy.base.arrays import Array, Matrix, Sparse, spans
 from sommerpy.linalg.cholesky import DenseCholesky, cholesky
 from sommerpy.linalg.operators import Product, require_room
 from sommerpy.linalg.sparse.superlu import superlu

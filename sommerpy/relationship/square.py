@@ -10,10 +10,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse, spans
 from sommerpy.base.labels import as_index, distinct_labels, locate, require_levels
 from sommerpy.base.messages import few
-from sommerpy.genotypes.storage import spans
 from sommerpy.linalg.operators import require_room
 
 ASYMMETRY = 1e-5  # of √(m_ii m_jj): what single precision or a file with six digits leaves

@@ -61,7 +61,8 @@ def likelihood_facts(estimate: Estimate, aic: float, bic: float) -> dict[str, ob
 
 
 def convergence_warning(estimate: Estimate) -> str:
-    ascent, solves = estimate.ascent, estimate.solves
+    ascent = estimate.ascent
+    solves = estimate.solves
     if solves is not None and solves.unconverged:
         advice = "Raise solve.maxIters, or use an exact route."
         return f"{solves.unconverged} solves reached their step limit short of solve.tol. {advice}"

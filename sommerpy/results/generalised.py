@@ -129,7 +129,8 @@ class GeneralisedResults(MixedModelResults):
         }
         notes = ["Effects and covariances are on the scale of the link. PQL has no likelihood to compare fits by."]
         if is_a(family, "Binomial", "Poisson", "NegativeBinomial"):
-            y, prior = self._records.y, self._records.prior
+            y = self._records.y
+            prior = self._records.prior
             if np.mean(prior * np.minimum(y, self._records.top - y)) < SMALL_COUNT:
                 notes.append("With binary data or counts this small, PQL shrinks variances and effects towards zero.")
         return f"Generalised linear mixed model, by PQL with working {'REML' if self.reml else 'ML'}", facts, notes

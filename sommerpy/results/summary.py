@@ -15,7 +15,8 @@ class Summary(summary2.Summary):
 
     def __init__(self, title: str, facts: dict[str, object], tables: dict[str, pd.DataFrame], notes: list[str]) -> None:
         super().__init__()
-        self.title, self._headings = title, ["", *tables]
+        self.title = title
+        self._headings = ["", *tables]
         self.add_df(pd.Series(facts, dtype=object).to_frame(""), header=False, align="l")
         for table in tables.values():
             self.add_df(table, index=not isinstance(table.index, pd.RangeIndex))

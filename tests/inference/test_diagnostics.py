@@ -47,7 +47,8 @@ def test_the_table_matches_dense_formulas(formulation, weighting, rcov):
 
 
 def test_a_large_field_with_lost_plots_needs_entries_beyond_the_equations(monkeypatch):
-    monkeypatch.setattr(henderson.Henderson, "_is_dense", False)
+    monkeypatch.setattr(henderson, "SMALL_ORDER", 0)
+    monkeypatch.setattr(henderson, "DENSE_SHARE", 1.0)
     model = sp.MixedModel.from_formula(
         "yield ~ 1", sp.datasets.load("wheat"), "~ variety + units", "~ vsm(ar1m(row), ar1m(column))"
     )
@@ -92,7 +93,7 @@ def test_a_record_with_its_own_fixed_effect_cannot_be_tested(formulation):
 def test_statistics_survive_a_vanishing_residual_variance(formulation, small):
     data, K = trials.trial().drop_duplicates("id"), trials.context()["K"]
     fit = sp.mmes("y ~ 1", "vsm(ism(id), Gu=K)", data=data, covPar=[1.0, small], control={"formulation": formulation})
-    V = K.submatrix(K.labels.get_indexer(data["id"])) + small * np.eye(len(data))
+    V = K.block(K.labels.get_indexer(data["id"])) + small * np.eye(len(data))
     P = textbook.projection(V, np.ones((len(data), 1)))
     # Henderson's P is a difference of terms of the size 1 / small.
     assert_allclose(fit.diagnostics()["studentized"], P @ data["y"] / np.sqrt(np.diag(P)), rtol=1e-4)

@@ -125,21 +125,21 @@ def test_a_submatrix_is_labelled_in_the_order_asked_for(case, positions):
     ids = known.labels[positions]
     expected = pd.DataFrame(A[np.ix_(positions, positions)], ids, ids)
     for given in (ids, list(ids), pd.Series(ids), map(str, ids)):
-        pd.testing.assert_frame_equal(known.submatrix_by_label(given), expected, atol=1e-10)
+        pd.testing.assert_frame_equal(known.submatrix(given), expected, atol=1e-10)
 
 
 def test_a_submatrix_of_absent_ids_is_refused():
     with pytest.raises(ValueError, match="1 level is not in the matrix.*'l001' and 'L001'"):
-        pedigree(FAMILY).submatrix_by_label(["L002", "l001"])
+        pedigree(FAMILY).submatrix(["L002", "l001"])
     with pytest.raises(ValueError, match=r"list of ids, such as \['L001'\]"):
-        pedigree(FAMILY).submatrix_by_label("L001")
+        pedigree(FAMILY).submatrix("L001")
 
 
 @pytest.mark.parametrize("build", [A_mat, grm_matrix, kernel_matrix])
 def test_a_submatrix_does_not_form_the_rest(build):
     known = build(pd.DataFrame(np.random.default_rng(0).integers(0, 3, (500, 600))))
     tracemalloc.start()
-    known.submatrix_by_label([7, 300])
+    known.submatrix([7, 300])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * 500**2 / 4

@@ -193,12 +193,12 @@ def _sandwich(Z: Sparse, A: Relationship) -> Array:
     if entries is not None:
         level, z = entries
         if (z == 1).all():
-            return A.submatrix(level)
-        return A.submatrix(level) * z * z[:, None]
+            return A.block(level)
+        return A.block(level) * z * z[:, None]
     used = np.unique(Z.indices)
     Z = Z[:, used]
     if Z.nnz > MOSTLY_ZERO * Z.shape[0] * Z.shape[1]:
         Z = Z.toarray()
     if A.is_identity:
         return dense(Z @ Z.T)
-    return Z @ (Z @ A.submatrix(used)).T
+    return Z @ (Z @ A.block(used)).T

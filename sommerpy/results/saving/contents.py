@@ -40,7 +40,8 @@ class Contents(NamedTuple):
 
 
 def record_of(contents: Contents, callbacks: Mapping[str, Any]) -> Record:
-    design, estimate = contents.design, contents.estimate
+    design = contents.design
+    estimate = contents.estimate
     return {
         "data": design.data,
         "arguments": dict(design.arguments),
@@ -61,7 +62,8 @@ def record_of(contents: Contents, callbacks: Mapping[str, Any]) -> Record:
 
 
 def _outcome(estimate: Estimate) -> Record:
-    ascent, solves = estimate.ascent, estimate.solves
+    ascent = estimate.ascent
+    solves = estimate.solves
     return {
         "reml": estimate.reml,
         "llf": estimate.llf,

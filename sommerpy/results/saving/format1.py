@@ -46,7 +46,8 @@ def _linearisation(pql: Record | None) -> Linearisation | None:
 
 
 def _estimate(record: Record, problem: Problem) -> Estimate:
-    saved, uncertainty = record["estimates"], record["uncertainty"]
+    saved = record["estimates"]
+    uncertainty = record["uncertainty"]
     diagnostics = saved["diagnostics"]
     return Estimate(
         problem=problem,

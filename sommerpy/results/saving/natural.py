@@ -38,7 +38,8 @@ def natural_names(problem: Problem) -> list[list[int | str]]:
 
 
 def to_natural(estimate: Estimate) -> NaturalParameters:
-    problem, uncertainty = estimate.problem, estimate.uncertainty
+    problem = estimate.problem
+    uncertainty = estimate.uncertainty
     values = [_values(term.structure, estimate.theta[part]) for term, part in zip(problem.terms, problem.slices)]
     J = linalg.block_diag(*_jacobians(estimate))
     return NaturalParameters(

@@ -55,7 +55,8 @@ def _linearisation(working: Record | None) -> Linearisation | None:
 
 def _estimate(record: Record, problem: Problem) -> Estimate:
     outcome = record["outcome"]
-    ascent, solves = outcome["ascent"], outcome["solves"]
+    ascent = outcome["ascent"]
+    solves = outcome["solves"]
     if ascent is not None:
         ascent = Ascent(**ascent | {"maxima": tuple(Maximum(*top) for top in ascent["maxima"])})
     natural = NaturalParameters(**record["parameters"])

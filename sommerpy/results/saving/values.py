@@ -161,7 +161,9 @@ def _series(values: Any, index: pd.Index | None = None, name: Any = None) -> pd.
 
 def _frame(values: Any, index: pd.Index, columns: pd.Index, attrs: dict[str, bool]) -> pd.DataFrame:
     frame = pd.DataFrame(dict(enumerate(map(_series, values))) if isinstance(values, list) else values, copy=False)
-    frame.index, frame.columns, frame.attrs = index, columns, attrs
+    frame.index = index
+    frame.columns = columns
+    frame.attrs = attrs
     return frame
 
 

@@ -1,6 +1,6 @@
-"""Files of format 1 must open in every release. Never write these two again: mend the loader instead.
+"""Files of every format must open in every release. Never write these again: mend the loader instead.
 
-Both hold parts of the simulated example data. The values are those that the fits gave before they were saved.
+All hold parts of the simulated example data. The values are those that the fits gave before they were saved.
 """
 
 from pathlib import Path
@@ -39,3 +39,23 @@ def test_a_probit_model_with_known_matrices_of_seven_kinds():
         0.09360911464, 0.09374988451, 0.09360911464, 0.09360911464, 0.09822916232, 0.1114453299, 0.09025583332
     )
     assert "Binomial, Probit link" in str(fit.summary())
+
+
+def test_loadings_and_a_random_regression_in_format_2():
+    fit = sp.load(HERE / "format2_gaussian.fit")
+    assert fit.converged and fit.nobs == 800
+    assert fit.params.tolist() == close(6.393113248, 1.031005438, -1.416763314, 1.685442053)
+    assert fit.bse.tolist() == close(0.2576296814, 0.2241177152, 0.2389591527, 0.2844753569)
+    assert fit.varcomp["estimate"][:4].tolist() == close(0.6012512964, 0.6650799289, 0.3912250674, 0.868348938)
+    assert fit.varcomp["std_error"][:4].tolist() == close(0.07466604887, 0.07316347745, 0.04911719947, 0.09791026502)
+    assert fit.blups["genetic"].loc["L062"].tolist() == close(0.6893698606, 0.1922811651, 0.4479871199, 0.5391256259)
+    assert fit.pev["genetic"].loc["L062"].tolist() == close(0.08923497612, 0.08995996613, 0.04321128835, 0.1641258257)
+    assert fit.predict(sp.datasets.load("simulated_met")[:1]).tolist() == close(7.17899569)
+    assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-665.1469824, -665.1469824)
+
+
+def test_a_logit_model_with_stored_and_lazy_markers_in_format_2():
+    fit = sp.load(HERE / "format2_binomial.fit")
+    assert [fit.deviance, *fit.params] == close(231.9950677, -0.4198335849, 0.8128391224)
+    assert fit.bse.tolist() == close(0.2136170139, 0.2965431517)
+    assert [fit.pev[name].loc["L003", "effect"] for name in ("stored", "lazy")] == close(0.2572848027, 0.2621809007)
