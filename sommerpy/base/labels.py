@@ -1,4 +1,4 @@
-"""Matching ids across the data, a relationship matrix and a pedigree.
+"""Matching ids across the data, a relationship matrix, a pedigree and labelled arguments.
 
 Ids match by value: 7, 7.0 and "7" are one id. Text is never altered, so "07", "7 " and "7.0" are three others.
 """
@@ -6,17 +6,28 @@ Ids match by value: 7, 7.0 and "7" are one id. Text is never altered, so "07", "
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 
+Labels: TypeAlias = ArrayLike | Iterable[object]
 
-def keys(values: Any) -> pd.Index:
+
+def label_text(label: object) -> str:
+    """One label as names show it, so that 7, 7.0 and "7" read alike."""
+    if isinstance(label, float | np.floating) and label.is_integer():
+        return str(int(label))
+    return str(label)
+
+
+def keys(values: Labels) -> pd.Index:
     """The text by which each value is matched, or None where it is missing.
 
     >>> keys([7, 7.0, "7", "07", 7.5, None]).tolist()
@@ -25,9 +36,9 @@ def keys(values: Any) -> pd.Index:
     return _as_text(comparable(values))
 
 
-def comparable(values: Any) -> pd.Index:
+def comparable(values: Labels) -> pd.Index:
     """Whole numbers as integers, which are much quicker to match than text, and anything else as its keys."""
-    index: Any = as_index(values)
+    index = as_index(values)
     if index.dtype.kind in "iuf":
         return _from_numbers(index)
     if isinstance(index.dtype, pd.CategoricalDtype):
@@ -51,30 +62,33 @@ def coded(values: pd.Series | pd.Index) -> tuple[Array, pd.Index]:
         ) from None
 
 
-def as_index(values: Any) -> pd.Index:
+def as_index(values: Labels) -> pd.Index:
     """A list keeps the type of each item: NumPy would round a long integer that stands beside a float."""
     if isinstance(values, list | tuple):
         index = pd.Index(values, dtype=object, tupleize_cols=False)
-        return index if index.hasnans or index.inferred_type.startswith("mixed") else index.infer_objects()
+        is_mixed = index.hasnans or index.inferred_type.startswith("mixed")
+        return index if is_mixed else index.infer_objects()
     return values.to_flat_index() if isinstance(values, pd.Index) else pd.Index(values)
 
 
-def _on_common_terms(*columns: Any) -> list[pd.Index]:
+def _on_common_terms(*columns: Labels) -> list[pd.Index]:
     """Each column in a form in which equal ids are equal across all of them."""
     forms = [comparable(column) for column in columns]
-    return forms if all(form.dtype.kind == "i" for form in forms) else [_as_text(form) for form in forms]
+    if all(form.dtype.kind == "i" for form in forms):
+        return forms
+    return [_as_text(form) for form in forms]
 
 
-def joint_codes(*columns: Any) -> tuple[Array, pd.Index]:
+def joint_codes(*columns: Labels) -> tuple[Array, pd.Index]:
     """Codes for the columns end to end, in order of appearance and −1 where missing, and the ids they stand for."""
     forms = _on_common_terms(*columns)
-    codes, distinct = pd.factorize(
-        pd.concat([pd.Series(form, dtype=form.dtype) for form in forms], ignore_index=True).array
-    )
-    return codes, pd.Index(np.asarray(distinct), dtype=np.int64 if forms[0].dtype.kind == "i" else object)
+    end_to_end = pd.concat([pd.Series(form, dtype=form.dtype) for form in forms], ignore_index=True)
+    codes, distinct = pd.factorize(end_to_end.array)
+    dtype = np.int64 if forms[0].dtype.kind == "i" else object
+    return codes, pd.Index(np.asarray(distinct), dtype=dtype)
 
 
-def locate(values: Any, labels: Any) -> Array:
+def locate(values: Labels, labels: Labels) -> Array:
     """The position of each value among the labels, or −1 where it is absent or missing.
 
     >>> locate([7.0, 9.0], ["8", "7"]).tolist()
@@ -87,27 +101,75 @@ def locate(values: Any, labels: Any) -> Array:
     return np.where(wanted.isna(), -1, positions) if known.hasnans else positions
 
 
-def require_levels(values: Any, labels: Any, who: str, what: str) -> Array:
+def require_levels(values: Labels, labels: Any, who: str, what: str) -> Array:
     """The position of each value among the labels; an absent one is an error.
 
     `who` opens the message and `what` names the owner of the labels, as in "Gu". Pass a `Relationship` itself as
     `labels`, and a transposed marker table is recognised.
     """
-    markers, labels = getattr(labels, "marker_names", []), getattr(labels, "labels", labels)
-    positions = locate(values, labels)
+    known = getattr(labels, "labels", labels)
+    positions = locate(values, known)
     if (positions >= 0).all():
         return positions
     absent = as_index(values)[positions < 0].unique()
-    advice = near_misses(absent, labels) or f"It has {few(labels, 3)}. Check the spelling, or add what it lacks."
-    if keys(absent).isin(keys(markers)).mean() > 0.5:
+    if keys(absent).isin(keys(_marker_names(labels))).mean() > 0.5:
         advice = "They name columns of the marker table, which looks transposed: individuals belong in its rows."
+    else:
+        advice = near_misses(absent, known) or f"It has {few(known, 3)}. Check the spelling, or add what it lacks."
     count = "1 level is" if len(absent) == 1 else f"{len(absent):,} levels are"
     raise ValueError(f"{who}: {count} not in {what} ({few(absent)}). {advice}")
 
 
-def near_misses(absent: Any, labels: Any) -> str:
+def _marker_names(known: object) -> list[object]:
+    """Those of a genomic matrix. Column numbers are no names, even with gaps where markers were dropped."""
+    names = list(getattr(known, "marker_names", []))
+    columns = {*names, *getattr(known, "dropped", [])}
+    return [] if columns == set(range(len(columns))) else names
+
+
+def is_numbering(axis: pd.Index) -> bool:
+    """Whether the axis is pandas' own 0, 1, 2, …, which names nothing."""
+    return isinstance(axis, pd.RangeIndex) and axis.start == 0 and axis.step == 1
+
+
+def is_labelled(axis: pd.Index, wanted: Labels) -> bool:
+    """pandas' own row numbers are not labels, unless they are exactly the ones wanted."""
+    return not is_numbering(axis) or set(keys(axis)) == set(keys(wanted))
+
+
+def match_axis(name: str, axis: pd.Index, labels: Labels, allow_extra: bool = False) -> Array:
+    """Where each of `labels` lies on an axis of the argument `name`."""
+    present = keys(axis)
+    wanted = keys(labels)
+    if present.has_duplicates:
+        repeated = present[present.duplicated()].unique()
+        raise ValueError(f"{name} repeats the labels {few(repeated)}. Give each one once.")
+    positions = locate(wanted, present)
+    absent = wanted[positions < 0]
+    if len(absent):
+        raise ValueError(
+            f"{name} is matched by label, and lacks {len(absent)} of the {len(wanted)} labels ({few(absent)}); "
+            f"it has {few(present)}. Correct its labels, or drop them to match by order."
+        )
+    extra = present.delete(positions)
+    if len(extra) and not allow_extra:
+        raise ValueError(f"{name} has {len(extra)} labels that are not in the model ({few(extra)}). Remove them.")
+    return positions
+
+
+def in_order(name: str, value: object, labels: Labels) -> object:
+    """A mapping, series or frame with its rows in the order of `labels`; anything else as it is."""
+    if isinstance(value, Mapping):
+        value = pd.Series(list(value.values()), list(value))
+    if isinstance(value, pd.Series | pd.DataFrame) and is_labelled(value.index, labels):
+        return value.iloc[match_axis(name, value.index, labels)]
+    return value
+
+
+def near_misses(absent: Labels, labels: Labels) -> str:
     """A sentence that pairs absent ids with the labels that they nearly spell, or nothing."""
-    wanted, known = keys(absent).dropna().tolist(), keys(labels).dropna().tolist()
+    wanted = keys(absent).dropna().tolist()
+    known = keys(labels).dropna().tolist()
     spelling = dict(zip(_loosely(known), known))
     nearest = ((key, spelling.get(near, key)) for key, near in zip(wanted, _loosely(wanted)))
     pairs = [f"{key!r} and {label!r}" for key, label in nearest if label != key]
@@ -116,7 +178,7 @@ def near_misses(absent: Any, labels: Any) -> str:
     return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."
 
 
-def distinct_labels(labels: Any, size: int, who: str, what: str = "labels") -> pd.Index:
+def distinct_labels(labels: Labels, size: int, who: str, what: str = "labels") -> pd.Index:
     """The labels in the user's own values, checked to be complete, distinct and `size` in number."""
     index = as_index(labels)
     if len(index) != size:
@@ -138,16 +200,19 @@ def plain(index: pd.Index) -> pd.Index:
 def _from_numbers(index: pd.Index) -> pd.Index:
     if index.dtype.kind == "i" and isinstance(index.dtype, np.dtype):
         return index.astype(np.int64)
-    missing, numbers = np.asarray(index.isna()), np.asarray(index.dropna())
+    missing = np.asarray(index.isna())
+    numbers = np.asarray(index.dropna())
     if numbers.dtype.kind == "f":
         _require_exact(numbers)
     if (numbers != numbers.round()).any() or (numbers >= 2**63).any():
         codes, distinct = pd.factorize(numbers)
-        return _spread(pd.Index([_key(number) for number in distinct], dtype=object)[codes], _codes(missing))
-    return _spread(pd.Index(numbers.astype(np.int64)), _codes(missing))
+        present = pd.Index([_key(number) for number in distinct], dtype=object)[codes]
+    else:
+        present = pd.Index(numbers.astype(np.int64))
+    return _spread(present, _places_among_present(missing))
 
 
-def _codes(missing: Array) -> Array:
+def _places_among_present(missing: Array) -> Array:
     return np.where(missing, -1, np.cumsum(~missing) - 1)
 
 
@@ -167,16 +232,18 @@ def _as_text(form: pd.Index) -> pd.Index:
     return _spread(pd.Index(list(map(str, distinct.tolist())), dtype=object), codes)
 
 
-def _key(value: Any) -> str:
+def _key(value: object) -> str:
     if isinstance(value, float | np.floating):
         _require_exact(np.array([value]))
-    whole = isinstance(value, float | np.floating | Decimal) and value == int(value)
-    return str(int(value) if whole else value)
+    if isinstance(value, Decimal) and value == int(value):
+        return str(int(value))
+    return label_text(value)
 
 
 def _require_exact(numbers: Array) -> None:
     """From 2⁵³ on (2²⁴ in single precision), neighbouring whole numbers share a float."""
-    rounded = numbers[np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)]
+    limit = 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+    rounded = numbers[np.abs(numbers) >= limit]
     if len(rounded):
         raise ValueError(
             f"Ids such as {few(pd.unique(rounded), 3)} are too long to be exact as floating-point numbers, so "
@@ -186,5 +253,8 @@ def _require_exact(numbers: Array) -> None:
 
 def _loosely(texts: list[str]) -> list[str]:
     """Without case, spaces, leading zeros or a final ".0". One long string is much quicker than many short ones."""
-    joined = "".join(("\0".join(texts) + "\0").casefold().split()).replace(".0\0", "\0")
-    return re.sub(r"0(?<![\d.]0)0*(?=\d)", "", joined).split("\0")
+    joined = ("\0".join(texts) + "\0").casefold()
+    without_spaces = "".join(joined.split())
+    without_decimals = without_spaces.replace(".0\0", "\0")
+    without_zeros = re.sub(r"0(?<![\d.]0)0*(?=\d)", "", without_decimals)
+    return without_zeros.split("\0")

@@ -26,3 +26,12 @@ def require_memory(size: float, job: str, advice: str) -> None:
     """Raise unless `size` bytes are free. `job` is the subject of the error and `advice` its last sentence."""
     if size > 2**26 and size > (free := available_bytes()):
         raise ValueError(f"{job} needs {size_text(size)} of memory, but {size_text(free)} is free. {advice}")
+
+
+def require_room(rows: int, columns: int, copies: int = 1) -> None:
+    """Raise unless this many copies of a dense matrix can be held."""
+    advice = (
+        "Take fewer levels, or fit by a route that keeps the matrix sparse or needs only its products, such as "
+        "control={'formulation': 'sketch'}."
+    )
+    require_memory(8.0 * copies * rows * columns, f"A dense {rows:,} × {columns:,} matrix", advice)

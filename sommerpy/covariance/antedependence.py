@@ -15,7 +15,8 @@ from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
-from sommerpy.covariance.arguments import require_dense, require_levels, text, vector, with_fixed
+from sommerpy.base.labels import label_text
+from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -81,11 +82,11 @@ class Antedependence(Factor):
 def antem(levels: pd.Index, order: Any = 1, beta: Any = None, innovations: Any = None, fixed: Any = None) -> Factor:
     """Antedependence of this order. `beta` runs by rows: for order 2, 2←1, 3←1, 3←2, 4←2, 4←3, …"""
     q = len(levels)
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     order = whole_number("order", order, most=q - 1, reason=f"there are {q} levels")
     require_dense(q, (order + 1) * q)
     cells = [(i, j) for i in range(q) for j in range(max(i - order, 0), i)]
-    names = [f"ante[{text(levels[i])}<-{text(levels[j])}]" for i, j in cells]
+    names = [f"ante[{label_text(levels[i])}<-{label_text(levels[j])}]" for i, j in cells]
     regressions = [
         Parameter(name, "identity", start, units=((i, 0.5), (j, -0.5)), given=beta is not None, cap=1.5)
         for name, start, (i, j) in zip(names, vector("beta", beta, 0.1, names).tolist(), cells)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import require_dense, require_levels, vector
+from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.heterogeneous import with_variances
@@ -108,7 +108,7 @@ def csm(
     levels: pd.Index, rho: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
 ) -> Factor:
     """One correlation between all pairs of levels, starting at 0.1."""
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     lower, upper = (EDGE - 1) / (len(levels) - 1), 1 - EDGE
     (start,) = vector("rho", rho, 0.1, ["rho"], lower, upper).tolist()
     parameter = Parameter("rho", "bounded_logit", start, lower, upper, given=rho is not None)

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import positive_definite, require_dense, require_levels, square
+from sommerpy.base.matrices import square
+from sommerpy.covariance.arguments import positive_definite, require_dense, require_enough_levels
 from sommerpy.covariance.diagonal import report_variances
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.heterogeneous import Heterogeneous, with_variances
@@ -118,7 +119,7 @@ def corgm(
 ) -> Factor:
     """A correlation for each pair of levels. `theta` is a covariance or correlation matrix with the starting ones."""
     q, given = len(levels), theta is not None
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     require_dense(q, q * (q - 1) // 2)
     names = [pair("chol", levels, i, j) for i in range(q) for j in range(i)]
     starts = _unit_root(positive_definite("theta", square("theta", theta, levels))) if given else [0.05] * len(names)

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import require_levels, square, text, vector, with_fixed
+from sommerpy.base.labels import label_text
+from sommerpy.base.matrices import square
+from sommerpy.covariance.arguments import require_enough_levels, vector, with_fixed
 from sommerpy.covariance.entries import scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.shape import DiagonalShape, Shape
@@ -29,7 +31,9 @@ class Diagonal(Factor):
 
     def released(self) -> Factor:
         pairs = zip(self.parameters, self.levels)
-        return replace(self, parameters=tuple(replace(p, name=f"variance[{text(a)}]", fixed=False) for p, a in pairs))
+        return replace(
+            self, parameters=tuple(replace(p, name=f"variance[{label_text(a)}]", fixed=False) for p, a in pairs)
+        )
 
     def natural(self, theta: Array) -> list[Reported]:
         return report_variances(self.levels, theta)
@@ -39,13 +43,15 @@ class Diagonal(Factor):
 
 
 def report_variances(levels: pd.Index, variances: Array, name: str = "variance") -> list[Reported]:
-    return [Reported(f"{name}[{text(level)}]", variance, 1) for level, variance in zip(levels, variances)]
+    return [Reported(f"{name}[{label_text(level)}]", variance, 1) for level, variance in zip(levels, variances)]
 
 
 def variance_ratios(levels: pd.Index, variances: Array, given: bool, name: str = "variance_ratio") -> list[Parameter]:
     """Each level's variance over the first, which is the reference."""
     return [
-        Parameter(f"{name}[{text(level)}]", "exp", float(ratio), 0.0, units=((i, 1),), given=given, reference=i == 0)
+        Parameter(
+            f"{name}[{label_text(level)}]", "exp", float(ratio), 0.0, units=((i, 1),), given=given, reference=i == 0
+        )
         for i, (level, ratio) in enumerate(zip(levels, variances / variances[0]))
     ]
 
@@ -61,7 +67,7 @@ def dsm(levels: pd.Index, values: Any = None, fixed: Any = None, theta: Any = No
     >>> dsm(pd.Index(["a", "b"]), values={"b": 6, "a": 2}).start
     array([1., 3.])
     """
-    require_levels(levels, 1)
+    require_enough_levels(levels, 1)
     if theta is not None:
         matrix = square("theta", theta, levels)
         if values is not None:

@@ -19,17 +19,10 @@ from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice
+from sommerpy.base.labels import label_text
+from sommerpy.base.matrices import numbers, square, symmetric
 from sommerpy.base.messages import ModelWarning
-from sommerpy.covariance.arguments import (
-    numbers,
-    require_dense,
-    require_levels,
-    square,
-    symmetric,
-    text,
-    vector,
-    with_fixed,
-)
+from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.kernels import KERNELS, matern
 from sommerpy.covariance.roots import require_semidefinite
@@ -192,8 +185,8 @@ def _build(
     fixed: Any,
 ) -> Distance:
     points = numbers("the coordinates", points).reshape(len(points), -1)
-    levels = pd.Index([":".join(map(text, point)) for point in points.tolist()])
-    require_levels(levels, 2)
+    levels = pd.Index([":".join(map(label_text, point)) for point in points.tolist()])
+    require_enough_levels(levels, 2)
     require_dense(len(levels), 2 + len(others))
     if points.shape[1] > MOST_DIMENSIONS.get(model, np.inf):
         raise ValueError(f"the {model} model is valid in up to {MOST_DIMENSIONS[model]} dimensions. Use 'exponential'.")

@@ -16,8 +16,10 @@ from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
+from sommerpy.base.labels import in_order, label_text
+from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import in_order, is_heterogeneous, numbers, require_levels, text, vector, with_fixed
+from sommerpy.covariance.arguments import is_heterogeneous, require_enough_levels, vector, with_fixed
 from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -131,7 +133,7 @@ def _triangle(q: int, k: int) -> list[tuple[int, int]]:
 
 
 def _name(levels: pd.Index, row: int, column: int) -> str:
-    return f"loading[{text(levels[row])},F{column + 1}]"
+    return f"loading[{label_text(levels[row])},F{column + 1}]"
 
 
 def _loading(levels: pd.Index, at: tuple[int, int], start: float, given: bool) -> Parameter:
@@ -140,7 +142,7 @@ def _loading(levels: pd.Index, at: tuple[int, int], start: float, given: bool) -
 
 def _starting_loadings(levels: pd.Index, k: Any, loadings: Any) -> Array:
     q = len(levels)
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     k = whole_number("k", k, most=q - 1, reason=f"there are {q} levels")
     start = (
         0.1 + 0.5 * np.eye(q, k) if loadings is None else numbers("loadings", in_order("loadings", loadings, levels))

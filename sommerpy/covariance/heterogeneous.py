@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import is_heterogeneous, text, vector, with_fixed
+from sommerpy.base.labels import label_text
+from sommerpy.covariance.arguments import is_heterogeneous, vector, with_fixed
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision, joined, scatter, times
 from sommerpy.covariance.factor import Factor, Reported
@@ -104,7 +105,7 @@ class Heterogeneous(Factor):
     def released(self) -> Factor:
         starts = np.sqrt(self._variances(self.start))
         deviations = (
-            replace(p, name=f"deviation[{text(level)}]", start=float(start), units=((i, 0.5),), fixed=False)
+            replace(p, name=f"deviation[{label_text(level)}]", start=float(start), units=((i, 0.5),), fixed=False)
             for i, (p, level, start) in enumerate(zip(self.parameters[-self.size :], self.levels, starts))
         )
         return replace(self, parameters=(*self.parameters[: -self.size], *deviations))

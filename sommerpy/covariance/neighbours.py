@@ -16,9 +16,10 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.matrices import sparse_square, symmetric
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import require_levels, sparse_square, symmetric, vector, with_fixed
+from sommerpy.covariance.arguments import require_enough_levels, vector, with_fixed
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.shape import LatentShape, Shape
@@ -70,7 +71,7 @@ class Pencil:
     def _is_stable(self, rho: float) -> bool:
         try:
             return bool((self._pivots(rho) > 0).all())
-        except RuntimeError:  # a pivot of exactly zero
+        except linalg.LinAlgError:  # a pivot of exactly zero
             return False
 
 
@@ -110,7 +111,7 @@ def _rho(rho: Any, fixed: Any, lower: float, upper: float) -> tuple[Parameter, .
 
 def sar(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
     """Simultaneous autoregression, x = ρWx + e."""
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     W = sparse_square("W", W, levels)
     pencil = Pencil.of(W)
     if not W.nnz or (radius := pencil.radius()) <= 1e-9 * abs(W).max():
@@ -122,7 +123,7 @@ def sar(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
 
 def car(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
     """Conditional autoregression: given the others, a level's mean is ρ times the weighted mean of its neighbours."""
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     W = symmetric("W", sparse_square("W", W, levels))
     totals = W.sum(axis=1)
     faults = {

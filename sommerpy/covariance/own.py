@@ -11,8 +11,9 @@ import pandas as pd
 from scipy import linalg
 
 from sommerpy.base.arrays import Array, dense
+from sommerpy.base.matrices import numbers, square
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import numbers, positive_definite, require_dense, square, vector, with_fixed
+from sommerpy.covariance.arguments import positive_definite, require_dense, vector, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
@@ -39,7 +40,7 @@ class OwnFunction(Factor):
             result = function(theta.copy(), *position)
         if np.asarray(dense(result)).dtype.kind == "f" and not np.isfinite(dense(result)).all():
             raise linalg.LinAlgError(f"{name} is not finite at {few(theta)}.")
-        matrix = square(name, result, self.levels, spare=True)
+        matrix = square(name, result, self.levels, allow_extra=True)
         return (matrix + matrix.T) / 2
 
     def _matrix(self, theta: Array) -> Array:
@@ -112,7 +113,7 @@ def ownm(
     if K is not None:
         if any(other is not None for other in (fun, par, fixed, dfun, par_names, native_report)):
             raise ValueError("K is a known matrix, and takes no other argument. Give either K, or fun with par.")
-        matrix = positive_definite("K", square("K", K, levels, spare=True))
+        matrix = positive_definite("K", square("K", K, levels, allow_extra=True))
         return OwnMatrix(levels, (), matrix / matrix[0, 0])
     if not callable(fun) or par is None:
         raise ValueError("give a known matrix as K=..., or a function as fun=... with its starting values as par=...")

@@ -16,7 +16,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
-from sommerpy.covariance.arguments import require_dense, require_levels, vector, with_fixed
+from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
 from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.heterogeneous import with_variances
@@ -103,7 +103,7 @@ class MovingAverage(Factor):
 
 
 def _correlations(levels: pd.Index, argument: str, value: Any, default: Any, order: int) -> tuple[Parameter, ...]:
-    require_levels(levels, order + 1)
+    require_enough_levels(levels, order + 1)
     names = ["rho"] if argument == "rho" else [f"pacf[{h + 1}]" for h in range(order)]
     template = Parameter("", "tanh", 0.0, MARGIN - 1, 1 - MARGIN, given=value is not None)
     starts = vector(argument, value, default, names, template.lower, template.upper)
@@ -140,7 +140,7 @@ def ar3m(
 
 def toeplitzm(levels: pd.Index, pacf: Any = None, fixed: Any = None) -> Factor:
     """A correlation for each lag."""
-    require_levels(levels, 2)
+    require_enough_levels(levels, 2)
     require_dense(len(levels), len(levels) - 1)
     return Toeplitz(levels, with_fixed(_correlations(levels, "pacf", pacf, 0.1, len(levels) - 1), fixed))
 
@@ -148,7 +148,7 @@ def toeplitzm(levels: pd.Index, pacf: Any = None, fixed: Any = None) -> Factor:
 def mam(levels: pd.Index, order: Any = 1, theta: Any = None, fixed: Any = None) -> Factor:
     """A moving average of order 1 or 2. Invertibility is not imposed."""
     order = whole_number("order", order, most=2, reason="toeplitzm holds longer memories")
-    require_levels(levels, order + 1)
+    require_enough_levels(levels, order + 1)
     names = [f"ma[{h + 1}]" for h in range(order)]
     starts = vector("theta", theta, 0.15, names).tolist()
     parameters = [Parameter(name, "identity", x, given=theta is not None, cap=1.5) for name, x in zip(names, starts)]

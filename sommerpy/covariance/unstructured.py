@@ -14,14 +14,16 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import positive_definite, require_dense, require_levels, square, text, with_fixed
+from sommerpy.base.labels import label_text
+from sommerpy.base.matrices import square
+from sommerpy.covariance.arguments import positive_definite, require_dense, require_enough_levels, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import lower_root, root_curvature
 from sommerpy.covariance.shape import DenseShape, Shape
 
 
 def pair(name: str, levels: pd.Index, row: int, column: int) -> str:
-    return f"{name}[{text(levels[row])},{text(levels[column])}]"
+    return f"{name}[{label_text(levels[row])},{label_text(levels[column])}]"
 
 
 def symmetric_derivatives(rows: Array, vectors: Array) -> Array:
@@ -34,7 +36,7 @@ def symmetric_derivatives(rows: Array, vectors: Array) -> Array:
 def _entries(levels: pd.Index) -> list[tuple[str, int, int]]:
     """The lower triangle by columns."""
     return [
-        (f"variance[{text(levels[i])}]" if i == j else pair("covariance", levels, i, j), i, j)
+        (f"variance[{label_text(levels[i])}]" if i == j else pair("covariance", levels, i, j), i, j)
         for j in range(len(levels))
         for i in range(j, len(levels))
     ]
@@ -118,13 +120,13 @@ def usm(levels: pd.Index, theta: Any = None, fixed: Any = None) -> Factor:
     array([1. , 0.5, 1. ])
     """
     q, given = len(levels), theta is not None
-    require_levels(levels, 1)
+    require_enough_levels(levels, 1)
     require_dense(q, q * (q + 1) // 2)
     K = positive_definite("theta", square("theta", theta, levels)) if given else 0.9 * np.eye(q) + 0.1
     L = np.linalg.cholesky(K / K[0, 0]).tolist()
     parameters = [
         Parameter(
-            f"chol_diag[{text(levels[i])}]", "exp", L[i][i], 0.0, units=((i, 0.5),), given=given, reference=i == 0
+            f"chol_diag[{label_text(levels[i])}]", "exp", L[i][i], 0.0, units=((i, 0.5),), given=given, reference=i == 0
         )
         if i == j
         else Parameter(pair("chol", levels, i, j), "identity", L[i][j], units=((i, 0.5),), given=given, cap=2.0)

@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few, suggestion
-from sommerpy.covariance.arguments import numbers
 from sommerpy.covariance.factor import Parameter
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Term

@@ -14,9 +14,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.matrices import symmetric
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import symmetric
 from sommerpy.design.scope import RowMatrix, Scope, naming, numeric_matrix
 from sommerpy.design.table import Table
 

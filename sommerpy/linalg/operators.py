@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, dense, panels, unit_columns
 from sommerpy.base.checks import whole_number
-from sommerpy.base.memory import require_memory
+from sommerpy.base.memory import require_room
 
 Product = Callable[[Array], Array]  # a block of columns to its image
 PRODUCT_BYTES = 2**25  # of a block of columns. A product may hold several copies of it
@@ -164,14 +164,6 @@ def take(matrix: Array, index: Array) -> Array:
         return matrix
     require_room(len(index), len(index))
     return matrix[np.ix_(index, index)]
-
-
-def require_room(rows: int, columns: int, copies: int = 1) -> None:
-    advice = (
-        "Take fewer levels, or fit by a route that keeps the matrix sparse or needs only its products, such as "
-        "control={'formulation': 'sketch'}."
-    )
-    require_memory(8.0 * copies * rows * columns, f"A dense {rows:,} × {columns:,} matrix", advice)
 
 
 def column_dots(A: Array, B: Array) -> Array:

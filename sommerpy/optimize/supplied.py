@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.labels import keys, require_levels
+from sommerpy.base.labels import in_order, keys, require_levels
+from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import in_order, numbers
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.shape import TINY
 from sommerpy.design.build import Design

@@ -19,9 +19,10 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.labels import distinct_labels, require_levels
+from sommerpy.base.memory import require_room
 from sommerpy.base.messages import few
 from sommerpy.linalg.cholesky import DenseCholesky
-from sommerpy.linalg.operators import PRODUCT_BYTES, require_room
+from sommerpy.linalg.operators import PRODUCT_BYTES
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.given import covariance
 from sommerpy.relationship.roots import NONSINGULAR, Latent, trusted_cholesky

@@ -12,7 +12,8 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import require_levels
-from sommerpy.linalg.operators import Operator, require_room
+from sommerpy.base.memory import require_room
+from sommerpy.linalg.operators import Operator
 from sommerpy.relationship.roots import CovarianceRoot, Latent, dense_latent, latent_root
 
 

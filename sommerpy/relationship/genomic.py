@@ -16,10 +16,11 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.memory import require_room
 from sommerpy.genotypes.candidates import read_candidates
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.genotypes import Genotypes
-from sommerpy.linalg.operators import require_room, take
+from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.roots import CovarianceRoot, Latent
 

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense
+from sommerpy.base.matrices import read_square
+from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky, cholesky
-from sommerpy.linalg.operators import require_room, take
+from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.roots import NONSINGULAR, Latent, correlations, is_semidefinite, sparse_root
-from sommerpy.relationship.square import read_square
 
 if TYPE_CHECKING:
     from sommerpy.linalg.sparse.factor import SparseCholesky

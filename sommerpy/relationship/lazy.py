@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 from sommerpy.base.arrays import Array, spans
 from sommerpy.base.checks import choice, whole_number
 from sommerpy.base.labels import distinct_labels
+from sommerpy.base.memory import require_room
 from sommerpy.genotypes.reading import read_counts
 from sommerpy.genotypes.storage import ALL
-from sommerpy.linalg.operators import require_room
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.genomic import Genomic, vanraden
 

@@ -22,8 +22,9 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.memory import require_room
 from sommerpy.base.messages import ModelWarning
-from sommerpy.linalg.operators import block_by_products, require_room
+from sommerpy.linalg.operators import block_by_products
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.inbreeding import parents_first, self_relationships
 from sommerpy.relationship.parentage import read_parentage, refuse_loop

@@ -13,8 +13,9 @@ from scipy import linalg, sparse
 from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, spans
+from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky, cholesky
-from sommerpy.linalg.operators import Product, require_room
+from sommerpy.linalg.operators import Product
 from sommerpy.linalg.sparse.superlu import superlu
 
 EPSILON = float(np.finfo(float).eps)

@@ -18,8 +18,9 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.labels import require_levels
+from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky
-from sommerpy.linalg.operators import PRODUCT_BYTES, require_room
+from sommerpy.linalg.operators import PRODUCT_BYTES
 from sommerpy.relationship import pedigree as pedigrees
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.pedigree import Pedigree

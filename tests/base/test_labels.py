@@ -58,3 +58,11 @@ def test_a_transposed_marker_table_is_recognised():
     G = A_mat(pd.DataFrame([[0, 2], [2, 1]], index=["m1", "m2"], columns=["a", "b"]))
     with pytest.raises(ValueError, match="transposed"):
         require_levels(["a", "b"], G, "term", "Gu")
+
+
+@pytest.mark.parametrize("second_marker", [[2, 1, 0], [0, 0, 0]], ids=["all kept", "one dropped"])
+def test_column_numbers_are_not_taken_for_marker_names(second_marker):
+    calls = np.transpose([[0, 2, 1], second_marker, [1, 0, 2], [2, 2, 0]])
+    G = A_mat(pd.DataFrame(calls, index=["a", "b", "c"]))
+    with pytest.raises(ValueError, match="It has 'a', 'b', 'c'. Check the spelling"):
+        require_levels([2, 3], G, "term", "Gu")

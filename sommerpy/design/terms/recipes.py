@@ -11,8 +11,9 @@ import pandas as pd
 
 from sommerpy.base.checks import flag
 from sommerpy.base.labels import keys
+from sommerpy.base.matrices import numbers, square
 from sommerpy.base.messages import few, suggestion
-from sommerpy.covariance.arguments import numbers, positive_definite, square
+from sommerpy.covariance.arguments import positive_definite
 from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.covariance.structure import Scale
 from sommerpy.design.codings import Coding, Groups, constant

@@ -1,4 +1,8 @@
-"""Reading a labelled symmetric matrix from a frame, an array, a sparse array or a table of triplets."""
+"""Reading a square matrix from a frame, an array, a sparse array or a table of triplets.
+
+`read_square` reads a relationship matrix, which brings its own levels and is never matched by position. `square` and
+`sparse_square` read an argument over levels that are known already: by label if it has labels, else in their order.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,56 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, spans
-from sommerpy.base.labels import as_index, distinct_labels, locate, require_levels
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, spans
+from sommerpy.base.labels import (
+    as_index,
+    distinct_labels,
+    is_labelled,
+    is_numbering,
+    locate,
+    match_axis,
+    require_levels,
+)
+from sommerpy.base.memory import require_room
 from sommerpy.base.messages import few
-from sommerpy.linalg.operators import require_room
 
 ASYMMETRY = 1e-5  # of √(m_ii m_jj): what single precision or a file with six digits leaves
 TILE = 128
+
+
+def numbers(name: str, value: object) -> Array:
+    """A dense copy, of any shape, as finite floats."""
+    try:
+        array = dense(value)
+        if array.dtype.kind not in "biufO" or isinstance(value, bool):
+            raise TypeError
+        array = _dense_floats(array).astype(float)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must hold numbers, not {value!r:.60}.") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} has {np.sum(~np.isfinite(array))} missing or infinite values. Give finite numbers.")
+    return array
+
+
+def square(name: str, value: Matrix, levels: pd.Index, allow_extra: bool = False) -> Array:
+    """A dense matrix over the levels. With `allow_extra`, a labelled one may have more, which are cut off."""
+    return numbers(name, _over_levels(name, value, levels, allow_extra))
+
+
+def sparse_square(name: str, value: Matrix, levels: pd.Index) -> Sparse:
+    matrix = sparse.csr_array(_over_levels(name, value, levels, allow_extra=False), copy=True)
+    matrix.data = numbers(name, matrix.data)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def symmetric(name: str, matrix: Matrix) -> Matrix:
+    """An argument without its rounding errors. Its diagonal may be zero, so they are judged by its largest entry."""
+    gap = abs(matrix - matrix.T).max()
+    if gap > 1e-6 * abs(matrix).max():
+        raise ValueError(f"{name} must be symmetric, but differs from its transpose by up to {gap:.3g}.")
+    return (matrix + matrix.T) / 2
 
 
 def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, pd.Index]:
@@ -33,6 +80,23 @@ def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, 
         )
     symmetrise = _symmetric_sparse if sparse.issparse(matrix) else _symmetric_dense
     return symmetrise(matrix, diagonal**-0.5, index, who), index
+
+
+def _over_levels(name: str, value: Matrix, levels: pd.Index, allow_extra: bool) -> Matrix:
+    if isinstance(value, pd.DataFrame):
+        labelled = [axis for axis in value.axes if is_labelled(axis, levels)]
+        one_serves_both = len(labelled) == 1 and value.shape[0] == value.shape[1]
+        if len(labelled) == 2 or one_serves_both:
+            rows = match_axis(name, labelled[0], levels, allow_extra)
+            columns = match_axis(name, labelled[-1], levels, allow_extra)
+            value = value.iloc[rows, columns]
+    if _is_sparse_frame(value):
+        value = _from_sparse_frame(value)
+    matrix = value if sparse.issparse(value) else numbers(name, value)
+    size = len(levels)
+    if matrix.shape != (size, size):
+        raise ValueError(f"{name} must be {size} × {size}, over {few(levels)}, not {matrix.shape}.")
+    return matrix
 
 
 def _labelled(M: Matrix, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.Index]:
@@ -56,8 +120,7 @@ def _labelled(M: Matrix, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.
 
 def _is_unlabelled(frame: pd.DataFrame) -> bool:
     """Both axes are pandas' own numbering, which would match ids by position. One index given for both is meant."""
-    numbered = all(isinstance(axis, pd.RangeIndex) and axis.equals(pd.RangeIndex(len(axis))) for axis in frame.axes)
-    return numbered and not frame.index.is_(frame.columns)
+    return all(map(is_numbering, frame.axes)) and not frame.index.is_(frame.columns)
 
 
 def _is_triplets(M: Matrix, labels: pd.Index) -> bool:
@@ -71,17 +134,27 @@ def _is_triplets(M: Matrix, labels: pd.Index) -> bool:
 
 
 def _numbers(M: Matrix, who: str) -> Matrix:
-    if isinstance(M, pd.DataFrame) and all(isinstance(dtype, pd.SparseDtype) for dtype in set(M.dtypes)):
+    if _is_sparse_frame(M):
         M = _from_sparse_frame(M)
     if sparse.issparse(M):
         return sparse.csr_array(M, dtype=float, copy=True)
     try:
-        values = np.asarray(M)
-        if values.dtype.kind == "f":
-            return values
-        return np.where(pd.isna(values), np.nan, values).astype(float)
+        return _dense_floats(np.asarray(M))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{who}: the matrix must hold numbers only ({error}). Put names in the index.") from None
+
+
+def _dense_floats(values: Array) -> Array:
+    """With NaN for any missing value. Floats are not copied, and keep their precision."""
+    if values.dtype.kind == "f":
+        return values
+    return np.where(pd.isna(values), np.nan, values).astype(float)
+
+
+def _is_sparse_frame(M: Matrix) -> bool:
+    if not isinstance(M, pd.DataFrame) or M.empty:
+        return False
+    return all(isinstance(dtype, pd.SparseDtype) for dtype in set(M.dtypes))
 
 
 def _from_sparse_frame(frame: pd.DataFrame) -> Matrix:
