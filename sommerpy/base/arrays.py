@@ -1,9 +1,10 @@
 """The array types that the layers hand to each other, and the few constructions that they all need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -33,6 +34,30 @@ def unit_columns(size: int, positions: Array) -> Array:
 def spans(size: int, width: int) -> list[slice]:
     """Runs of a fixed width. As slices they give views."""
     return [slice(first, min(first + width, size)) for first in range(0, size, width)]
+
+
+def number_rows(columns: Sequence[Array] | Array, sort: bool = False) -> Array:
+    """Give equal rows of a table equal numbers, from zero: in order of first appearance, or else of the sorted rows.
+
+    >>> columns = np.array([[5, 2, 5, 2], [1, 1, 1, 0]])
+    >>> number_rows(columns).tolist(), number_rows(columns, sort=True).tolist()
+    ([0, 1, 0, 2], [2, 1, 2, 0])
+    """
+    numbers = np.zeros(len(columns[0]), dtype=np.int64)
+    if len(numbers) <= 1:
+        return numbers
+    for column in columns:
+        codes, distinct = pd.factorize(column, sort=sort, use_na_sentinel=False)
+        if not numbers.any():
+            numbers = codes
+        elif len(distinct) > 1:
+            numbers, _ = pd.factorize(numbers * len(distinct) + codes, sort=sort)
+    return numbers
+
+
+def count_within(groups: Array) -> Array:
+    """For each position, how many earlier ones share its group."""
+    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
 def panels(count: int, height: float, most_bytes: float = PANEL_BYTES) -> Iterator[Array]:

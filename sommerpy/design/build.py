@@ -206,7 +206,7 @@ def build_design(
         used=records.used,
         reasons=records.reasons,
         # A relationship gave its warnings when it was built.
-        notes=tuple(dict.fromkeys([*notes, *(n for term in terms for n in getattr(term.relationship, "notes", ()))])),
+        notes=tuple(dict.fromkeys([*notes, *(n for term in terms for n in term.relationship.notes)])),
         response=response,
         offset=None if offset is None else records.table.numbers(offset).copy(),
         fixed=fixed_design,

@@ -11,12 +11,12 @@ import pandas as pd
 from numpy.polynomial import legendre
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators, number_rows
 from sommerpy.base.labels import locate
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.design.scope import RowMatrix
-from sommerpy.design.table import ROW, UNITS, Column, Table, number_cells, recode, union
+from sommerpy.design.table import ROW, UNITS, Column, Table, recode, union
 
 
 class UnseenLevels(NamedTuple):
@@ -262,24 +262,22 @@ class Points(Coding):
     def trained(self, table: Table) -> Self:
         axes = self.axes.trained(table)
         rows = dense(axes.matrix(table))
-        return replace(self, axes=axes, points=rows[np.sort(np.unique(_number_rows(rows), return_index=True)[1])])
+        _, first_rows = np.unique(number_rows(rows.T), return_index=True)
+        return replace(self, axes=axes, points=rows[first_rows])
 
     def over(self, levels: pd.Index, table: Table) -> Self:
         return replace(self, levels=levels)
 
     def encode(self, table: Table) -> Coded:
         rows = dense(self.axes.matrix(table))
-        known, wanted = np.split(_number_rows(np.vstack([self.points, rows])), [len(self.points)])
+        numbers = number_rows(np.vstack([self.points, rows]).T)
+        known, wanted = np.split(numbers, [len(self.points)])
         codes = pd.Index(known).get_indexer(wanted)
         new = np.flatnonzero(codes < 0)
         labels = pd.Index([str(tuple(row)) for row in rows[new].tolist()])
         return Coded(
             indicators(codes, len(self.points)), (UnseenLevels(new, labels, np.ones(len(new))),) if len(new) else ()
         )
-
-
-def _number_rows(rows: Array) -> Array:
-    return number_cells([pd.factorize(axis)[0] + 1 for axis in rows.T])
 
 
 def constant(label: str = "effect") -> Covariates:

@@ -117,7 +117,7 @@ def _polynomials(recipes: Sequence[RandomRecipe], table: Table) -> Iterator[Impl
 def _groups(random: Sequence[RandomTerm]) -> Iterator[Implied]:
     """One effect for each group at each coordinate of the term."""
     for position, (term, encoder) in enumerate(random):
-        fractions = getattr(term.relationship, "group_fractions", None)
+        fractions = term.relationship.group_fractions
         if fractions is None or fractions.empty:
             continue
         rows = require_levels(term.relationship.labels, fractions.index, term.label, "group_fractions")

@@ -22,7 +22,7 @@ from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.factor import Parameter
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Term
-from sommerpy.formula.identity import Identity, matching, without_spaces
+from sommerpy.formula.identity import TermIdentity, matching, without_spaces
 
 
 class Slot(NamedTuple):
@@ -130,7 +130,7 @@ def read_ties(vcc: Any) -> pd.DataFrame | None:
     return table.assign(scale=numbers("the scale of vcc", table["scale"].fillna(1.0)) if "scale" in table else 1.0)
 
 
-def _groups(vcc: pd.DataFrame, slots: Sequence[Slot], terms: Sequence[Identity]) -> dict[object, Tie]:
+def _groups(vcc: pd.DataFrame, slots: Sequence[Slot], terms: Sequence[TermIdentity]) -> dict[object, Tie]:
     members = [_find(key, slots, terms) for key in vcc["parameter"]]
     if repeated := [slot for slot, count in Counter(members).items() if count > 1]:
         raise ValueError(f"vcc names {_names(repeated)} more than once. A parameter can be in one group only.")
@@ -140,7 +140,7 @@ def _groups(vcc: pd.DataFrame, slots: Sequence[Slot], terms: Sequence[Identity])
     return groups
 
 
-def _find(key: object, slots: Sequence[Slot], terms: Sequence[Identity]) -> Slot:
+def _find(key: object, slots: Sequence[Slot], terms: Sequence[TermIdentity]) -> Slot:
     """By index, by ``term:parameter``, or by a name that only one term has."""
     if isinstance(key, Real) and not isinstance(key, bool):
         if key not in range(1, len(slots) + 1):
@@ -158,7 +158,7 @@ def _find(key: object, slots: Sequence[Slot], terms: Sequence[Identity]) -> Slot
     return found[0]
 
 
-def _spelt_otherwise(key: str, slots: Sequence[Slot], terms: Sequence[Identity]) -> list[Slot]:
+def _spelt_otherwise(key: str, slots: Sequence[Slot], terms: Sequence[TermIdentity]) -> list[Slot]:
     """Terms and parameters may both hold colons, so each colon in turn is tried as the one between them."""
     by_name = defaultdict(list)
     for slot in slots:

@@ -18,7 +18,7 @@ import numpy as np
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Structure
-from sommerpy.formula.identity import Identity
+from sommerpy.formula.identity import TermIdentity
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Relationship
 
@@ -58,8 +58,8 @@ class Term:
     origin: Origin = Origin()
 
     @cached_property
-    def identity(self) -> Identity:
-        return Identity.of(self.label, self.origin.text, self.origin.main)
+    def identity(self) -> TermIdentity:
+        return TermIdentity.of(self.label, self.origin.text, self.origin.main)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -121,7 +121,7 @@ class Problem:
         return self.random + self.residual
 
     @property
-    def identities(self) -> list[Identity]:
+    def identities(self) -> list[TermIdentity]:
         """Of the terms as users count them: the random ones, and then the residual, whatever its sections."""
         return [term.identity for term in self.random + self.residual[:1]]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, number_rows
 from sommerpy.base.labels import coded, comparable, keys
 from sommerpy.base.messages import few, suggestion
 
@@ -85,19 +85,11 @@ def union(levels: Sequence[pd.Index]) -> pd.Index:
     return as_column(pd.Index(np.concatenate([part.to_numpy(dtype=object) for part in levels]), dtype=object)).values
 
 
-def number_cells(codes: Sequence[Array]) -> Array:
-    """The rank of each row's combination of codes (none negative) among the combinations that occur."""
-    cell = np.zeros(len(codes[0]), dtype=np.intp)
-    for part in codes:
-        cell = pd.factorize(cell * (part.max(initial=0) + 1) + part, sort=True)[0]
-    return cell
-
-
 def cross(parts: Sequence[Column]) -> Column:
     """The observed cells of an interaction, labelled ``a:b``."""
     rows = np.flatnonzero(np.logical_and.reduce([part.codes >= 0 for part in parts]))
     codes = np.full(len(parts[0].codes), -1)
-    codes[rows] = number_cells([part.codes[rows] for part in parts])
+    codes[rows] = number_rows([part.codes[rows] for part in parts], sort=True)
     example = np.empty(codes.max(initial=-1) + 1, dtype=np.intp)
     example[codes[rows]] = rows
 

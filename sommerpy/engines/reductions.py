@@ -17,11 +17,10 @@ from itertools import tee
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, unit_columns
+from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, unit_columns
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
 from sommerpy.engines.base import Cost, Counters, Diagonals, Engine, Evaluation, SolveCounts
-from sommerpy.engines.equations.patterns import count_within, number_rows
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
 

@@ -20,18 +20,12 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import blas
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, count_within, number_rows
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
-from sommerpy.engines.equations.patterns import (
-    count_within,
-    determines,
-    independent_groups,
-    number_rows,
-    single_entries,
-)
+from sommerpy.engines.equations.patterns import determines, independent_groups, single_entries
 from sommerpy.engines.equations.storage import CholeskyFactor, DenseStorage, Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import gram, product

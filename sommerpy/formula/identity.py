@@ -23,7 +23,7 @@ class UnknownTerm(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
-class Identity(NamedTuple):
+class TermIdentity(NamedTuple):
     """The `label` that results show, the `key` of the term's text, and the keys of its `main` variables."""
 
     label: str
@@ -31,7 +31,7 @@ class Identity(NamedTuple):
     main: frozenset[str]
 
     @classmethod
-    def of(cls, label: str, text: str | None = None, main: Iterable[str] = ()) -> Identity:
+    def of(cls, label: str, text: str | None = None, main: Iterable[str] = ()) -> TermIdentity:
         return cls(label, text_key(text or label), frozenset(map(text_key, main)))
 
 
@@ -93,7 +93,7 @@ def split_name(call: Call) -> tuple[str | None, Call]:
     return None, call
 
 
-def matching(wanted: str, terms: Sequence[Identity]) -> list[int]:
+def matching(wanted: str, terms: Sequence[TermIdentity]) -> list[int]:
     """The terms that answer to `wanted`, by the closest rule under which any does."""
     if exact := [i for i, term in enumerate(terms) if term.label == wanted]:
         return exact
@@ -104,10 +104,10 @@ def matching(wanted: str, terms: Sequence[Identity]) -> list[int]:
     return by_label or by_text or by_main_variable
 
 
-def find(wanted: object, terms: Sequence[Identity], noun: str = "term") -> int:
+def find(wanted: object, terms: Sequence[TermIdentity], noun: str = "term") -> int:
     """The position of the one term that is `wanted`.
 
-    >>> terms = [Identity.of("block:plot"), Identity.of("additive", "vsm(ism(id), Gu=A)", ["id"])]
+    >>> terms = [TermIdentity.of("block:plot"), TermIdentity.of("additive", "vsm(ism(id), Gu=A)", ["id"])]
     >>> [find(key, terms) for key in ("plot : block", "additive", "vsm(ism(id),Gu=A)", "id", -1)]
     [0, 1, 1, 1, 1]
     """

@@ -24,14 +24,16 @@ from sommerpy.base.memory import require_memory
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.formula.arguments import as_list
-from sommerpy.formula.identity import Identity, TermKey, find
+from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.fixed_terms import formula_of, full_columns, records_of
 from sommerpy.inference.small_sample import Denominators, f_pvalue
-from sommerpy.linalg.least_squares import LeastSquares, conditioning
+from sommerpy.linalg.least_squares import LeastSquares, column_lengths, conditioning
+from sommerpy.linalg.randomised.conjugate import conjugate_gradients
 from sommerpy.optimize.outcome import Estimate
 
 FEW_COLUMNS = 50  # for each term: up to here U costs no more solves than conjugate gradients do
 MAX_ITERATIONS = 500
+TOLERANCE = 1e-13
 
 
 def wald_table(
@@ -62,7 +64,7 @@ def wald_table(
 def _positions(terms: TermKey | Sequence[TermKey] | None, labels: list[str]) -> list[int]:
     if terms is None:
         return list(range(len(labels)))
-    identities = [Identity.of(label) for label in labels]
+    identities = [TermIdentity.of(label) for label in labels]
     return [find(key, identities, "fixed term") for key in as_list(terms)]
 
 
@@ -141,10 +143,11 @@ class _Tests:
         with_term, without = (self._solved[terms] for terms in sets)
         if with_term is None or without is None:
             return None
-        return float((with_term - without) @ self._phi_times(with_term - without))
+        difference = with_term - without
+        return float(difference @ self._phi_times(difference[:, None])[:, 0])
 
-    def _phi_times(self, v: Array) -> Array:
-        return self.estimate.point.evaluation.fixed_covariance(v[:, None])[:, 0]
+    def _phi_times(self, V: Array) -> Array:
+        return self.estimate.point.evaluation.fixed_covariance(V)
 
     @cached_property
     def _standardised(self) -> Sparse:
@@ -155,18 +158,26 @@ class _Tests:
 
     def _precision_times_beta(self, earlier: Array) -> Array | None:
         """z_S, with zeros in the `earlier` columns, which are not in S. None if it does not converge."""
-        X, inside = self._standardised, ~np.isin(np.arange(len(self.estimate.beta)), earlier)
-        z, residual = np.zeros(len(inside)), self.estimate.beta * inside
-        if not residual.any():
-            return z
+        X = self._standardised
+        # With D the lengths of the columns in S, and zero elsewhere, DΦD w = Dβ̂ is free of units, and z = Dw.
+        lengths = column_lengths(sparse.csc_array(X))[:, None]
+        inside = np.ones(lengths.shape)
+        inside[earlier] = 0.0
+        D = inside * lengths
+        b = D * self.estimate.beta[:, None]
+        if not b.any():
+            return np.zeros(len(b))
         adjust = LeastSquares(X[:, earlier]).residuals if len(earlier) else np.asarray
-        direction, previous = z, np.inf
-        for _ in range(MAX_ITERATIONS):
-            adjusted = adjust(X @ residual)
-            if (size := float(adjusted @ adjusted)) <= 1e-26 * abs(z @ self.estimate.beta):
-                return z
-            direction, previous = inside * (X.T @ adjusted) + size / previous * direction, size
-            image = inside * self._phi_times(direction)
-            step = size / (direction @ image)
-            z, residual = z + step * direction, residual - step * image
-        return None
+
+        def adjusted(w: Array) -> Array:
+            return adjust(X @ (w / lengths))
+
+        solution = conjugate_gradients(
+            multiply=lambda w: D * self._phi_times(D * w),
+            B=b,
+            precondition=lambda r: inside * (X.T @ adjusted(r)) / lengths,
+            # Relative to what the columns explain, which is far less than ‖b‖ where a covariate has a large offset.
+            tol=TOLERANCE * linalg.norm(adjusted(b)) / linalg.norm(b),
+            limit=MAX_ITERATIONS,
+        )
+        return (D * solution.x)[:, 0] if solution.converged.all() else None

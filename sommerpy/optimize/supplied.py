@@ -17,7 +17,7 @@ from sommerpy.covariance.shape import TINY
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
 from sommerpy.formula.arguments import as_list
-from sommerpy.formula.identity import Identity, find
+from sommerpy.formula.identity import TermIdentity, find
 from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_coordinates
 
 
@@ -78,7 +78,7 @@ def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
     return np.concatenate(parts)
 
 
-def _by_label(covPar: Any, terms: Sequence[Identity]) -> dict[str, Any]:
+def _by_label(covPar: Any, terms: Sequence[TermIdentity]) -> dict[str, Any]:
     labels = [term.label for term in terms]
     if not isinstance(covPar, Mapping | pd.Series):
         if not isinstance(covPar, list | tuple | np.ndarray) or len(as_list(covPar)) != len(labels):
@@ -95,7 +95,7 @@ def _by_label(covPar: Any, terms: Sequence[Identity]) -> dict[str, Any]:
     return values
 
 
-def _tabled(table: pd.DataFrame, given: pd.DataFrame, terms: Sequence[Identity]) -> Array:
+def _tabled(table: pd.DataFrame, given: pd.DataFrame, terms: Sequence[TermIdentity]) -> Array:
     if not {"term", "parameter", "value"} <= set(given.columns):
         raise ValueError("A covPar table needs the columns 'term', 'parameter' and 'value', named as in vcParams.")
     labels = {key: terms[find(key, terms)].label for key in given["term"].unique()}

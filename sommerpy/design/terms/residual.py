@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array, indicators
+from sommerpy.base.arrays import Array, count_within, indicators
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Scale, Structure
@@ -110,15 +110,7 @@ def _blocks(main: Coding | None, shaped: list[Shaped], coordinate: Array, table:
         if repeats.any():
             raise _repeated(main if keyed else None, shaped, table.take(repeats))
     # Independent records may share a block, and as few blocks as possible keep the grid of coordinates × blocks full.
-    return _count_within(coordinate) if independent else key
-
-
-def _count_within(groups: Array) -> Array:
-    """0, 1, 2, … along the members of each group."""
-    order = np.argsort(groups, kind="stable")
-    counter = np.empty_like(order)
-    counter[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    return counter
+    return count_within(coordinate) if independent else key
 
 
 def _repeated(key: Coding | None, shaped: list[Shaped], repeats: Table) -> ValueError:

@@ -9,10 +9,9 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.base.arrays import Array, Sparse, indicators, number_rows
 from sommerpy.covariance.entries import Entries
 from sommerpy.design.problem import Term
 
@@ -104,28 +103,11 @@ def independent_groups(term: Term, columns: Array) -> Array:
     return number_rows(keys)
 
 
-def number_rows(columns: Sequence[Array] | Array) -> Array:
-    """Give equal rows of a table equal numbers, counting from zero in order of first appearance."""
-    numbers = np.zeros(len(columns[0]), dtype=np.int64)
-    if len(numbers) <= 1:
-        return numbers
-    for column in columns:
-        codes, distinct = pd.factorize(column)
-        if len(distinct) > 1:
-            numbers, _ = pd.factorize(numbers * len(distinct) + codes)
-    return numbers
-
-
 def determines(first: Array, second: Array) -> bool:
     """Whether positions with the same number in `first` always have the same one in `second`."""
     seen = np.zeros(first.max(initial=0) + 1, dtype=second.dtype)
     seen[first] = second
     return np.array_equal(seen[first], second)
-
-
-def count_within(groups: Array) -> Array:
-    """For each position, how many earlier ones share its group."""
-    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
 class RowEntries(NamedTuple):

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, number_rows
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.equations.patterns import (
@@ -27,7 +27,6 @@ from sommerpy.engines.equations.patterns import (
     independent_groups,
     kronecker_gradient,
     kronecker_values,
-    number_rows,
     split_into,
 )
 

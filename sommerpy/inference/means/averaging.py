@@ -29,7 +29,7 @@ from sommerpy.design.implied import Implied
 from sommerpy.design.table import UNITS
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.design.terms.splines import SplineBlock
-from sommerpy.formula.identity import Identity, TermKey, find
+from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.fixed_terms import formula_of, full_columns
 from sommerpy.inference.means.grid import Cells, MeansGrid, codings_of, factors_of
 
@@ -56,7 +56,7 @@ def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
     """The default rules with the caller's changes, for the fixed terms and then the random ones."""
     fixed, design = formula_of(grid.design).terms, grid.design
     rules = [_fixed_rule(grid, term.variables) for term in fixed] + _random_rules(grid)
-    terms = [Identity.of(term.label) for term in fixed] + [term.identity for term in design.random]
+    terms = [TermIdentity.of(term.label) for term in fixed] + [term.identity for term in design.random]
     labels = [term.label for term in terms]
     kinds = ["fixed"] * len(fixed) + ["random"] * len(design.random)
     for key, kind, rule in _read_changes(changes):
@@ -71,7 +71,7 @@ def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
     return table.assign(type=kinds)[["type", *AveragingRule._fields]]
 
 
-def _find_row(key: TermKey, kind: str | None, terms: list[Identity], kinds: list[str]) -> int:
+def _find_row(key: TermKey, kind: str | None, terms: list[TermIdentity], kinds: list[str]) -> int:
     """A position is that of a random term, as in `blups`."""
     if kind is None and not isinstance(key, str):
         kind = "random"

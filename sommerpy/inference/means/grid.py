@@ -15,13 +15,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.base.arrays import Array, Sparse, indicators, number_rows
 from sommerpy.base.labels import as_index, locate, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.codings import Coding, Groups
-from sommerpy.design.table import Table, as_column, number_cells, recode, union
+from sommerpy.design.table import Table, as_column, recode, union
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.inference.fixed_terms import records_of
 
@@ -158,7 +158,7 @@ class MeansGrid:
 
     def record_weights(self) -> Sparse:
         """Equal weights on the records of each observed row."""
-        keys = number_cells([self._observed[name].to_numpy() for name in self.classify])
+        keys = number_rows([self._observed[name].to_numpy() for name in self.classify], sort=True)
         entries = 1 / np.bincount(keys)[keys], (keys, self._observed.index)
         return sparse.csr_array(entries, shape=(len(self.rows), len(self.records)))
 
@@ -173,7 +173,9 @@ class MeansGrid:
         values = {name: self.values(name, name in factors) for name in varied}
         matched = [name for name in self.classify if match and name in values]
         strata = [] if carried is None else [name for name in varied if name in factors]
-        keys = number_cells([np.zeros(len(self.rows), int), *(self.rows[name].to_numpy() for name in matched)])
+        keys = number_rows(
+            [np.zeros(len(self.rows), int), *(self.rows[name].to_numpy() for name in matched)], sort=True
+        )
         cells = self.rows[matched].assign(**{KEY: keys}).drop_duplicates(KEY)
         if carried is not None:
             records = pd.DataFrame(
@@ -183,7 +185,7 @@ class MeansGrid:
         cells = _join(cells, _product({name: len(values[name]) for name in varied if name not in cells}))
 
         key = cells[KEY].to_numpy()
-        stratum = number_cells([key, *(cells[name].to_numpy() for name in strata)])
+        stratum = number_rows([key, *(cells[name].to_numpy() for name in strata)])
         shares = 1 / np.bincount(stratum)[stratum]
         weights = indicators(key, keys.max() + 1, shares / np.bincount(key, shares)[key]).T.tocsr()
         columns = {name: values[name].take(cells[name]) for name in varied}
