@@ -23,7 +23,7 @@ from sommerpy.breeding.common import along, require_fit, require_solves, threads
 from sommerpy.breeding.markers import by_marker, genomic_term
 from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
-from sommerpy.design.fixed.aliasing import find_aliasing
+from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.problem import Problem, Term
 from sommerpy.inference.terms import TermKey
 from sommerpy.linalg.operators import column_dots

@@ -16,18 +16,14 @@ Here P belongs to the unweighted records. With weights W = U'U it is U'PU of the
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.control import Control
+from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
-from sommerpy.design.fixed.aliasing import find_aliasing
-from sommerpy.design.problem import Problem
-from sommerpy.design.table import Table
-from sommerpy.design.weights import weight_root
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.results.mixed import MixedModelResults
@@ -102,12 +98,11 @@ def refitted_errors(
     design: Design, fold: Array, reml: bool, control: Control, theta: Array, refit: bool
 ) -> tuple[Array, bool]:
     """The errors from a fit of the other records, at θ or starting from it, and whether that converged."""
-    others = _others(len(design.index), fold)
-    kept = find_aliasing(design.fixed.X[others]).kept
-    problem, parameters = _without_empty_sections(_cut(design, others, kept).problem())
-    outcome = (estimate if refit else evaluate)(problem, reml, control, theta[parameters])
-    beta = np.zeros(len(kept))
-    beta[kept] = outcome.beta
+    subset = design.problem_on(_others(len(design.index), fold))
+    solve = estimate if refit else evaluate
+    outcome = solve(subset.problem, reml, control, theta[subset.parameters])
+    beta = np.zeros(len(subset.columns))
+    beta[subset.columns] = outcome.beta
     y = design.response.values[fold] - (0.0 if design.offset is None else design.offset[fold])
     return y - _predictor(design, fold, beta, outcome.effects), outcome.converged
 
@@ -116,31 +111,3 @@ def _others(count: int, fold: Array) -> Array:
     others = np.ones(count, dtype=bool)
     others[fold] = False
     return others
-
-
-def _cut(design: Design, rows: Array, columns: Array) -> Design:
-    """Enough of the design on these rows to give its problem. Unlike `rebuild`, it keeps every level and basis."""
-    root, W = design.weight_root, design.arguments["W"]
-    if root is not None:
-        root = root[rows][:, rows] if W is None else weight_root(W, Table(design.data[design.used][rows]))
-    return replace(
-        design,
-        response=replace(design.response, values=design.response.values[rows]),
-        offset=None if design.offset is None else design.offset[rows],
-        fixed=replace(design.fixed, X=design.fixed.X[rows][:, columns].sorted_indices()),
-        weights=None if design.weights is None else design.weights[rows],
-        weight_root=root,
-        random=tuple(replace(term, Z=term.Z[rows]) for term in design.random),
-        residual=tuple(replace(term, Z=term.Z[rows]) for term in design.residual),
-    )
-
-
-def _without_empty_sections(problem: Problem) -> tuple[Problem, Array]:
-    """The problem without the residual sections that have no record, and a mask of the parameters that remain."""
-    kept = np.ones(len(problem.parameters), dtype=bool)
-    for term, part in zip(problem.residual, problem.slices[len(problem.random) :]):
-        kept[part] = term.Z.nnz > 0
-    place = np.cumsum(kept) - 1
-    ties = (tuple((int(place[i]), scale) for i, scale in group if kept[i]) for group in problem.ties)
-    residual = tuple(term for term in problem.residual if term.Z.nnz)
-    return replace(problem, residual=residual, ties=tuple(group for group in ties if len(group) > 1)), kept

@@ -17,20 +17,43 @@ from sommerpy.covariance.unstructured import usm
 
 
 class Constructor(NamedTuple):
-    """How to build a factor, and what `build` takes first.
+    """How to build a factor, and all that the design needs to know of its family.
 
-    That is the levels of the user's column; for a serial family, the levels in order with their gaps kept; or for
-    coordinates, the distinct rows in order of first appearance.
+    Attributes
+    ----------
+    argument
+        What `build` takes first:
+
+        - "levels": those of the user's column;
+        - "chosen": those that `levs` names, outside which the term has no effect;
+        - "neighbours": the rows of `W`, with or without records;
+        - "serial": the levels in order, with their gaps kept;
+        - "coordinates": the distinct rows, in order of first appearance.
+    is_identity
+        It has no shape, so it can give a term's main levels, or a slope.
+    is_singular
+        It cannot be a residual's.
     """
 
     build: Callable[..., Factor]
-    argument: Literal["levels", "serial", "coordinates"]
+    argument: Literal["levels", "chosen", "neighbours", "serial", "coordinates"]
+    is_identity: bool = False
+    is_singular: bool = False
+
+    @property
+    def is_spatial(self) -> bool:
+        """Whether its variables are axes, along which the records lie."""
+        return self.argument in ("serial", "coordinates")
+
+    @property
+    def needs_only_levels(self) -> bool:
+        return self.argument in ("levels", "serial")
 
 
 CONSTRUCTORS: dict[str, Constructor] = {
-    "ism": Constructor(ism, "levels"),
+    "ism": Constructor(ism, "levels", is_identity=True),
     "dsm": Constructor(dsm, "levels"),
-    "atm": Constructor(atm, "levels"),
+    "atm": Constructor(atm, "chosen"),
     "usm": Constructor(usm, "levels"),
     "csm": Constructor(csm, "levels"),
     "corgm": Constructor(corgm, "levels"),
@@ -41,9 +64,9 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "mam": Constructor(mam, "serial"),
     "antem": Constructor(antem, "serial"),
     "fam": Constructor(fam, "levels"),
-    "rrm": Constructor(rrm, "levels"),
-    "sar": Constructor(sar, "levels"),
-    "car": Constructor(car, "levels"),
+    "rrm": Constructor(rrm, "levels", is_singular=True),
+    "sar": Constructor(sar, "neighbours"),
+    "car": Constructor(car, "neighbours"),
     "ownm": Constructor(ownm, "levels"),
     "maternm": Constructor(maternm, "coordinates"),
     "metricm": Constructor(metricm, "coordinates"),

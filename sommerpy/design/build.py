@@ -15,10 +15,11 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.structure import Scale, Structure
-from sommerpy.design.fixed.formula import FixedDesign, Response, parse_fixed
+from sommerpy.design.fixed.formula import Response, parse_fixed
+from sommerpy.design.fixed.matrix import FixedDesign
 from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
-from sommerpy.design.problem import Problem, Term
+from sommerpy.design.problem import Problem, Subset, Term
 from sommerpy.design.records import MissingRule, Records, select_records
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.slips import likely_slips
@@ -50,8 +51,6 @@ class Design:
         The terms, with unweighted Z and released structures.
     encoders
         For each random term, its design on new data.
-    residual_variables
-        For each residual term, the columns that index each of its shaping factors.
     groups
         By the position of a random term, the fixed effects of the unknown-parent groups of its `Gu`.
     """
@@ -71,7 +70,6 @@ class Design:
     residual: tuple[Term, ...]
     parameters: Parameters
     encoders: tuple[Encoder, ...]
-    residual_variables: tuple[tuple[tuple[str, ...], ...], ...]
     groups: Mapping[int, GroupEffects]
     rotation: bool
 
@@ -79,6 +77,11 @@ class Design:
     def index(self) -> pd.Index:
         """The caller's index of the rows used."""
         return self.data.index if self.used.all() else self.data.index[self.used]
+
+    @property
+    def records(self) -> pd.DataFrame:
+        """The rows of `data` that are used, numbered from zero."""
+        return self.data[self.used].reset_index(drop=True)
 
     @property
     def obsInfo(self) -> pd.DataFrame:
@@ -102,17 +105,26 @@ class Design:
 
         A W that is not diagonal becomes U' diag(weights) U.
         """
+        U = self.weight_root
+        if weights is not None:
+            has_matrix_weights = U is not None and self.weights is None
+            U = _diagonal(np.sqrt(weights)) @ U if has_matrix_weights else _diagonal(np.sqrt(weights))
+        return self._unweighted(y).weighted(U)
+
+    def problem_on(self, rows: Array) -> Subset:
+        """The problem on a mask of the records used. Unlike `rebuild`, it keeps every level and basis."""
+        subset = self._unweighted().take(rows)
+        if self.weight_root is None:
+            return subset
+        W = self.arguments["W"]
+        U = self.weight_root[rows][:, rows] if W is None else weight_root(W, Table(self.records[rows]))
+        return subset._replace(problem=subset.problem.weighted(U))
+
+    def _unweighted(self, y: Array | None = None) -> Problem:
         if y is None:
             y = self.response.values if self.offset is None else self.response.values - self.offset
-        U, is_diagonal = self.weight_root, self.weight_root is None or self.weights is not None
-        if weights is not None:
-            U = _diagonal(np.sqrt(weights)) if is_diagonal else _diagonal(np.sqrt(weights)) @ U
         ties = self.parameters.working_ties([term.structure for term in self.random + self.residual])
-        if U is None:
-            return Problem(y, self.fixed.X, self.random, self.residual, ties)
-        random = tuple(replace(term, Z=(U @ term.Z).sorted_indices()) for term in self.random)
-        X, root = (U @ self.fixed.X).sorted_indices(), U.diagonal()
-        return Problem(U @ y, X, random, self.residual, ties, 2 * np.log(root).sum(), root if is_diagonal else None)
+        return Problem(y, self.fixed.X, self.random, self.residual, ties)
 
     def offset_of(self, newdata: pd.DataFrame) -> Array | float:
         """The offset of new records, which is NaN where they lack it."""
@@ -178,7 +190,8 @@ def build_design(
     with naming(residual.label):
         sections = list(residual_terms(residual, records.table))
     fixed_design, groups = add_implied(fixed_design, recipes, built, records.table)
-    terms, vcc = [part.term for part in built] + [part.term for part in sections], read_ties(vcc)
+    terms = [part.term for part in built] + sections
+    vcc = read_ties(vcc)
     parameters = declare(terms, vcc)
     terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
 
@@ -216,7 +229,6 @@ def build_design(
         residual=tuple(terms[len(built) :]),
         parameters=parameters,
         encoders=tuple(part.encoder for part in built),
-        residual_variables=tuple(part.variables for part in sections),
         groups=groups,
         rotation=any(isinstance(recipe, Product) and recipe.rotation for recipe in recipes),
     )

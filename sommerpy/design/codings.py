@@ -63,6 +63,16 @@ class Coding(ABC):
         return ()
 
     @property
+    def coordinates(self) -> tuple[str, ...]:
+        """Those of the variables that give a place, whose mean is no point to evaluate the design at."""
+        return ()
+
+    @property
+    def is_by_record(self) -> bool:
+        """Whether the design is given record by record, as a marker matrix or `units` is."""
+        return False
+
+    @property
     def spellings(self) -> tuple[str, ...]:
         """The ways to ask for it as a term's main variable."""
         return (self.text,)
@@ -103,6 +113,10 @@ class Groups(Coding):
     def spellings(self) -> tuple[str, ...]:
         groupings = [":".join(member) for member in self.members if member != (UNITS,)]
         return (self.text, *groupings)
+
+    @property
+    def is_by_record(self) -> bool:
+        return UNITS in self.members[0]
 
     @property
     def is_indicator(self) -> bool:
@@ -176,8 +190,17 @@ class Covariates(Numeric):
 
     @property
     def variables(self) -> tuple[str, ...]:
-        names = [p.variables if isinstance(p, Numeric) else p for p in self.parts if not isinstance(p, float)]
-        return tuple(name for part in names for name in part)
+        names: list[str] = []
+        for part in self.parts:
+            if isinstance(part, Numeric):
+                names += part.variables
+            elif isinstance(part, tuple):
+                names += part
+        return tuple(names)
+
+    @property
+    def is_by_record(self) -> bool:
+        return any(part.is_by_record for part in self.parts if isinstance(part, Numeric))
 
     def trained(self, table: Table) -> Self:
         return replace(self, parts=tuple(p.trained(table) if isinstance(p, Numeric) else p for p in self.parts))
@@ -233,6 +256,10 @@ class Given(Numeric):
     def variables(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def is_by_record(self) -> bool:
+        return True
+
     def matrix(self, table: Table) -> Matrix:
         if ROW in table and (rows := self.source.positions(table)).min(initial=0) >= 0:
             values = self.source.values[rows]
@@ -258,6 +285,14 @@ class Points(Coding):
     @property
     def variables(self) -> tuple[str, ...]:
         return self.axes.variables
+
+    @property
+    def coordinates(self) -> tuple[str, ...]:
+        return self.variables
+
+    @property
+    def is_by_record(self) -> bool:
+        return self.axes.is_by_record
 
     def trained(self, table: Table) -> Self:
         axes = self.axes.trained(table)

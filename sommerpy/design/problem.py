@@ -9,7 +9,7 @@ terms' Z are those of Uy, UX and UZ.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Structure
+from sommerpy.design.aliasing import find_aliasing
 from sommerpy.formula.identity import TermIdentity
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Relationship
@@ -34,12 +35,18 @@ class Origin(NamedTuple):
         The ways to write its main variables.
     shaping, by
         The columns whose levels label each shaping factor, and the sections, in the order written.
+    axes
+        The columns that its serial and spatial factors, or its surface, run along.
+    is_surface
+        Whether it is a smooth piece of a spline surface.
     """
 
     text: str | None = None
     main: tuple[str, ...] = ()
     shaping: tuple[tuple[str, ...], ...] = ()
     by: tuple[str, ...] = ()
+    axes: tuple[str, ...] = ()
+    is_surface: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +94,14 @@ class Term:
     def variates(self, covariance: Kronecker, related: Array) -> Array:
         """The working variates (∂V/∂θ_j) r, one column for each parameter, given `related` = relate(Z'r)."""
         return self.Z @ covariance.apply_derivatives(related).reshape(-1, self.Z.shape[1]).T
+
+
+class Subset(NamedTuple):
+    """A problem on fewer records, with masks of the columns of X and of the parameters that it keeps."""
+
+    problem: Problem
+    columns: Array
+    parameters: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,3 +166,36 @@ class Problem:
 
     def covariances(self, theta: Array) -> tuple[Kronecker, ...]:
         return tuple(term.structure.at(theta[part]) for term, part in zip(self.terms, self.slices))
+
+    def weighted(self, U: Sparse | None) -> Problem:
+        """With the weights W = U'U absorbed, where U is triangular."""
+        if U is None:
+            return self
+        is_diagonal = U.nnz <= len(self.y)
+        return replace(
+            self,
+            y=U @ self.y,
+            X=(U @ self.X).sorted_indices(),
+            random=tuple(replace(term, Z=(U @ term.Z).sorted_indices()) for term in self.random),
+            log_det_weights=2 * np.log(U.diagonal()).sum(),
+            row_scale=U.diagonal() if is_diagonal else None,
+        )
+
+    def take(self, rows: Array) -> Subset:
+        """The problem on a mask of its records. Take them before `weighted`, since a matrix of weights mixes them.
+
+        Every level and basis stays. The fixed effects that become aliased go, as do the sections left without a record.
+        """
+        X = self.X[rows]
+        columns = find_aliasing(X).kept
+        random = tuple(replace(term, Z=term.Z[rows]) for term in self.random)
+        sections = [replace(term, Z=term.Z[rows]) for term in self.residual]
+        residual = tuple(term for term in sections if term.Z.nnz)
+
+        kept = np.ones(len(self.parameters), dtype=bool)
+        for term, part in zip(sections, self.slices[len(random) :]):
+            kept[part] = term.Z.nnz > 0
+        place = np.cumsum(kept) - 1
+        groups = [tuple((int(place[i]), scale) for i, scale in group if kept[i]) for group in self.ties]
+        ties = tuple(group for group in groups if len(group) > 1)
+        return Subset(Problem(self.y[rows], X[:, columns].sorted_indices(), random, residual, ties), columns, kept)

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sommerpy.base.messages import few
-from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.design.codings import Groups
-from sommerpy.design.fixed.formula import FixedDesign
+from sommerpy.design.fixed.matrix import FixedDesign
 from sommerpy.design.table import Column, Table
 from sommerpy.design.terms.recipes import Joint, Product, Recipe, Sections
 
@@ -34,7 +33,7 @@ def likely_slips(recipes: Sequence[Recipe], fixed: FixedDesign, table: Table) ->
             recipe.members[0] if isinstance(recipe, Joint) else recipe.term if isinstance(recipe, Sections) else recipe
         )
         for factor in term.shaping if isinstance(term, Product) else ():
-            if CONSTRUCTORS[factor.family].argument == "serial" and isinstance(factor.coding, Groups):
+            if factor.constructor.argument == "serial" and isinstance(factor.coding, Groups):
                 yield from _serial_steps(factor.text, factor.coding.columns(table)[0])
 
 

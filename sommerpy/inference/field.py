@@ -7,7 +7,7 @@ The sums over pairs are cross-correlations of the grids of counts, residuals and
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -17,10 +17,8 @@ from scipy import fft
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few, suggestion
-from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
-from sommerpy.design.terms.splines import SplineBlock
 
 MOST_FIELDS = 100
 SPARSEST_GRID = 5  # steps for each position in use, beyond which the records are mere points in a plane
@@ -102,10 +100,12 @@ def _require_column(variables: pd.DataFrame, name: object) -> None:
 
 
 def _axes(design: Design, variables: pd.DataFrame) -> tuple[str, str]:
-    """(row, column): those of the first spatial term, or else the columns with such names."""
-    for names in _spatial_variables(design):
-        if len(names) == 2:
-            return (names[0], names[1]) if "row" in names[0].lower() else (names[1], names[0])
+    """(row, column): those of the first spatial covariance, or of a surface, or else the columns with such names."""
+    origins = [term.origin for term in design.residual + design.random]
+    for origin in sorted(origins, key=lambda origin: origin.is_surface):
+        if len(origin.axes) == 2:
+            first, second = origin.axes
+            return (first, second) if "row" in first.lower() else (second, first)
     spelling = {str(name).lower(): name for name in variables.columns}
     for across in ("column", "col", "range"):
         if "row" in spelling and across in spelling:
@@ -113,16 +113,6 @@ def _axes(design: Design, variables: pd.DataFrame) -> tuple[str, str]:
     raise ValueError(
         "The model has no spatial term to give the field's axes. Name them, as in row='row', column='col', data=frame."
     )
-
-
-def _spatial_variables(design: Design) -> Iterator[list[str]]:
-    shaping = (*design.residual_variables, *(encoder.shaping_variables for encoder in design.encoders))
-    for term, variables in zip(design.residual + design.random, shaping):
-        families = [CONSTRUCTORS.get(factor.name.partition("(")[0]) for factor in term.structure.factors[1:]]
-        yield [name for f, names in zip(families, variables) if f and f.argument != "levels" for name in names]
-    for encoder in design.encoders:
-        if isinstance(spline := encoder.members[0].main, SplineBlock):
-            yield [spline.first.name, spline.second.name]
 
 
 def _numbers(column: pd.Series) -> Array:

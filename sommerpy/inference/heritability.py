@@ -19,7 +19,6 @@ from sommerpy.base.checks import choice
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
-from sommerpy.design.terms.splines import SplineBlock
 from sommerpy.inference.combination import Combination, CoordinatePairs
 from sommerpy.optimize.outcome import Estimate
 
@@ -46,8 +45,7 @@ def heritability(design: Design, estimate: Estimate, position: int, method: str,
 def _ratios(design: Design, estimate: Estimate, position: int) -> list[tuple[float, float]]:
     """Known matrices count as having a unit diagonal, and a spline surface as a trend that is removed."""
     term = design.random[position]
-    mains = [encoder.members[0].main for encoder in design.encoders]
-    trends = [i for i, main in enumerate(mains) if isinstance(main, SplineBlock)]
+    trends = [i for i, other in enumerate(design.random) if other.origin.is_surface]
     is_regression = term.shape[0] > 1 and np.any(term.Z.data != 1)
     if position in trends or is_regression:
         raise ValueError(

@@ -21,11 +21,10 @@ from scipy import linalg, sparse
 from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.checks import choice
 from sommerpy.base.memory import require_memory
+from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
-from sommerpy.design.fixed.aliasing import find_aliasing
 from sommerpy.formula.arguments import as_list
 from sommerpy.formula.identity import TermIdentity, TermKey, find
-from sommerpy.inference.fixed_terms import formula_of, full_columns, records_of
 from sommerpy.inference.small_sample import Denominators, f_pvalue
 from sommerpy.linalg.least_squares import LeastSquares, column_lengths, conditioning
 from sommerpy.linalg.randomised.conjugate import conjugate_gradients
@@ -78,16 +77,18 @@ class _Tests:
     @property
     def _reorders_aliases(self) -> bool:
         """In another order other columns would be dropped, so a test must start from them all."""
-        return self.conditional and bool(formula_of(self.design).aliased)
+        terms = self.design.fixed.formula_terms
+        return self.conditional and any(len(term.columns) < len(term.full_columns) for term in terms)
 
     @cached_property
     def _blocks(self) -> list[Sparse]:
         """Each term's columns over the records."""
-        fixed, formula = self.design.fixed, formula_of(self.design)
+        fixed = self.design.fixed
         blocks = [fixed.X[:, term.columns] for term in fixed.terms]
         if self._reorders_aliases:
-            full = formula.full_rows(records_of(self.design))[0]
-            blocks[: len(formula.terms)] = [full[:, columns] for columns in full_columns(formula)]
+            full, _ = fixed.formula_rows(self.design.records)
+            for position, term in enumerate(fixed.formula_terms):
+                blocks[position] = full[:, term.full_columns]
         return blocks
 
     def _adjusted_for(self, term: int) -> list[int]:

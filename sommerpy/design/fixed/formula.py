@@ -15,13 +15,11 @@ from pandas.api.types import infer_dtype
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 from sommerpy.design.fixed.factors import Expression, holds_numbers, per_record, require_finite
-from sommerpy.design.fixed.matrix import FixedDesign, FixedTerm, build_fixed
+from sommerpy.design.fixed.matrix import FixedDesign, build_fixed
 from sommerpy.design.fixed.names import ALIAS, Binomial, Names
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import ROW, Table, text_among
 from sommerpy.formula.terms import from_bar
-
-__all__ = ["FixedDesign", "FixedFormula", "FixedTerm", "Response", "parse_fixed"]
 
 QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
 LME4_TERM = re.compile(r"(?<![\w.])\(((?:[^()|]|\([^()|]*\))+)(\|\|?)([^()|]+)\)")

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,10 +19,11 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import few, suggestion
+from sommerpy.design.aliasing import Aliasing, find_aliasing
 from sommerpy.design.codings import row_kronecker
-from sommerpy.design.fixed.aliasing import Aliasing, find_aliasing
 from sommerpy.design.fixed.factors import ContrastCoding, Expression, FixedFactor, learn
 from sommerpy.design.table import Table, as_column
+from sommerpy.design.terms.encoder import Encoder
 
 MAX_COLUMNS = 2_000_000
 NOT_ESTIMABLE = "not estimable from the fixed effects"
@@ -32,11 +33,27 @@ Part = tuple[tuple[int, bool], ...]  # a product of factors: the position of eac
 
 @dataclass(frozen=True, eq=False)
 class FixedTerm:
-    """`variables` are the data columns that the term uses, and `columns` its positions in X."""
+    """`variables` are the data columns that the term uses, and `columns` its positions in X.
+
+    `full_columns` are its positions among all the columns, aliased or not, where no result depends on the coding.
+    A term is `implied` if a random term brought it, and not the formula.
+    """
 
     label: str
     variables: frozenset[str]
     columns: Array
+    full_columns: Array
+    implied: bool = False
+
+
+class Implied(NamedTuple):
+    """The columns Z Q that a random term brings, where Z is the design of `encoder`."""
+
+    label: str
+    names: list[str]
+    encoder: Encoder
+    Q: Sparse
+    term: int | None = None  # the random term whose groups these are
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +89,8 @@ class FixedDesign:
         The levels of each data column that is used as a factor.
     covariates
         The mean of each data column that is used only as a number.
+    implied, implied_averages
+        The effects that follow the formula's own, and the mean of their rows over the records.
     """
 
     X: Sparse
@@ -80,17 +99,44 @@ class FixedDesign:
     terms: tuple[FixedTerm, ...]
     factors: dict[str, pd.Index]
     covariates: dict[str, float]
-    _encoder: FixedEncoder
-    _aliasing: Aliasing
+    encoder: FixedEncoder
+    aliasing: Aliasing
+    implied: tuple[Implied, ...] = ()
+    implied_averages: tuple[Array, ...] = ()
+
+    @property
+    def formula_terms(self) -> list[FixedTerm]:
+        """They come first among the `terms`."""
+        return [term for term in self.terms if not term.implied]
 
     def full_rows(self, newdata: pd.DataFrame) -> tuple[Sparse, Array]:
-        """Rows over all the columns, aliased or not, and for each None or why it is empty and cannot be predicted."""
+        """Rows over all the columns, aliased or not, and for each None or why it is empty and cannot be predicted.
+
+        Where new data lack the variables of an implied effect, it is held at its average.
+        """
+        rows, reasons = self.formula_rows(newdata)
+        if not self.implied:
+            return rows, reasons
+        blocks = [rows]
+        for part, average in zip(self.implied, self.implied_averages):
+            if set(part.encoder.variables) <= set(newdata.columns):
+                encoded = part.encoder.rows(newdata)
+                blocks.append(encoded.Z @ part.Q)
+                reasons = np.where(pd.isna(reasons), encoded.missing, reasons)
+            else:
+                blocks.append(sparse.csr_array(np.tile(average, (len(newdata), 1))))
+        predictable = sparse.diags_array(pd.isna(reasons).astype(float))
+        return predictable @ sparse.hstack(blocks, format="csr"), reasons
+
+    def formula_rows(self, newdata: pd.DataFrame) -> tuple[Sparse, Array]:
+        """`full_rows` without the implied effects."""
         frame, reasons = self._complete_records(newdata)
         complete = np.flatnonzero(pd.isna(reasons))
         if not len(complete):
-            return sparse.csr_array((len(newdata), len(self._aliasing.kept))), reasons
+            width = sum(len(term.full_columns) for term in self.formula_terms)
+            return sparse.csr_array((len(newdata), width)), reasons
         values = []
-        for factor in self._encoder.factors:
+        for factor in self.encoder.factors:
             if not factor.portable:
                 raise ValueError(
                     f"{factor.expression.label} depends on the other records, so it has no value for new ones. Use "
@@ -101,12 +147,12 @@ class FixedDesign:
             reasons[complete] = np.where(pd.isna(reasons[complete]), why, reasons[complete])
         good = np.flatnonzero(pd.isna(reasons[complete]))
         place = sparse.csr_array((np.ones(len(good)), (complete[good], good)), shape=(len(newdata), len(complete)))
-        return place @ self._encoder.matrix(values, len(complete)), reasons
+        return place @ self.encoder.matrix(values, len(complete)), reasons
 
     def restrict(self, full_rows: Sparse) -> tuple[Sparse, Array]:
         """Full rows, or combinations of them, over the columns of X, and whether each is estimable."""
         full_rows = sparse.csr_array(full_rows)
-        return full_rows[:, self._aliasing.kept], self._aliasing.estimable(full_rows)
+        return full_rows[:, self.aliasing.kept], self.aliasing.estimable(full_rows)
 
     def rows(self, newdata: pd.DataFrame) -> tuple[Sparse, Array]:
         """Rows over the columns of X, and for each None or why it cannot be predicted."""
@@ -133,9 +179,14 @@ def build_fixed(
     learnt = [learn(expression, frame) for expression in expressions]
     factors = tuple(factor for factor, _ in learnt)
     parts = _parts(terms, tuple(factor.levels is not None for factor in factors))
-    codings = {key: factors[key[0]].coding(key[1]) for key in {key for term in parts for part in term for key in part}}
+    used = {key for term in parts for part in term for key in part}
+    codings = {(position, reduced): factors[position].coding(reduced) for position, reduced in used}
+
+    def width(part: Part) -> int:
+        return math.prod(len(codings[key].names) for key in part)
+
     labels = [":".join(expressions[i].label for i in term) or "Intercept" for term in terms]
-    widths = [sum(math.prod(len(codings[key].names) for key in part) for part in term) for term in parts]
+    widths = [sum(map(width, term)) for term in parts]
     if sum(widths) > MAX_COLUMNS:
         raise ValueError(
             f"{labels[widths.index(max(widths))]} has {max(widths):,} columns, and the fixed formula may have "
@@ -150,17 +201,29 @@ def build_fixed(
         raise ValueError(
             f"The fixed formula has two columns named {few(names[repeated])}. Rename one of the variables."
         )
-    edges = np.r_[0, np.cumsum(kept)][np.cumsum([0, *widths])]
-    variables = [frozenset(name for i in term for name in expressions[i].columns) for term in terms]
+    place = np.cumsum(kept) - 1
+    fixed_terms = []
+    for term, label, full_columns in zip(terms, labels, consecutive(widths)):
+        variables = frozenset(name for i in term for name in expressions[i].columns)
+        columns = place[full_columns[kept[full_columns]]]
+        fixed_terms.append(FixedTerm(label, variables, columns, full_columns))
+    levels, means = _roles(factors, frame)
     return FixedDesign(
-        X if kept.all() else X[:, kept],
-        tuple(names[kept]),
-        tuple(names[~kept]),
-        tuple(map(FixedTerm, labels, variables, map(np.arange, edges[:-1], edges[1:]))),
-        *_roles(factors, frame),
-        encoder,
-        aliasing,
+        X=X if kept.all() else X[:, kept],
+        names=tuple(names[kept]),
+        aliased=tuple(names[~kept]),
+        terms=tuple(fixed_terms),
+        factors=levels,
+        covariates=means,
+        encoder=encoder,
+        aliasing=aliasing,
     )
+
+
+def consecutive(widths: Sequence[int], first: int = 0) -> list[Array]:
+    """The positions of blocks of columns that lie side by side."""
+    stops = first + np.cumsum(widths, dtype=int)
+    return [np.arange(stop - width, stop) for width, stop in zip(widths, stops)]
 
 
 @lru_cache(maxsize=64)
@@ -179,7 +242,7 @@ def _parts(terms: tuple[tuple[int, ...], ...], categorical: tuple[bool, ...]) ->
     )
 
 
-def _roles(factors: Sequence[FixedFactor], frame: pd.DataFrame) -> tuple[dict[Any, pd.Index], dict[Any, float]]:
+def _roles(factors: Sequence[FixedFactor], frame: pd.DataFrame) -> tuple[dict[str, pd.Index], dict[str, float]]:
     """The levels of the columns that are factors, and the means of the rest."""
     levels = {}
     for factor in factors:

@@ -61,16 +61,24 @@ class Encoder:
         return variables_of(member.main for member in self.members)
 
     @property
-    def shaping_variables(self) -> tuple[tuple[str, ...], ...]:
-        """For each shaping factor of the term's structure. The factor between the members of a ``strm`` has none."""
-        inner = tuple(variables_of(codings) for codings in zip(*(member.shaping for member in self.members)))
-        return inner if len(self.members) == 1 else ((), *inner)
+    def codings(self) -> list[Coding]:
+        return [coding for member in self.members for coding in (*member.shaping, *member.slopes, member.main)]
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return variables_of(
-            coding for member in self.members for coding in (*member.shaping, *member.slopes, member.main)
-        )
+        return variables_of(self.codings)
+
+    @property
+    def factors(self) -> set[str]:
+        return {name for coding in self.codings for name in coding.factors}
+
+    @property
+    def coordinates(self) -> set[str]:
+        return {name for coding in self.codings for name in coding.coordinates}
+
+    @property
+    def is_by_record(self) -> bool:
+        return any(coding.is_by_record for coding in self.codings)
 
     def design(self, table: Table) -> Sparse:
         shaping = [member.leading(table) for member in self.members]

@@ -14,9 +14,9 @@ from sommerpy.base.messages import few
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.codings import Coding, Groups, constant
-from sommerpy.design.problem import Term
+from sommerpy.design.problem import Origin, Term
 from sommerpy.design.records import Records
-from sommerpy.design.table import UNITS, Table, union
+from sommerpy.design.table import Table, union
 from sommerpy.design.terms.encoder import Encoder, Member
 from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe
 from sommerpy.design.terms.shaping import Shaped, shape
@@ -39,9 +39,9 @@ def random_terms(recipe: RandomRecipe, records: Records) -> Iterator[RandomTerm]
         if smooth:
             encoder = Encoder(block.text, (Member((), (), block),), records.optional)
             structure = Structure((Scale.create(),))
-            yield RandomTerm(
-                Term(block.text, encoder.design(records.table), structure, Independent(block.levels)), encoder
-            )
+            Z = encoder.design(records.table)
+            origin = Origin(axes=block.coordinates, is_surface=True)
+            yield RandomTerm(Term(block.text, Z, structure, Independent(block.levels), origin=origin), encoder)
 
 
 def require_room(factors: Sequence[Factor], levels: int) -> None:
@@ -94,7 +94,7 @@ def _relationship(recipe: Product | Joint, mains: list[Coding], records: Records
 
 def _predicted_levels(main: Coding, wider: Table, table: Table) -> pd.Index:
     """A level is predicted even if none of its records has a response. A record's own level would only be zero."""
-    if isinstance(main, Groups) and len(wider) > len(table) and UNITS not in main.members[0]:
+    if isinstance(main, Groups) and len(wider) > len(table) and not main.is_by_record:
         return main.trained(wider).levels
     return main.levels
 

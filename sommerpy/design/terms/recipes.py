@@ -20,6 +20,7 @@ from sommerpy.design.codings import Coding, Groups, constant
 from sommerpy.design.problem import Origin
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import UNITS
+from sommerpy.design.terms.encoder import variables_of
 from sommerpy.design.terms.shaping import Shaping, read_shaping
 from sommerpy.design.terms.splines import Surfaces, read_surfaces
 from sommerpy.design.terms.variables import read_grouping, read_variable
@@ -55,7 +56,9 @@ class Product:
     @property
     def origin(self) -> Origin:
         main = () if self.main is None else self.main.spellings
-        return Origin(self.text, main, tuple(factor.coding.factors for factor in self.shaping))
+        shaping = tuple(factor.coding.factors for factor in self.shaping)
+        axes = variables_of(factor.coding for factor in self.shaping if factor.constructor.is_spatial)
+        return Origin(self.text, main, shaping, axes=axes)
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -79,8 +82,10 @@ class Joint:
 
     @property
     def origin(self) -> Origin:
-        main = tuple(spelling for member in self.members for spelling in member.origin.main)
-        return Origin(self.text, main, ((), *self.members[0].origin.shaping))
+        origins = [member.origin for member in self.members]
+        main = tuple(spelling for origin in origins for spelling in origin.main)
+        axes = dict.fromkeys(name for origin in origins for name in origin.axes)
+        return Origin(self.text, main, ((), *origins[0].shaping), axes=tuple(axes))
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -177,7 +182,7 @@ def _product(node: Node, scope: Scope, text: str) -> Product:
     shaping = [read_shaping(argument, scope) for argument in node.arguments]
     if len({text_key(factor.text) for factor in shaping}) < len(shaping):
         raise ValueError("a factor is repeated. Write each once.")
-    main = shaping.pop().coding if shaping[-1].family == "ism" else None
+    main = shaping.pop().coding if shaping[-1].constructor.is_identity else None
     if any(_has_units(factor.coding) for factor in shaping):
         raise ValueError("units can only be the main effect. Write ism(units) as the last factor.")
     Gu = scope.relationship(bound.pop("Gu", None), text)
@@ -213,7 +218,7 @@ def _member(node: Node, scope: Scope, text: str) -> Product:
     product = _product(node, scope, text)
     if product.name is not None:
         raise ValueError(f"name= belongs to the whole term, not to its part {node.text}. Name the parts with labels=.")
-    slopes = [factor for factor in product.shaping if factor.family == "ism" and len(factor.coding.levels) == 1]
+    slopes = [factor for factor in product.shaping if factor.is_slope]
     shaping = tuple(factor for factor in product.shaping if factor not in slopes)
     return replace(product, shaping=shaping, slopes=tuple(factor.coding for factor in slopes))
 
@@ -230,7 +235,7 @@ def _strm(call: Call, scope: Scope) -> Joint:
     name = _name(call, bound)
     cov = bound.pop("cov", Name("usm", "usm"))
     family = cov.name if isinstance(cov, Name) else str(scope.value(cov))
-    if family not in CONSTRUCTORS or CONSTRUCTORS[family].argument == "coordinates" or family in ("atm", "sar", "car"):
+    if family not in CONSTRUCTORS or not CONSTRUCTORS[family].needs_only_levels:
         advice = suggestion(family, set(CONSTRUCTORS) - {family})
         raise ValueError(f"cov must name a structure that needs only levels, such as usm or dsm.{advice}")
     Gu = scope.relationship(bound.pop("Gu", None), call.text)
@@ -263,7 +268,7 @@ def _between(family: str, labels: Any, count: int, options: Mapping[str, Any]) -
         raise ValueError(f"it takes two or more terms to have a covariance between them, not {count}.")
     if len(levels) != count or len(set(keys(levels))) != count:
         raise ValueError(f"labels must give a different name to each of the {count} terms, not {few(levels)}.")
-    return Shaping(f"{family}(terms)", family, replace(constant(), levels=levels), options)
+    return Shaping(f"{family}(terms)", CONSTRUCTORS[family], replace(constant(), levels=levels), options)
 
 
 def _shared_matrix(members: tuple[Product, ...], Gu: Relationship | None) -> Relationship | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,40 +15,33 @@ from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.codings import Coding, Groups, Points
 from sommerpy.design.problem import Origin, Term
 from sommerpy.design.scope import naming
-from sommerpy.design.table import UNITS, Table
+from sommerpy.design.table import Table
 from sommerpy.design.terms.random import require_room
 from sommerpy.design.terms.recipes import Product, Sections
 from sommerpy.design.terms.shaping import Shaped, shape
 from sommerpy.relationship.base import Independent
 
 
-class ResidualTerm(NamedTuple):
-    term: Term  # with the structure as declared
-    variables: tuple[tuple[str, ...], ...]  # the columns that index each shaping factor
-
-
-def residual_terms(recipe: Product | Sections, table: Table) -> Iterator[ResidualTerm]:
-    """One term, or one for each section."""
+def residual_terms(recipe: Product | Sections, table: Table) -> Iterator[Term]:
+    """One term, or one for each section, with the structure as declared."""
     _check(recipe if isinstance(recipe, Product) else recipe.term)
     if isinstance(recipe, Product):
         yield _section(recipe, table, np.ones(len(table), dtype=bool), None, recipe.origin)
         return
     by = recipe.by.trained(table)
-    codes, listed = by.codes(by.columns(table)[0]), _listed(by, recipe.levels)
+    codes = by.codes(by.columns(table)[0])
+    listed = _listed(by, recipe.levels)
     # Only the first section's variance is σ². The others are ratios to it, which start at one and are free.
     sigma2 = recipe.term.scale.parameters[0]
-    origin = recipe.term.origin._replace(by=by.factors)
+    free_scale = Scale.create(sigma2.start if sigma2.given else None)
     for i, section in enumerate(by.levels.tolist()):
-        product = recipe.term if i in listed else replace(recipe.term, shaping=(), main=None)
-        scale = recipe.term.scale if i == 0 else Scale.create(sigma2.start if sigma2.given else None)
+        product = recipe.term if i == 0 else replace(recipe.term, scale=free_scale)
+        origin = product.origin._replace(by=by.factors)
+        if i not in listed:
+            product = replace(product, shaping=(), main=None)
+            origin = origin._replace(shaping=(), axes=())
         with naming(f"in section {section!r}"):
-            yield _section(
-                replace(product, scale=scale),
-                table,
-                codes == i,
-                section,
-                origin if i in listed else origin._replace(shaping=()),
-            )
+            yield _section(product, table, codes == i, section, origin)
 
 
 def _listed(by: Groups, levels: pd.Index | None) -> set[int]:
@@ -63,7 +55,7 @@ def _check(product: Product) -> None:
     if product.Gu is not None or product.rotation:
         raise ValueError("the residual takes neither Gu nor rotation. Move this term to random.")
     for factor in product.shaping:
-        if factor.family == "rrm":
+        if factor.constructor.is_singular:
             raise ValueError(f"{factor.text} is singular, which a residual cannot be. Use fam.")
     for coding in product.codings:
         if not (isinstance(coding, Points) or (isinstance(coding, Groups) and coding.is_indicator)):
@@ -73,7 +65,7 @@ def _check(product: Product) -> None:
             )
 
 
-def _section(product: Product, records: Table, inside: Array, section: str | None, origin: Origin) -> ResidualTerm:
+def _section(product: Product, records: Table, inside: Array, section: str | None, origin: Origin) -> Term:
     table = records.take(inside)
     shaped = [shape(factor, table) for factor in product.shaping]
     factors = [part.factor for part in shaped]
@@ -87,8 +79,7 @@ def _section(product: Product, records: Table, inside: Array, section: str | Non
     columns = np.full(len(records), -1)
     columns[inside] = coordinate * count + block
     Z = indicators(columns, structure.size * count)
-    term = Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section, origin)
-    return ResidualTerm(term, tuple(part.coding.variables for part in shaped))
+    return Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section, origin)
 
 
 def _codes(coding: Coding, table: Table) -> Array:
@@ -102,7 +93,7 @@ def _codes(coding: Coding, table: Table) -> Array:
 
 
 def _blocks(main: Coding | None, shaped: list[Shaped], coordinate: Array, table: Table) -> Array:
-    keyed = isinstance(main, Groups) and UNITS not in main.members[0]
+    keyed = isinstance(main, Groups) and not main.is_by_record
     key = _codes(main.trained(table), table) if main is not None and keyed else np.zeros_like(coordinate)
     independent = all(factor.size == 1 or factor.at(factor.start).is_diagonal for _, factor, _ in shaped)
     if keyed or not independent:

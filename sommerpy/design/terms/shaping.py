@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.arrays import Array
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
-from sommerpy.covariance.catalogue import CONSTRUCTORS
+from sommerpy.covariance.catalogue import CONSTRUCTORS, Constructor
 from sommerpy.covariance.factor import Factor
 from sommerpy.design.codings import Coding, Groups, Points
 from sommerpy.design.scope import Scope
@@ -31,12 +32,16 @@ class Shaping:
     """A constructor's call, with its variable read and its other arguments evaluated."""
 
     text: str
-    family: str
+    constructor: Constructor
     coding: Coding
     options: Mapping[str, Any]
 
-    def factor(self, levels: Any) -> Factor:
-        return replace(CONSTRUCTORS[self.family].build(levels, **self.options), name=self.text)
+    @property
+    def is_slope(self) -> bool:
+        return self.constructor.is_identity and len(self.coding.levels) == 1
+
+    def factor(self, levels: pd.Index | Array) -> Factor:
+        return replace(self.constructor.build(levels, **self.options), name=self.text)
 
 
 class Shaped(NamedTuple):
@@ -50,44 +55,45 @@ def read_shaping(node: Node, scope: Scope) -> Shaping:
         raise ValueError(f"each argument of vsm needs a structure around it. Write ism({node.text}), or another.")
     if node.function not in CONSTRUCTORS:
         raise unknown_function(node, CONSTRUCTORS)
-    build, argument = CONSTRUCTORS[node.function]
-    _, *parameters = inspect.signature(build).parameters.values()
+    constructor = CONSTRUCTORS[node.function]
+    _, *parameters = inspect.signature(constructor.build).parameters.values()
     names = [parameter.name for parameter in parameters]
     coding: Coding
-    if argument == "coordinates":
+    if constructor.argument == "coordinates":
         bound = bind(node, None, ["x", *names])
         axes = [*([bound.pop("x")] if "x" in bound else []), *node.arguments]
         coding = Points(node.text, side_by_side(node.text, [(None, axis) for axis in axes], scope))
     else:
         bound = bind(node, ["x", *names], required=1 + sum(p.default is p.empty for p in parameters))
         coding = read_variable(bound.pop("x"), scope)
-    return Shaping(node.text, node.function, coding, {name: scope.value(value) for name, value in bound.items()})
+    return Shaping(node.text, constructor, coding, scope.values(bound))
 
 
 def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
     """The factor over the levels of the records in `table`. `wider` adds the rows that lack only a response."""
     coding = shaping.coding.trained(table)
+    argument = shaping.constructor.argument
     if isinstance(coding, Points):
         coding = _measured(coding, shaping.options.get("distance"), table)
         factor = shaping.factor(coding.points)
         return Shaped(coding.over(factor.levels, table), factor)
-    if shaping.family == "atm":
+    if argument == "chosen":
         levels = _chosen(coding, shaping.options["levs"])
     elif not isinstance(coding, Groups):
         levels = coding.levels
-    elif CONSTRUCTORS[shaping.family].argument == "serial":
+    elif argument == "serial":
         return _serial(shaping, coding, table, wider)
-    elif "W" in shaping.options:
+    elif argument == "neighbours":
         levels = _neighbourhood(coding, shaping.options["W"], table if wider is None else wider)
     else:
         _refuse_ambiguous(shaping, coding, table)
         levels = coding.levels
     coding = coding if levels is coding.levels else coding.over(levels, table)
-    return Shaped(coding, shaping.factor(levels), partial=shaping.family == "atm")
+    return Shaped(coding, shaping.factor(levels), partial=argument == "chosen")
 
 
 def _refuse_ambiguous(shaping: Shaping, coding: Groups, table: Table) -> None:
-    if shaping.family == "ism" and not coding.declared and coding.columns(table)[0].kind == "whole":
+    if shaping.constructor.is_identity and not coding.declared and coding.columns(table)[0].kind == "whole":
         x = coding.text
         raise ValueError(
             f"{x} holds whole numbers, so {shaping.text} could mean a factor or a slope. Write ism(C({x})) for a "

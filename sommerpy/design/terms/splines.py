@@ -79,7 +79,11 @@ class SplineBlock(Numeric):
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return (self.first.name, self.second.name, *self.factors)
+        return self.coordinates + self.factors
+
+    @property
+    def coordinates(self) -> tuple[str, ...]:
+        return self.first.name, self.second.name
 
     @property
     def factors(self) -> tuple[str, ...]:

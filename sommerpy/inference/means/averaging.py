@@ -24,14 +24,11 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse, indicators
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.design.codings import Coding, Covariates, Given, Groups, Points
-from sommerpy.design.implied import Implied
-from sommerpy.design.table import UNITS
+from sommerpy.design.codings import Groups
+from sommerpy.design.fixed.matrix import Implied
 from sommerpy.design.terms.encoder import Encoder
-from sommerpy.design.terms.splines import SplineBlock
 from sommerpy.formula.identity import TermIdentity, TermKey, find
-from sommerpy.inference.fixed_terms import formula_of, full_columns
-from sommerpy.inference.means.grid import Cells, MeansGrid, codings_of, factors_of
+from sommerpy.inference.means.grid import Cells, MeansGrid
 
 
 class AveragingRule(NamedTuple):
@@ -54,7 +51,8 @@ class Weights(NamedTuple):
 
 def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
     """The default rules with the caller's changes, for the fixed terms and then the random ones."""
-    fixed, design = formula_of(grid.design).terms, grid.design
+    design = grid.design
+    fixed = design.fixed.formula_terms
     rules = [_fixed_rule(grid, term.variables) for term in fixed] + _random_rules(grid)
     terms = [TermIdentity.of(term.label) for term in fixed] + [term.identity for term in design.random]
     labels = [term.label for term in terms]
@@ -104,7 +102,7 @@ def _fixed_rule(grid: MeansGrid, variables: frozenset[str]) -> AveragingRule:
 
 def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
     classify, encoders = set(grid.classify), grid.design.encoders
-    touched = [set() if _is_by_row(encoder) else classify & set(encoder.variables) for encoder in encoders]
+    touched = [set() if encoder.is_by_record else classify & set(encoder.variables) for encoder in encoders]
     whole = [bool(names) and _keys(encoder) <= classify for encoder, names in zip(encoders, touched)]
     in_fixed = set(grid.design.fixed.factors) | set(grid.design.fixed.covariates)
     orphans = classify.difference(in_fixed, *(names for names, is_whole in zip(touched, whole) if is_whole))
@@ -116,47 +114,27 @@ def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
         include = is_whole or holds_main or bool(names & orphans)
         rules.append(
             AveragingRule(bool(names), True)
-            if _is_surface(encoder)
+            if term.origin.is_surface
             else AveragingRule(include, include and not is_whole)
         )
     return rules
 
 
-def _is_surface(encoder: Encoder) -> bool:
-    return isinstance(encoder.members[0].main, SplineBlock)
-
-
-def _is_by_row(encoder: Encoder) -> bool:
-    """Whether the design is given record by record, as a marker matrix or `units` is."""
-
-    def by_row(coding: Any) -> bool:
-        if isinstance(coding, Points | Covariates):
-            return any(map(by_row, [coding.axes] if isinstance(coding, Points) else coding.parts))
-        return isinstance(coding, Given) or isinstance(coding, Groups) and UNITS in coding.members[0]
-
-    return any(map(by_row, codings_of(encoder)))
-
-
-def _places(encoder: Encoder) -> set[str]:
-    """The coordinates of a surface or a spatial covariance, whose mean is no place to evaluate it at."""
-    codings: list[Coding] = [coding for coding in codings_of(encoder) if isinstance(coding, Points | SplineBlock)]
-    return {name for coding in codings for name in coding.variables if name not in coding.factors}
-
-
 def _keys(encoder: Encoder) -> set[str]:
     """The variables that tell a term's cells apart."""
-    return factors_of(encoder) | _places(encoder)
+    return encoder.factors | encoder.coordinates
 
 
 # The weights
 
 
 def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
-    design, count = grid.design, len(formula_of(grid.design).terms)
+    design = grid.design
+    count = len(design.fixed.formula_terms)
     rules = [AveragingRule(*flags) for flags in table[list(AveragingRule._fields)].to_numpy()]
     random, unseen, cells, reasons = {}, {}, {}, [np.full(len(grid.rows), None)]
     for i, (term, encoder, rule) in enumerate(zip(design.random, design.encoders, rules[count:])):
-        if any(rule) and grid.observed and _is_surface(encoder):
+        if any(rule) and grid.observed and term.origin.is_surface:
             random[i] = grid.record_weights() @ term.Z
         elif any(rule):
             cells[i] = _random_cells(grid, encoder, rule)
@@ -184,11 +162,11 @@ def _require_one_cell(cells: Cells, rule: AveragingRule, label: str) -> Cells:
 
 
 def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule) -> Cells:
-    factors = factors_of(encoder) | (_places(encoder) & set(grid.design.fixed.factors))
+    factors = encoder.factors | (encoder.coordinates & set(grid.design.fixed.factors))
     free = [name for name in encoder.variables if name not in factors and name not in grid.chosen]
-    if _is_by_row(encoder):
+    if encoder.is_by_record:
         carried: list[str] | None = [name for name in encoder.variables if name not in factors]
-    elif _places(encoder) & set(free):
+    elif encoder.coordinates & set(free):
         carried = free
     else:
         carried = [] if rule.average and _is_nested(grid, encoder) else None
@@ -218,17 +196,18 @@ def _fixed_parts(
     grid: MeansGrid, rules: list[AveragingRule], random: dict[int, Cells]
 ) -> Iterator[tuple[Cells, Sparse, Array]]:
     """In the order of the columns: each term's cells, its averaged rows, and what is wrong with any cell."""
-    formula = formula_of(grid.design)
-    variables = [*formula.factors, *formula.covariates]
+    fixed = grid.design.fixed
+    variables = [*fixed.factors, *fixed.covariates]
     anywhere = {name: grid.values(name, False)[0] for name in variables}
-    if not formula.terms:
+    if not fixed.formula_terms:
         yield grid.cells([], (), False), sparse.csr_array((1, 0)), np.array([None])
-    for term, columns, rule in zip(formula.terms, full_columns(formula), rules):
+    for term, rule in zip(fixed.formula_terms, rules):
         own = [name for name in variables if name in term.variables and any(rule)]
         cells = _require_one_cell(grid.cells(own, (), rule.include), rule, term.label)
-        rows, why = formula.full_rows(pd.DataFrame(anywhere | dict(cells.frame.items()), cells.frame.index))
-        yield cells, cells.weights @ rows[:, columns] * float(any(rule)), why
-    for implied in getattr(grid.design.fixed, "implied", ()):
+        frame = pd.DataFrame(anywhere | dict(cells.frame.items()), cells.frame.index)
+        rows, why = fixed.formula_rows(frame)
+        yield cells, cells.weights @ rows[:, term.full_columns] * float(any(rule)), why
+    for implied in fixed.implied:
         cells = random[implied.term] if implied.term in random else _implied_cells(grid, implied)
         encoded = implied.encoder.rows(cells.frame)
         yield cells, cells.weights @ encoded.Z @ implied.Q, encoded.missing
@@ -238,4 +217,4 @@ def _implied_cells(grid: MeansGrid, implied: Implied) -> Cells:
     encoder = implied.encoder
     if implied.term is None:
         return _random_cells(grid, encoder, AveragingRule(True, True))
-    return grid.cells(encoder.variables, factors_of(encoder), True, encoder.main_variables)
+    return grid.cells(encoder.variables, encoder.factors, True, encoder.main_variables)

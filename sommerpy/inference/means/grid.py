@@ -5,7 +5,7 @@ Each term is averaged over its own variables alone, so the grid of all factors i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -20,10 +20,8 @@ from sommerpy.base.labels import as_index, locate, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
-from sommerpy.design.codings import Coding, Groups
+from sommerpy.design.codings import Groups
 from sommerpy.design.table import Table, as_column, recode, union
-from sommerpy.design.terms.encoder import Encoder
-from sommerpy.inference.fixed_terms import records_of
 
 KEY, RECORD = "(key)", "(record)"
 BYTES_PER_CELL = 300
@@ -44,14 +42,6 @@ class Cells(NamedTuple):
         keys, cells = self.weights[:, lost].nonzero()
         reasons[keys] = of_cells[lost[cells]]
         return np.asarray(reasons[self.keys])
-
-
-def codings_of(encoder: Encoder) -> Iterator[Coding]:
-    return (coding for member in encoder.members for coding in (*member.shaping, *member.slopes, member.main))
-
-
-def factors_of(encoder: Encoder) -> set[str]:
-    return {name for coding in codings_of(encoder) for name in coding.factors}
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +69,12 @@ class MeansGrid:
 
     @cached_property
     def records(self) -> pd.DataFrame:
-        return records_of(self.design)
+        return self.design.records
 
     @cached_property
     def factors(self) -> set[str]:
         """The variables that some term treats as groupings."""
-        return set(self.design.fixed.factors).union(*map(factors_of, self.design.encoders))
+        return set(self.design.fixed.factors).union(*(encoder.factors for encoder in self.design.encoders))
 
     @cached_property
     def chosen(self) -> dict[str, pd.Index]:
@@ -112,7 +102,7 @@ class MeansGrid:
 
     def _predicted_levels(self, name: str) -> list[pd.Index]:
         """Those of the random terms, which include the levels that only `Gu` has."""
-        codings = (coding for encoder in self.design.encoders for coding in codings_of(encoder))
+        codings = (coding for encoder in self.design.encoders for coding in encoder.codings)
         return [c.levels for c in codings if isinstance(c, Groups) and (name,) in c.members and not c.prefix]
 
     def _levels(self, name: str) -> pd.Index:

@@ -39,6 +39,8 @@ RIGHT_SIDES = [
     "0 + a:b",
     "a / b",
     "a:x",
+    "a:x + b:a",
+    "a:x + a:b",
     "a * x + z",
     "x:z + a:b:C(k) + a",
     "(a + b + x)**2",
@@ -61,6 +63,7 @@ def test_columns_and_new_rows_are_those_of_formulaic(data, right):
     assert fixed.names == tuple(expected.columns)
     np.testing.assert_allclose(fixed.X.toarray(), expected, atol=1e-14)
     assert [list(term.columns) for term in fixed.terms] == list(expected.model_spec.term_indices.values())
+    assert all(np.array_equal(term.full_columns, term.columns) for term in fixed.terms)
     rows, reasons = fixed.rows(data.iloc[[5, 2, 2]])
     np.testing.assert_allclose(rows.toarray(), expected.iloc[[5, 2, 2]], atol=1e-14)
     assert list(reasons) == [None] * 3

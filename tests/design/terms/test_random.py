@@ -136,12 +136,13 @@ def test_missing_groups(data):
 
 
 def test_new_data_with_unseen_and_missing_values(data):
-    encoder = design(data, "vsm(dsm(env), ism(id))").encoders[0]
+    built = design(data, "vsm(dsm(env), ism(id))")
+    encoder = built.encoders[0]
     new = encoder.rows(pd.DataFrame({"env": ["e2", "e2", "e3", "e9", None], "id": ["b", "n", "n", "a", "a"]}))
     assert new.Z.toarray()[0, 5] == 1 and new.Z.nnz == 1
     np.testing.assert_array_equal(new.unseen.toarray(), [[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]])
     assert list(new.missing[:3]) == [None] * 3 and "e9" in new.missing[3] and new.missing[4] == "env is missing"
-    assert (encoder.main_variables, encoder.shaping_variables) == (("id",), (("env",),))
+    assert (encoder.main_variables, built.random[0].origin.shaping) == (("id",), (("env",),))
     with pytest.raises(ValueError, match="no column 'id'"):
         encoder.rows(data[["env"]])
 

@@ -54,7 +54,8 @@ def test_a_field_keeps_its_gaps(data, ordered):
     variance = data.site.map({"A": 2, "B": 6, "C": 8}).to_numpy()
     expected = variance * same(data.site) * 0.5 ** lags(data.row) * (-0.2) ** lags(data.col)
     np.testing.assert_allclose(residual_covariance(built, [2, 3, 4, 0.5, -0.2]), expected)
-    assert built.residual[0].shape == (36, 1) and built.residual_variables == ((("site",), ("row",), ("col",)),)
+    assert built.residual[0].shape == (36, 1) and built.residual[0].origin.shaping == (("site",), ("row",), ("col",))
+    assert built.residual[0].origin.axes == ("row", "col")
 
 
 def test_a_key_pairs_incomplete_blocks(data):
