@@ -17,11 +17,12 @@ from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.fixed.formula import Response, parse_fixed
 from sommerpy.design.fixed.matrix import FixedDesign
+from sommerpy.design.functions import model_scope
 from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Subset, Term
 from sommerpy.design.records import MissingRule, Records, select_records
-from sommerpy.design.scope import Scope, naming
+from sommerpy.design.scope import naming
 from sommerpy.design.slips import likely_slips
 from sommerpy.design.table import ROW, Table
 from sommerpy.design.terms.encoder import Encoder, variables_of
@@ -167,8 +168,8 @@ def build_design(
         raise ValueError(f"data must be a pandas DataFrame, not {type(data).__name__}.")
     if weights is not None and W is not None:
         raise ValueError("weights and W both give the precision of the records. Keep one.")
-    formula = parse_fixed(fixed, data, context)
-    scope = Scope(Table(data, added=dict(formula.extra_columns)), context)
+    scope = model_scope(data, context)
+    formula = parse_fixed(fixed, scope)
     recipes, residual = read_terms(random, rcov, scope)
     residual = residual if dispersion is None else _with_dispersion(residual, dispersion)
     weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
@@ -214,7 +215,7 @@ def build_design(
     }
     return Design(
         data=kept,
-        context={**formula.outside, **scope.used},
+        context=scope.used,
         arguments=arguments | {rule.argument: rule.method for rule in rules},
         used=records.used,
         reasons=records.reasons,

@@ -1,13 +1,16 @@
-"""What the names in a formula stand for: a column, or else an object of the caller's, of which a copy is kept."""
+"""What the names in a model's formulas stand for.
+
+A variable is a column, or else an object of the caller's, of which a copy is kept. The functions are in `functions`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,11 +20,37 @@ from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.table import ROW, UNITS, Table
 from sommerpy.formula.arguments import evaluate
-from sommerpy.formula.tree import Name, Node
+from sommerpy.formula.terms import RESPELLINGS
+from sommerpy.formula.tree import Call, Name, Node
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.given import as_relationship
 
-BUILT_IN = {"T": True, "F": False, "pi": math.pi}
+if TYPE_CHECKING:
+    from sommerpy.design.codings import Coding
+
+CONSTANTS = {"T": True, "F": False, "pi": math.pi}
+
+# Where a call may stand in random or rcov: in a setting, as a factor's variable, inside vsm, or as a whole term.
+Place: TypeAlias = Literal["value", "variable", "structure", "random", "rcov"]
+
+
+class Function(NamedTuple):
+    """A name of the formula language.
+
+    Attributes
+    ----------
+    compute
+        What it stands for in the fixed formula, if anything.
+    places, read
+        Where it may stand in `random` and `rcov`, and how it is read as a variable there.
+    advice
+        What to write instead, in the fixed formula.
+    """
+
+    compute: Any = None
+    places: tuple[Place, ...] = ()
+    read: Callable[[Call, Scope], Coding] | None = None
+    advice: str = ""
 
 
 @contextmanager
@@ -53,8 +82,46 @@ class Scope:
 
     table: Table
     outside: Mapping[str, Any]
+    functions: Mapping[str, Function] = field(default_factory=dict)
     used: dict[str, Any] = field(default_factory=dict)
     _relationships: dict[str, Relationship] = field(default_factory=dict)
+
+    def function(self, name: str) -> Function:
+        """A name that the language lacks is a function that works nowhere."""
+        return self.functions.get(name, Function())
+
+    def no_fixed_function(self, name: str) -> ValueError:
+        """The error for a call in the fixed formula of something that is neither ours nor the caller's."""
+        function = self.function(name)
+        if function.places:
+            return ValueError(
+                f"{name} works only in random or rcov, not in the fixed formula. {function.advice}".strip()
+            )
+        if function.advice:
+            return ValueError(f"there is no function {name!r}. {function.advice}")
+        ours = [other for other, entry in self.functions.items() if entry.compute is not None]
+        theirs = [other for other, value in self.outside.items() if callable(value)]
+        advice = suggestion(name, ours + theirs) or " Define it, or pass it in context."
+        return ValueError(f"there is no function {name!r}.{advice}")
+
+    def misplaced(self, call: Call, places: Sequence[Place]) -> ValueError:
+        """The error for a call in `random` or `rcov` that belongs in none of these places."""
+        name = call.function
+        if name in RESPELLINGS:
+            return ValueError(f"there is no function {name!r}. Write {RESPELLINGS[name]}.")
+        function = self.functions.get(name) or self.function(name.partition(".")[0])  # as in np.log
+        if "structure" in function.places:
+            return ValueError(f"{name} belongs directly inside vsm, as in vsm({call.text}).")
+        if function.compute is not None and not function.places:
+            return ValueError(f"{name} works only in the fixed formula. Compute a column in the data, and name that.")
+        choices = [other for other, entry in self.functions.items() if set(entry.places) & set(places)]
+        advice = suggestion(name, choices) or f" Use one of {few(choices, 30)}."
+        return ValueError(f"there is no function {name!r} in this place.{advice}")
+
+    def no_column(self, name: str, built_in: Iterable[str] = ()) -> ValueError:
+        columns = self.table.frame.columns
+        advice = suggestion(name, [*built_in, *columns]) or f" They have {few(columns, 12)}."
+        return ValueError(f"the data have no column {name!r}.{advice}")
 
     def value(self, node: Node) -> Any:
         """An argument that is not a variable, such as a start or a list of levels."""
@@ -64,8 +131,8 @@ class Scope:
         return {name: self.value(node) for name, node in arguments.items()}
 
     def _copy(self, name: str) -> Any:
-        if name not in self.outside and name in BUILT_IN:
-            return BUILT_IN[name]
+        if name not in self.outside and name in CONSTANTS:
+            return CONSTANTS[name]
         if name not in self.used or isinstance(self.used[name], Relationship):
             value = self._find(name)
             copyable = isinstance(value, np.ndarray | pd.DataFrame | pd.Series | list | dict) or sparse.issparse(value)
@@ -110,10 +177,7 @@ class Scope:
             if not isinstance(self.used.get(name), RowMatrix):
                 self.used[name] = self._matrix(name, value)
             return self.used[name]
-        advice = (
-            suggestion(name, ["units", *self.table.frame.columns]) or f" It has {few(self.table.frame.columns, 12)}."
-        )
-        raise ValueError(f"the data have no column {name!r}.{advice}")
+        raise self.no_column(name, built_in=["units"])
 
     def add_column(self, name: str, vector: Any, who: str) -> str:
         if np.ndim(vector) != 1:

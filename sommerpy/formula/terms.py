@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 
-from sommerpy.base.messages import few, suggestion
-from sommerpy.covariance.catalogue import ALIASES, CONSTRUCTORS
+from sommerpy.base.messages import few
+from sommerpy.covariance.catalogue import ALIASES
 from sommerpy.formula.identity import tree_key
 from sommerpy.formula.parser import parse
 from sommerpy.formula.tree import Call, Chain, Constant, Node, joined_by
 
 MAX_TERMS = 500
 
-# Older names in sommer, and ASReml's.
-ELSEWHERE = {
+# What to write for the older names in sommer, and for ASReml's.
+RESPELLINGS = {
+    **ALIASES,
     **dict.fromkeys(["vsr", "vs", "vsc"], "vsm(ism(id), Gu=Ai), with any shaping factors before ism(id)"),
     **dict.fromkeys(["isc", "isr", "idv", "id"], "ism(x)"),
     **dict.fromkeys(["dsr", "dsc", "ds", "diag", "idh"], "dsm(x)"),
@@ -49,17 +49,6 @@ def parse_terms(text: str, what: str) -> tuple[Node, ...]:
     if repeated := {key: term.text for key, term in zip(keys, terms) if uses[key] > 1}:
         raise ValueError(f"{what} repeats {few(repeated.values())}. Write each term once.")
     return terms
-
-
-def unknown_function(call: Call, choices: Iterable[str]) -> ValueError:
-    """The error for a call that is none of `choices`, the functions allowed in its place."""
-    name, choices = call.function, list(choices)
-    if spelling := {**ELSEWHERE, **ALIASES}.get(name):
-        return ValueError(f"there is no function {name!r}. Write {spelling}.")
-    if name in CONSTRUCTORS:
-        return ValueError(f"{name} belongs directly inside vsm, as in vsm({call.text}).")
-    nearest = suggestion(name, choices) or f" Use one of {few(choices, 30)}."
-    return ValueError(f"there is no function {name!r} in this place.{nearest}")
 
 
 def _has_known_matrix(node: Node) -> bool:

@@ -6,11 +6,12 @@ import pytest
 from scipy import sparse
 
 from sommerpy.design.fixed.formula import parse_fixed
+from sommerpy.design.functions import model_scope
 from sommerpy.linalg.sparse import elimination
 
 
 def design(right, data):
-    return parse_fixed(f"y ~ {right}", data.assign(y=0.0), {}).design(data)
+    return parse_fixed(f"y ~ {right}", model_scope(data.assign(y=0.0), {})).design(data)
 
 
 def exactly_independent(X):

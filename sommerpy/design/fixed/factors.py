@@ -16,7 +16,8 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
-from sommerpy.design.fixed.names import ALIAS, Binomial, Categorised, Meaning
+from sommerpy.design.fixed.names import ALIAS, Meaning
+from sommerpy.design.functions import Binomial, Categorised
 from sommerpy.design.table import Column, as_column, recode, text_among
 
 NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")

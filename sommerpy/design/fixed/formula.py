@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,10 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 from sommerpy.design.fixed.factors import Expression, holds_numbers, per_record, require_finite
 from sommerpy.design.fixed.matrix import FixedDesign, build_fixed
-from sommerpy.design.fixed.names import ALIAS, Binomial, Names
+from sommerpy.design.fixed.names import ALIAS, Names
+from sommerpy.design.functions import Binomial
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import ROW, Table, text_among
+from sommerpy.design.table import ROW, text_among
 from sommerpy.formula.terms import from_bar
 
 QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
@@ -36,22 +36,11 @@ class Response:
 
 @dataclass(frozen=True, eq=False)
 class FixedFormula:
-    """A parsed formula. Its methods take the retained records, which have no missing value in the columns it uses.
-
-    Attributes
-    ----------
-    outside
-        Copies of the caller's variables that the formula names.
-    extra_columns
-        Those of them that have a value for each record, on the data's index. They count among the columns that the
-        formula uses, so they must be added to the data.
-    """
+    """A parsed formula. Its methods take the retained records, with the columns that it added to its scope."""
 
     left: Expression
     expressions: tuple[Expression, ...]
     terms: tuple[tuple[int, ...], ...]
-    outside: dict[str, Any]
-    extra_columns: dict[str, pd.Series]
 
     @property
     def response_columns(self) -> tuple[str, ...]:
@@ -104,11 +93,12 @@ class FixedFormula:
         return Response(successes / trials, name, trials)
 
 
-def parse_fixed(text: str, data: pd.DataFrame, context: Mapping[str, Any]) -> FixedFormula:
-    """Read a formula, whose names are columns of `data` or else entries of `context`.
+def parse_fixed(text: str, scope: Scope) -> FixedFormula:
+    """Read a formula. The caller's vectors that it names become added columns of the scope's table.
 
+    >>> from sommerpy.design.functions import model_scope
     >>> data = pd.DataFrame({"yield": [3.0, 4.5, 2.0, 6.0], "env": list("abab"), "x": [1, 2, 4, 3]})
-    >>> formula = parse_fixed("log(yield) ~ env + I(x^2)", data, {})
+    >>> formula = parse_fixed("log(yield) ~ env + I(x^2)", model_scope(data, {}))
     >>> formula.response(data).name, formula.design(data).names
     ('log(yield)', ('Intercept', 'env[T.b]', 'I(x^2)'))
     """
@@ -117,7 +107,9 @@ def parse_fixed(text: str, data: pd.DataFrame, context: Mapping[str, Any]) -> Fi
     masked = QUOTED.sub(lambda quoted: "_" * len(quoted[0]), text)
     if masked.count("~") != 1 or not all(side.strip() for side in masked.split("~")):
         raise ValueError(f"The fixed formula needs a response, one ~ and terms, as in 'y ~ 1', but it is {text!r}.")
-    names, tilde, caret = Names(Scope(Table(data), context)), masked.index("~"), "^" in masked
+    names = Names(scope)
+    tilde = masked.index("~")
+    caret = "^" in masked
     with naming(f"The fixed formula {text!r}"):
         _refuse_random_terms(text, masked)
         left = Expression.of(_response_code(names.aliased(text[:tilde].strip())), names.meanings, caret)
@@ -130,8 +122,6 @@ def parse_fixed(text: str, data: pd.DataFrame, context: Mapping[str, Any]) -> Fi
         left,
         tuple(Expression.of(code, names.meanings, caret) for code in codes),
         tuple(tuple(map(codes.index, term)) for term in terms),
-        names.scope.used,
-        names.scope.table.added,
     )
 
 

@@ -12,14 +12,14 @@ import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.messages import few, suggestion
+from sommerpy.base.messages import suggestion
+from sommerpy.design.functions import built_in
 from sommerpy.design.scope import Scope
 
 ALIAS = re.compile(r"_v\d+_")
@@ -29,52 +29,6 @@ TOKEN = re.compile(
       | (?P<name>\.?[^\W\d][\w.]*)(?P<key>\[\s*(?:"[^"]*"|'[^']*')\s*\])?(?P<next>\s*\(|\s*=(?!=))?""",
     re.VERBOSE,
 )
-ELSEWHERE = {
-    "offset": "Pass the offset as offset=, a column name or a vector.",
-    "cbind": "For several traits, stack them with stackTraits(). For counts of successes, use binm().",
-    "vsm": "Random terms belong in random=.",
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Categorised:
-    """The value of C(): what to treat as a factor, and how."""
-
-    values: Any
-    contrasts: Any = None
-    levels: Any = None
-
-
-@dataclass(frozen=True, eq=False)
-class Binomial:
-    """The value of binm()."""
-
-    successes: Any
-    failures: Any = None
-    trials: Any = None
-
-
-def _combine(*values: Any) -> list[Any]:
-    return list(values)
-
-
-def _factor(values: Any, levels: Any = None) -> Categorised:
-    return Categorised(values, levels=levels)
-
-
-def _as_numeric(values: pd.Series) -> pd.Series:
-    return values.astype(float)
-
-
-@cache
-def built_in() -> dict[str, Any]:
-    from formulaic.transforms import TRANSFORMS
-
-    # Q is read as a quoted name, and the other two would give a record the values of another, or merge levels.
-    functions = {name: value for name, value in TRANSFORMS.items() if name not in ("Q", "lag", "hashed")}
-    functions |= {name: getattr(np, name) for name in ("sqrt", "abs", "log1p", "sin", "cos", "asin", "floor", "round")}
-    functions |= {"C": Categorised, "factor": _factor, "as.factor": _factor, "as.numeric": _as_numeric}
-    return functions | {"binm": Binomial, "c": _combine, "ifelse": np.where, "TRUE": True, "FALSE": False, "pi": np.pi}
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,9 +98,7 @@ class Names:
         if callable(value := _find(name, self.scope.outside)):
             self.scope.used[name] = value
             return self._alias(Meaning(name, value=value))
-        known = [*built_in(), *(other for other, value in self.scope.outside.items() if callable(value))]
-        advice = f" {ELSEWHERE[name]}" if name in ELSEWHERE else suggestion(name, known)
-        raise ValueError(f"there is no function {name!r}.{advice or ' Define it, or pass it in context.'}")
+        raise self.scope.no_fixed_function(name)
 
     def _attribute_of_column(self, name: str) -> str | None:
         """As in x.mean or day.dt.month."""
@@ -168,8 +120,7 @@ class Names:
             return self._outside(name, value, token)
         if self._nested(token) and _find(name, built_in()) is not None:
             return self._alias(Meaning(name))
-        advice = suggestion(name, table.frame.columns) or f" They have {few(table.frame.columns, 12)}."
-        raise ValueError(f"the data have no column {name!r}.{advice}")
+        raise self.scope.no_column(name)
 
     def _item(self, name: str, key: str, token: re.Match[str]) -> str:
         """other["x"] stands for that column alone, so that the missing values of the rest drop no record."""

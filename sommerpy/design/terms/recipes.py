@@ -18,7 +18,7 @@ from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.covariance.structure import Scale
 from sommerpy.design.codings import Coding, Groups, constant
 from sommerpy.design.problem import Origin
-from sommerpy.design.scope import Scope, naming
+from sommerpy.design.scope import Place, Scope, naming
 from sommerpy.design.table import UNITS
 from sommerpy.design.terms.encoder import variables_of
 from sommerpy.design.terms.shaping import Shaping, read_shaping
@@ -169,12 +169,8 @@ def _name(call: Call, bound: dict[str, Node]) -> str | None:
 
 
 def _product(node: Node, scope: Scope, text: str) -> Product:
-    if isinstance(node, Call) and node.function in ("dsumm", "strm", "covm", "spl2Dc"):
-        raise ValueError(
-            f"{node.function} can only be a whole term of {'rcov' if node.function == 'dsumm' else 'random'}."
-        )
     if not (isinstance(node, Call) and node.function == "vsm"):
-        return Product(text, (), read_variable(node, scope, ["vsm", "strm", "covm", "spl2Dc", "dsumm"]), Scale.create())
+        return _bare(node, scope, text)
     bound = bind(node, None, ["Gu", "sigma2", "fixedSigma2", "rotation", "name"])
     name = _name(node, bound)
     if not 1 <= len(node.arguments) <= MAX_FACTORS:
@@ -190,6 +186,15 @@ def _product(node: Node, scope: Scope, text: str) -> Product:
     _check_main(main, Gu)
     rotation = flag("rotation", given.get("rotation", False))
     return Product(text, tuple(shaping), main, _scale(given), Gu, rotation, name=name)
+
+
+def _bare(node: Node, scope: Scope, text: str) -> Product:
+    """A variable on its own, which is short for ``vsm(ism(x))``."""
+    formulas: tuple[Place, ...] = ("random", "rcov")
+    for formula in formulas:
+        if isinstance(node, Call) and formula in scope.function(node.function).places:
+            raise ValueError(f"{node.function} can only be a whole term of {formula}.")
+    return Product(text, (), read_variable(node, scope, or_else=formulas), Scale.create())
 
 
 def _has_units(coding: Coding | None) -> bool:

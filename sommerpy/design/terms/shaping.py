@@ -21,7 +21,6 @@ from sommerpy.design.scope import Scope
 from sommerpy.design.table import Column, Table
 from sommerpy.design.terms.variables import read_variable, side_by_side
 from sommerpy.formula.arguments import as_list, bind
-from sommerpy.formula.terms import unknown_function
 from sommerpy.formula.tree import Call, Node
 
 MAX_GAPS = 1_000_000  # positions without a record, in the range of a serial factor
@@ -51,10 +50,10 @@ class Shaped(NamedTuple):
 
 
 def read_shaping(node: Node, scope: Scope) -> Shaping:
-    if not isinstance(node, Call) or node.function in ("C", "factor", "cbind", "leg", "overlay"):
+    if not isinstance(node, Call) or "variable" in scope.function(node.function).places:
         raise ValueError(f"each argument of vsm needs a structure around it. Write ism({node.text}), or another.")
     if node.function not in CONSTRUCTORS:
-        raise unknown_function(node, CONSTRUCTORS)
+        raise scope.misplaced(node, ["structure"])
     constructor = CONSTRUCTORS[node.function]
     _, *parameters = inspect.signature(constructor.build).parameters.values()
     names = [parameter.name for parameter in parameters]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import sqrt
 from numbers import Real
 
@@ -13,20 +13,20 @@ from sommerpy.base.checks import flag, whole_number
 from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import vector
 from sommerpy.design.codings import Coding, Covariates, Given, Groups, Legendre, Numeric
-from sommerpy.design.scope import RowMatrix, Scope
+from sommerpy.design.scope import Place, RowMatrix, Scope
 from sommerpy.formula.arguments import bind
-from sommerpy.formula.terms import unknown_function
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node, joined_by
 
 MAX_DEGREE = 50
 
 
-def read_variable(node: Node, scope: Scope, others: Sequence[str] = ()) -> Coding:
-    """`others` are the further functions allowed in this place, to offer for a misspelt one."""
+def read_variable(node: Node, scope: Scope, or_else: Sequence[Place] = ()) -> Coding:
+    """`or_else` is what else could have stood here, whose functions are offered for a misspelt one."""
     if isinstance(node, Call):
-        if node.function not in DESIGNS:
-            raise unknown_function(node, [*DESIGNS, *others])
-        return DESIGNS[node.function](node, scope)
+        read = scope.function(node.function).read
+        if read is None:
+            raise scope.misplaced(node, ["variable", *or_else])
+        return read(node, scope)
     if isinstance(node, Name):
         found = scope.variable(node)
         if isinstance(found, RowMatrix):
@@ -52,12 +52,12 @@ def read_grouping(node: Node, scope: Scope) -> Groups:
     if isinstance(node, Chain) and node.operators[0] == ":":
         names = [name for part in joined_by(":", node) for name in read_grouping(part, scope).members[0]]
         return Groups(node.text, (tuple(names),), declared=True)
-    if isinstance(node, Call) and node.function in ("C", "factor"):
-        return _factor(node, scope)
+    if isinstance(node, Call) and scope.function(node.function).read is read_factor:
+        return read_factor(node, scope)
     raise ValueError(f"{node.text} must be a column or an interaction of columns, without quotes.")
 
 
-def _factor(call: Call, scope: Scope) -> Groups:
+def read_factor(call: Call, scope: Scope) -> Groups:
     return read_grouping(bind(call, ["x"], required=1)["x"], scope)
 
 
@@ -99,14 +99,14 @@ def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Sco
     return Covariates(text, tuple(parts), levels=levels)
 
 
-def _cbind(call: Call, scope: Scope) -> Coding:
+def read_cbind(call: Call, scope: Scope) -> Coding:
     return side_by_side(call.text, [*((None, node) for node in call.arguments), *call.keywords], scope)
 
 
-def _leg(call: Call, scope: Scope) -> Coding:
+def read_leg(call: Call, scope: Scope) -> Coding:
     bound = bind(call, ["x", "n", "u", "v", "intercept", "intercept1"], required=1)
     name = column_name(bound.pop("x"), scope)
-    given = {key: scope.value(node) for key, node in bound.items()}
+    given = scope.values(bound)
     n = whole_number("n", given.get("n", 1), most=MAX_DEGREE, reason="the degree")
     (u,), (v,) = (vector(end, given.get(end), default, [end]) for end, default in (("u", -1), ("v", 1)))
     if u == v:
@@ -116,8 +116,8 @@ def _leg(call: Call, scope: Scope) -> Coding:
     return Legendre(call.text, name, degrees, (u, v), scale, levels=pd.Index([f"leg{j}" for j in degrees]))
 
 
-def _overlay(call: Call, scope: Scope) -> Coding:
-    given = {key: scope.value(node) for key, node in bind(call, None, ["rlist", "prefix"]).items()}
+def read_overlay(call: Call, scope: Scope) -> Coding:
+    given = scope.values(bind(call, None, ["rlist", "prefix"]))
     if not call.arguments:
         raise ValueError("overlay needs the columns to lay over each other, as in overlay(female, male).")
     members = tuple(read_grouping(node, scope).members[0] for node in call.arguments)
@@ -125,12 +125,3 @@ def _overlay(call: Call, scope: Scope) -> Coding:
     if not isinstance(prefix := given.get("prefix") or "", str):
         raise ValueError(f"prefix must be text, not {prefix!r:.60}.")
     return Groups(call.text, members, tuple(weights.tolist()), prefix=prefix, declared=True)
-
-
-DESIGNS: dict[str, Callable[[Call, Scope], Coding]] = {
-    "C": _factor,
-    "factor": _factor,
-    "cbind": _cbind,
-    "leg": _leg,
-    "overlay": _overlay,
-}

@@ -18,6 +18,7 @@ from sommerpy.base.messages import few
 from sommerpy.design.fixed.factors import Expression
 from sommerpy.design.fixed.formula import parse_fixed
 from sommerpy.design.fixed.names import Meaning
+from sommerpy.design.functions import model_scope
 from sommerpy.results.saving.archive import Refusal
 
 MATHEMATICS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt square power abs sign sin cos tan asin arcsin arccos
@@ -37,9 +38,11 @@ DEEP_NAME = re.compile(r"\._\w*|(?<![^\W\d])np\.\w+\.[\w.]*")
 
 
 def require_harmless(formula: str, data: pd.DataFrame, context: Mapping[str, Any]) -> None:
-    if not (offenders := DEEP_NAME.findall(formula)):
-        parsed = parse_fixed(formula, data, context)
-        offenders = [text for part in (parsed.left, *parsed.expressions) for text in _offenders(part, context)]
+    offenders = DEEP_NAME.findall(formula)
+    if not offenders:
+        parsed = parse_fixed(formula, model_scope(data, context))
+        for expression in (parsed.left, *parsed.expressions):
+            offenders += _offenders(expression, context)
     if offenders:
         raise Refusal(
             f"The fixed formula {formula!r:.200} uses {few(dict.fromkeys(offenders))}, which a saved fit may not, "

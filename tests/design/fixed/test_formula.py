@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from sommerpy.design.fixed.formula import parse_fixed
+from sommerpy.design.functions import model_scope
 
 
 @pytest.fixture
@@ -25,8 +26,9 @@ def data():
 
 
 def design(text, data, **context):
-    formula = parse_fixed(text, data, context)
-    return formula.design(data.assign(**formula.extra_columns).reset_index(drop=True))
+    scope = model_scope(data, context)
+    formula = parse_fixed(text, scope)
+    return formula.design(data.assign(**scope.table.added).reset_index(drop=True))
 
 
 RIGHT_SIDES = [
@@ -77,8 +79,9 @@ def test_no_fixed_effects(data):
 def test_awkward_names(data):
     odd = data.rename(columns={"y": "yield", "a": "C", "x": "plant.height", "z": "soil pH", "b": "class"})
     text = "log(yield) ~ C + C(k) + class + log(plant.height) + I(`soil pH`^2) + `soil pH`"
-    formula = parse_fixed(text, odd, {"C": 1, "log": print, "k": np.zeros(96)})
-    assert formula.response_columns == ("yield",) and formula.outside == {}
+    scope = model_scope(odd, {"C": 1, "log": print, "k": np.zeros(96)})
+    formula = parse_fixed(text, scope)
+    assert formula.response_columns == ("yield",) and scope.used == {}
     np.testing.assert_allclose(formula.response(odd).values, np.log(data["y"]))
     fixed = formula.design(odd)
     assert [term.label for term in fixed.terms][1:] == [
@@ -91,6 +94,11 @@ def test_awkward_names(data):
     ]
     expected = formulaic.model_matrix("a + C(k) + b + log(x) + I(z**2) + z", data)
     np.testing.assert_allclose(fixed.X.toarray(), expected)
+
+
+def test_the_callers_function_may_share_a_name_with_one_of_random(data):
+    fixed = design("y ~ 0 + leg(x)", data, leg=np.square)
+    np.testing.assert_allclose(fixed.X.toarray()[:, 0], data["x"] ** 2)
 
 
 def test_attributes_of_columns(data):
@@ -138,12 +146,13 @@ def test_booleans_are_factors(data, dtype):
 def test_outside_vectors_follow_their_rows(data):
     shuffled, scores = data.sample(frac=1, random_state=1), np.random.default_rng(1).normal(size=(96, 2))
     context = {"v": data["x"], "scores": scores, "other": data.assign(y=np.nan), "power": 2, "unused": 0}
-    formula = parse_fixed("y ~ I(v^power) + scores + other['z']", shuffled, context)
-    assert set(formula.outside) == {"v", "scores", "power", "other['z']"}
-    kept = shuffled.assign(**formula.extra_columns)[10:].reset_index(drop=True)
+    scope = model_scope(shuffled, context)
+    formula = parse_fixed("y ~ I(v^power) + scores + other['z']", scope)
+    assert set(scope.used) == {"v", "scores", "power", "other['z']"}
+    kept = shuffled.assign(**scope.table.added)[10:].reset_index(drop=True)
     expected = np.c_[np.ones(86), kept["x"] ** 2, scores[10:], kept["z"]]
     np.testing.assert_allclose(formula.design(kept).X.toarray(), expected)
-    again = parse_fixed("y ~ I(v^power) + scores + other['z']", kept, formula.outside)
+    again = parse_fixed("y ~ I(v^power) + scores + other['z']", model_scope(kept, scope.used))
     np.testing.assert_allclose(again.design(kept).X.toarray(), expected)
 
 
@@ -171,9 +180,11 @@ def test_a_transform_that_forgets_its_training_data_is_not_predicted(data, term)
 def test_binomial_response():
     data = pd.DataFrame({"s": [0, 2, 5], "f": [4, 2, 0], "n": [4, 4, 5]})
     for left in ("binm(s, f)", "binm(s, trials=n)", "binm(successes=s, failures=n - s)"):
-        response = parse_fixed(f"{left} ~ 1", data, {}).response(data)
+        response = parse_fixed(f"{left} ~ 1", model_scope(data, {})).response(data)
         np.testing.assert_array_equal([response.values, response.trials], [[0, 0.5, 1], [4, 4, 5]])
-    np.testing.assert_array_equal(parse_fixed("binm(s, trials=10) ~ 1", data, {}).response(data).values, [0, 0.2, 0.5])
+    np.testing.assert_array_equal(
+        parse_fixed("binm(s, trials=10) ~ 1", model_scope(data, {})).response(data).values, [0, 0.2, 0.5]
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,6 +200,10 @@ def test_binomial_response():
         ("y ~ (x | a)", r"vsm\(usm\(cbind\(1, x\)\), ism\(a\)\)"),
         ("y ~ x | a", "random="),
         ("y ~ offset(x)", "offset="),
+        ("y ~ leg(x, 2)", r"leg works only in random or rcov.*poly\(x, n\)"),
+        ("y ~ overlay(a, b)", "overlay works only in random or rcov"),
+        ("y ~ usm(a)", "belong in random="),
+        ("y ~ dsumm(units, a)", "belongs in rcov="),
         ("cbind(y, x) ~ a", "stackTraits"),
         ("y + x ~ a", "one response"),
         ("~ a", "needs a response"),
@@ -216,5 +231,5 @@ def test_binomial_response():
 def test_errors(data, text, message):
     data = data.assign(height=1.0, Intercept=data["x"], day=pd.Timestamp("2020-01-01"))
     with pytest.raises(ValueError, match=message):
-        formula = parse_fixed(text, data, {"short": np.arange(5)})
+        formula = parse_fixed(text, model_scope(data, {"short": np.arange(5)}))
         formula.response(data), formula.design(data)
