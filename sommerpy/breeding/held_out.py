@@ -33,7 +33,9 @@ class Shortcut:
     """The errors y − Xβ̂ − Zû of held-out records, from the factorisation of the whole fit."""
 
     def __init__(self, fit: MixedModelResults) -> None:
-        self.fit, self.design, self.point = fit, fit.design, fit.estimate.point
+        self.fit = fit
+        self.design = fit.design
+        self.point = fit.estimate.point
         root = self.design.weight_root
         self.U = sparse.csc_array(sparse.eye_array(fit.nobs) if root is None else root)
         self.Py = self.U.T @ self.point.r
@@ -41,7 +43,8 @@ class Shortcut:
 
     def singly(self, records: Array) -> Array:
         """e for folds of one record. It is NaN where P_kk is so small that it may be zero."""
-        evaluation, squares = self.point.evaluation, self.U.power(2)
+        evaluation = self.point.evaluation
+        squares = self.U.power(2)
         if self.diagonal_weights:
             P = (squares.T @ evaluation.diagonals().P)[records]
         else:
@@ -52,7 +55,8 @@ class Shortcut:
 
     def in_blocks(self, folds: Sequence[Array], unknowns: Sequence[Sparse]) -> list[Array]:
         """e for each fold, given its `unknown_directions`."""
-        blocks, effects = self.point.evaluation.sandwiches(sparse.csr_array(self.U[:, k]) for k in folds), []
+        blocks = self.point.evaluation.sandwiches(sparse.csr_array(self.U[:, k]) for k in folds)
+        effects = []
         for k, P, unknown in zip(folds, blocks, unknowns):
             if unknown.shape[1]:
                 C = linalg.qr(unknown.toarray())[0][:, unknown.shape[1] :]
@@ -63,13 +67,15 @@ class Shortcut:
 
     def errors(self, records: Array, fold: Array, e: Array) -> Array:
         """From e at these records, whose folds are numbered in `fold`."""
-        evaluation, terms = self.point.evaluation, self.fit.estimate.problem.random
+        evaluation = self.point.evaluation
+        terms = self.fit.estimate.problem.random
         if self.diagonal_weights and evaluation.has_independent_residuals:
             return e
         column = np.unique(fold, return_inverse=True)[1]
         moves = self.U @ sparse.csc_array((e, (records, column)), (len(self.Py), column.max() + 1))
         errors = self.fit.resid.to_numpy()[records]
-        for part in panels(moves.shape[1], max([len(self.Py), *(term.Z.shape[1] for term in terms)])):
+        height = max([len(self.Py), *(term.Z.shape[1] for term in terms)])
+        for part in panels(moves.shape[1], height):
             r, b = evaluation.solve(moves[:, part].toarray())
             inside = np.flatnonzero((part[0] <= column) & (column <= part[-1]))
             effects = [term.prior_times(sigma, term.Z.T @ r) for term, sigma in zip(terms, self.point.covariances)]
@@ -91,7 +97,9 @@ def contrasts_only(errors: Array, unknown: Sparse) -> tuple[Array, Array]:
     """The errors at right angles to the unknown directions, NaN where nothing is left, and which records that moves."""
     probe = np.random.default_rng(0).standard_normal(len(errors))
     errors, left = LeastSquares(unknown).residuals(np.column_stack([errors, probe])).T
-    return np.where(np.abs(left) > 1e-11, errors, np.nan), np.abs(probe - left) > 1e-11
+    is_predicted = np.abs(left) > 1e-11
+    is_moved = np.abs(probe - left) > 1e-11
+    return np.where(is_predicted, errors, np.nan), is_moved
 
 
 def refitted_errors(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.checks import whole_number
@@ -64,7 +64,7 @@ class CrossValidation:
         """The regression of observed on predicted, likewise. Below one, the predictions are spread too widely."""
         return float(self._scores["slope"].iloc[0])
 
-    def scores_by(self, by: Any) -> pd.DataFrame:
+    def scores_by(self, by: str | ArrayLike) -> pd.DataFrame:
         """The scores net of the fixed effects for each level of a column of the model, or of a vector over the data."""
         groups = _grouping(self.design, by)
         return pd.DataFrame(map(self._net_score, _members(groups.codes)), groups.values)
@@ -95,7 +95,7 @@ def _score(observed: Array, predicted: Array) -> dict[str, float]:
 def cross_validate(
     fit: MixedModelResults,
     folds: int | None = None,
-    by: Any = None,
+    by: str | ArrayLike | None = None,
     *,
     refit: bool = False,
     seed: int = 0,
@@ -133,7 +133,9 @@ def cross_validate(
     fold = _folds(fit.design, folds, by, seed)
     require_solves(fit, len(fold.values), "cross_validate")
     sizes = np.bincount(fold.codes)[fold.codes]
-    fitted = (sizes > 1) & (sizes * float(fit.nobs) > LARGEST_BLOCK) | bool(refit) | (not fit.estimate.route.is_exact)
+    in_large_fold = (sizes > 1) & (sizes * float(fit.nobs) > LARGEST_BLOCK)
+    fit_every_fold = bool(refit) or not fit.estimate.route.is_exact
+    fitted = in_large_fold | fit_every_fold
     with threads(fit):
         errors, blocks = _by_shortcut(fit, np.where(fitted, -1, fold.codes), (sizes == 1) & ~fitted)
     if members := _members(np.where(fitted, fold.codes, -1)):
@@ -153,7 +155,8 @@ def cross_validate(
 
 def _by_shortcut(fit: MixedModelResults, fold: Array, single: Array) -> tuple[Array, list[tuple[Array, Sparse]]]:
     """The errors where `fold` is not −1, and each fold that may hold a fixed level, with its unknown directions."""
-    e, records = np.full(fit.nobs, np.nan), np.flatnonzero(fold >= 0)
+    e = np.full(fit.nobs, np.nan)
+    records = np.flatnonzero(fold >= 0)
     if not len(records):
         return e, []
     shortcut = Shortcut(fit)
@@ -173,7 +176,7 @@ def _by_fitting(
     settings = fit.estimate.reml, fit.estimate.control, fit.estimate.theta, refit
     outcomes = run_all(refitted_errors, [(fit.design, k, *settings) for k in members], n_jobs, " folds")
     if failed := {name: outcome.reason for name, outcome in zip(names, outcomes) if isinstance(outcome, Failure)}:
-        advice = "\nWith refit=False the variances come from all the records." * refit
+        advice = "\nWith refit=False the variances come from all the records." if refit else ""
         raise ValueError(failure_report(failed, len(members), "folds") + advice)
     if unsettled := [name for name, (_, converged) in zip(names, outcomes) if not converged]:
         message = f"The fits without {len(unsettled):,} of the folds did not converge: {few(unsettled)}."
@@ -181,7 +184,7 @@ def _by_fitting(
     return np.concatenate([errors for errors, _ in outcomes])
 
 
-def _folds(design: Design, folds: int | None, by: Any, seed: int) -> Column:
+def _folds(design: Design, folds: int | None, by: str | ArrayLike | None, seed: int) -> Column:
     count = len(design.index)
     units = Column(np.arange(count), pd.RangeIndex(count), "whole") if by is None else _grouping(design, by)
     if len(units.values) < 2:
@@ -195,14 +198,16 @@ def _folds(design: Design, folds: int | None, by: Any, seed: int) -> Column:
     return Column(dealt[units.codes], pd.RangeIndex(folds), "whole")
 
 
-def _grouping(design: Design, by: Any) -> Column:
+def _grouping(design: Design, by: str | ArrayLike) -> Column:
     """The levels of `by` among the records used."""
     scope = Scope(Table(design.data), {})
     if isinstance(by, str) and by not in scope.table:
         advice = suggestion(by, design.data.columns) or f" Pass the column itself, as in by=data[{by!r}]."
         raise ValueError(f"The model uses no column {by!r}.{advice}")
-    values = scope.table.series(by if isinstance(by, str) else scope.add_column("(by)", by, "by"))[design.used]
-    if (missing := values.isna()).any():
+    name = by if isinstance(by, str) else scope.add_column("(by)", by, "by")
+    values = scope.table.series(name)[design.used]
+    missing = values.isna()
+    if missing.any():
         raise ValueError(f"by is missing in {missing.sum():,} records ({few(values.index[missing])}). Fill them in.")
     groups = as_column(values)
     return Column(np.unique(groups.codes, return_inverse=True)[1], groups.levels(), groups.kind)

@@ -53,11 +53,13 @@ def find_aliasing(X: Sparse) -> Aliasing:
     if basis.live.all():
         return Aliasing(basis.live, null, np.empty(0))
     columns = sparse.csc_array(X)
-    lengths, misses = column_lengths(columns), columns @ null
+    lengths = column_lengths(columns)
+    misses = columns @ null
     kept = lengths > 0
-    if (entangled := kept[~basis.live]).any():
+    entangled = kept[~basis.live]
+    if entangled.any():
         scaled = sparse.csc_array(sparse.diags_array(lengths) @ null[:, entangled])
-        noise = np.maximum(column_lengths(misses)[entangled], ROUNDING * abs(scaled).max(axis=0).toarray().ravel())
+        noise = np.maximum(column_lengths(misses)[entangled], ROUNDING * _column_maxima(scaled))
         evened = sparse.csc_array(sparse.diags_array(1 / _amplification(basis, lengths)) @ scaled)
         kept[_last_pivots(evened, noise)] = False
         if kept.sum() != basis.live.sum() or not find_basis(columns[:, kept]).live.all():
@@ -65,7 +67,11 @@ def find_aliasing(X: Sparse) -> Aliasing:
                 "The fixed effects are so nearly collinear that the aliased ones cannot be told from the rest. "
                 "Centre the covariates, or use poly() for their powers."
             )
-    return Aliasing(kept, null, abs(misses).max(axis=0).toarray().ravel())
+    return Aliasing(kept, null, _column_maxima(misses))
+
+
+def _column_maxima(matrix: sparse.csc_array) -> Array:
+    return abs(matrix).max(axis=0).toarray().ravel()
 
 
 def _amplification(basis: Basis, lengths: Array) -> Array:
@@ -86,7 +92,8 @@ class _NullVector:
         self.noise = float(np.hypot(self.noise, ratio * pivot.noise))
         for j, value in pivot.entries.items():
             before = self.entries.pop(j, 0.0)
-            if abs(after := before - ratio * value) > max(CANCELLED * abs(before), self.noise):
+            after = before - ratio * value
+            if abs(after) > max(CANCELLED * abs(before), self.noise):
                 self.entries[j] = after
 
 
@@ -95,27 +102,31 @@ def _last_pivots(null: sparse.csc_array, noises: Array) -> list[int]:
     ending: dict[int, list[_NullVector]] = defaultdict(list)
     queue: list[int] = []
 
-    def file(vector: _NullVector) -> None:
+    def enqueue(vector: _NullVector) -> None:
         if vector.entries:
-            if (last := max(vector.entries)) not in ending:
+            last = max(vector.entries)
+            if last not in ending:
                 heapq.heappush(queue, -last)
             ending[last].append(vector)
 
     for start, stop, noise in zip(null.indptr, null.indptr[1:], noises):
-        columns, values = null.indices[start:stop], null.data[start:stop]
+        columns = null.indices[start:stop]
+        values = null.data[start:stop]
         clear = abs(values) > noise
-        file(_NullVector(dict(zip(columns[clear].tolist(), values[clear].tolist())), noise))
+        enqueue(_NullVector(dict(zip(columns[clear].tolist(), values[clear].tolist())), noise))
 
     pivots = []
     while queue:
-        pivots.append(column := -heapq.heappop(queue))
+        column = -heapq.heappop(queue)
+        pivots.append(column)
         vectors = ending.pop(column)
         # Of the vectors whose entry is about the most accurate, the shortest causes the least fill.
         accuracy = [abs(vector.entries[column]) / vector.noise for vector in vectors]
         enough = max(accuracy) / 10
-        pivot = min((v for v, a in zip(vectors, accuracy) if a >= enough), key=lambda vector: len(vector.entries))
+        accurate = [vector for vector, own in zip(vectors, accuracy) if own >= enough]
+        pivot = min(accurate, key=lambda vector: len(vector.entries))
         for vector in vectors:
             if vector is not pivot:
                 vector.eliminate(column, pivot)
-                file(vector)
+                enqueue(vector)
     return pivots

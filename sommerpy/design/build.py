@@ -10,9 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.fixed.formula import Response, parse_fixed
@@ -22,7 +23,7 @@ from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Subset, Term
 from sommerpy.design.records import MissingRule, Records, select_records
-from sommerpy.design.scope import naming
+from sommerpy.design.scope import RowMatrix, naming
 from sommerpy.design.slips import likely_slips
 from sommerpy.design.table import ROW, Table
 from sommerpy.design.terms.encoder import Encoder, variables_of
@@ -97,9 +98,10 @@ class Design:
     def vcParams(self) -> pd.DataFrame:
         return self.parameters.table()
 
-    def theta_from(self, values: Any) -> Array:
+    def theta_from(self, values: ArrayLike) -> Array:
         """The stacked working parameters, from one value for each row of `vcParams`."""
-        return np.concatenate([structure.start for structure in self.parameters.released(np.asarray(values, float))])
+        structures = self.parameters.released(np.asarray(values, float))
+        return np.concatenate([structure.start for structure in structures])
 
     def problem(self, y: Array | None = None, weights: Array | None = None) -> Problem:
         """The numerical problem. `y` replaces the response less its offset, and `weights` the diagonal weights.
@@ -129,7 +131,8 @@ class Design:
 
     def offset_of(self, newdata: pd.DataFrame) -> Array | float:
         """The offset of new records, which is NaN where they lack it."""
-        if (name := self.arguments["offset"]) is None:
+        name = self.arguments["offset"]
+        if name is None:
             return 0.0
         if name not in newdata.columns:
             raise ValueError(f"The model has an offset, so the new data need the column {name!r}. It may be zero.")
@@ -146,10 +149,10 @@ def build_design(
     *,
     random: str | None = None,
     rcov: str | None = None,
-    weights: Any = None,
-    W: Any = None,
+    weights: str | ArrayLike | None = None,
+    W: Matrix | None = None,
     vcc: Any = None,
-    offset: Any = None,
+    offset: str | ArrayLike | None = None,
     dispersion: float | None = None,
     naMethodY: str = "exclude",
     naMethodX: str = "exclude",
@@ -171,21 +174,24 @@ def build_design(
     scope = model_scope(data, context)
     formula = parse_fixed(fixed, scope)
     recipes, residual = read_terms(random, rcov, scope)
-    residual = residual if dispersion is None else _with_dispersion(residual, dispersion)
-    weights, offset = vector_column("weights", weights, scope), vector_column("offset", offset, scope)
+    if dispersion is not None:
+        residual = _with_dispersion(residual, dispersion)
+    weights = vector_column("weights", weights, scope)
+    offset = vector_column("offset", offset, scope)
+
     rules = [
         MissingRule("naMethodY", naMethodY, formula.response_columns),
-        MissingRule("naMethodX", naMethodX, [*formula.predictor_columns, *([] if offset is None else [offset])]),
+        MissingRule("naMethodX", naMethodX, _and_column(formula.predictor_columns, offset)),
         MissingRule("naMethodRandom", naMethodRandom, _variables(recipes), _only_factors(recipes)),
-        MissingRule("naMethodR", naMethodR, [*_variables([residual]), *([] if weights is None else [weights])]),
+        MissingRule("naMethodR", naMethodR, _and_column(_variables([residual]), weights)),
     ]
-    records = select_records(
-        scope.table, rules[0], rules[1:], None if weights is None else zero_weights(weights, scope.table)
-    )
+    weightless = None if weights is None else zero_weights(weights, scope.table)
+    records = select_records(scope.table, rules[0], rules[1:], weightless)
     W = None if W is None else read_weight_matrix(W, scope, records.used)
     kept = _private_copy(scope.table, [name for rule in rules for name in rule.variables])
     frame = (kept if records.used.all() else kept[records.used]).reset_index(drop=True)
-    response, fixed_design = formula.response(frame), formula.design(frame)
+    response = formula.response(frame)
+    fixed_design = formula.design(frame)
 
     built = [part for recipe in recipes for part in _random_terms(recipe, records)]
     with naming(residual.label):
@@ -196,13 +202,12 @@ def build_design(
     parameters = declare(terms, vcc)
     terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
 
-    diagonal = None if weights is None else records.table.numbers(weights).copy()
-    U = weight_root(W, records.table) if W is not None else None if diagonal is None else _diagonal(np.sqrt(diagonal))
-    if W is not None and U is not None and U.nnz == len(frame):
-        diagonal = U.diagonal() ** 2
+    diagonal, U = _weights_and_root(weights, W, records.table)
     notes = (*records.notes, *likely_slips([*recipes, residual], fixed_design, records.table))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
+    # A relationship gave its warnings when it was built.
+    matrix_notes = [note for term in terms for note in term.relationship.notes]
     arguments = {
         "fixed": fixed,
         "random": random,
@@ -219,8 +224,7 @@ def build_design(
         arguments=arguments | {rule.argument: rule.method for rule in rules},
         used=records.used,
         reasons=records.reasons,
-        # A relationship gave its warnings when it was built.
-        notes=tuple(dict.fromkeys([*notes, *(n for term in terms for n in term.relationship.notes)])),
+        notes=tuple(dict.fromkeys([*notes, *matrix_notes])),
         response=response,
         offset=None if offset is None else records.table.numbers(offset).copy(),
         fixed=fixed_design,
@@ -239,12 +243,29 @@ def _with_dispersion(residual: Product | Sections, dispersion: float) -> Product
     """The residual with its σ² held at the dispersion."""
     if isinstance(residual, Sections):
         return replace(residual, term=cast(Product, _with_dispersion(residual.term, dispersion)))
-    if (sigma2 := residual.scale.parameters[0]).fixed and sigma2.start != dispersion:
+    sigma2 = residual.scale.parameters[0]
+    if sigma2.fixed and sigma2.start != dispersion:
         raise ValueError(
             f"rcov holds sigma2 at {sigma2.start:g}, but the dispersion is {dispersion:g}. They are one parameter, "
             f"so pass dispersion={sigma2.start:g}."
         )
     return replace(residual, scale=Scale.create(dispersion, fixed=True))
+
+
+def _weights_and_root(weights: str | None, W: RowMatrix | None, table: Table) -> tuple[Array | None, Sparse | None]:
+    """The diagonal of W if it has nothing else, and U with W = U'U."""
+    if W is not None:
+        U = weight_root(W, table)
+        is_diagonal = U.nnz == len(table)
+        return U.diagonal() ** 2 if is_diagonal else None, U
+    if weights is None:
+        return None, None
+    diagonal = table.numbers(weights).copy()
+    return diagonal, _diagonal(np.sqrt(diagonal))
+
+
+def _and_column(names: tuple[str, ...], column: str | None) -> tuple[str, ...]:
+    return names if column is None else (*names, column)
 
 
 def _diagonal(values: Array) -> Sparse:
@@ -258,11 +279,12 @@ def _variables(recipes: Sequence[Recipe]) -> tuple[str, ...]:
 def _only_factors(recipes: Sequence[Recipe]) -> frozenset[str]:
     """The variables that are never read as numbers."""
     codings = [coding for recipe in recipes for coding in recipe.codings]
-    return frozenset(_variables(recipes)) - {n for c in codings for n in c.variables if n not in c.factors}
+    numeric = {name for coding in codings for name in coding.variables if name not in coding.factors}
+    return frozenset(_variables(recipes)) - numeric
 
 
 def _private_copy(table: Table, names: Sequence[str]) -> pd.DataFrame:
-    wanted = dict.fromkeys([*names, *[ROW] * (ROW in table)])
+    wanted = dict.fromkeys([*names, ROW] if ROW in table else names)
     columns = {name: table.series(name).reset_index(drop=True) for name in wanted}
     return pd.DataFrame(columns, pd.RangeIndex(len(table)), copy=True).set_axis(table.frame.index.copy())
 

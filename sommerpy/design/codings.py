@@ -37,9 +37,12 @@ def row_kronecker(left: Sparse, right: Sparse) -> Sparse:
     width = np.diff(right.indptr).astype(np.intp)
     counts = np.diff(left.indptr) * width
     require_memory(64.0 * counts.sum(), "the design", "Use fewer columns.")
-    indptr, row = np.append(0, np.cumsum(counts)), np.repeat(np.arange(len(counts)), counts)
+    indptr = np.append(0, np.cumsum(counts))
+    row = np.repeat(np.arange(len(counts)), counts)
+    # Each entry of the product multiplies the entry i of `left` by the entry j of `right`.
     i, j = np.divmod(np.arange(indptr[-1]) - indptr[row], width[row])
-    i, j = i + left.indptr[row], j + right.indptr[row]
+    i += left.indptr[row]
+    j += right.indptr[row]
     columns = left.indices[i].astype(np.intp) * right.shape[1] + right.indices[j]
     shape = (len(counts), left.shape[1] * right.shape[1])
     return sparse.csr_array((left.data[i] * right.data[j], columns, indptr), shape=shape)
@@ -124,11 +127,9 @@ class Groups(Coding):
 
     def columns(self, table: Table) -> list[Column]:
         columns = [table.column(*member) for member in self.members]
-        return (
-            [replace(c, values=self.prefix + c.values.astype(str), exact=None) for c in columns]
-            if self.prefix
-            else columns
-        )
+        if not self.prefix:
+            return columns
+        return [replace(column, values=self.prefix + column.values.astype(str), exact=None) for column in columns]
 
     def trained(self, table: Table) -> Self:
         return self.over(union([column.levels() for column in self.columns(table)]), table)
@@ -154,11 +155,13 @@ class Groups(Coding):
         slope = np.ones(len(table))
         for name in self.slopes:
             slope = slope * np.nan_to_num(table.numbers(name))
-        parts, unseen_levels = [], []
+        parts = []
+        unseen_levels = []
         for column, weight in zip(self.columns(table), self.weights):
             codes = self.codes(column)
             parts.append(indicators(codes, len(self.levels), weight * slope))
-            if len(rows := np.flatnonzero((codes < 0) & (column.codes >= 0))):
+            rows = np.flatnonzero((codes < 0) & (column.codes >= 0))
+            if len(rows):
                 unseen_levels.append(UnseenLevels(rows, column.values[column.codes[rows]], weight * slope[rows]))
         return Coded(sum(parts[1:], parts[0]), tuple(unseen_levels))
 
@@ -235,7 +238,9 @@ class Legendre(Numeric):
         return replace(self, span=span_of(self.name, table.numbers(self.name)))
 
     def matrix(self, table: Table) -> Array:
-        (low, high), (u, v), j = self.span, self.interval, np.array(self.degrees)
+        low, high = self.span
+        u, v = self.interval
+        j = np.array(self.degrees)
         t = u + (v - u) * (table.numbers(self.name) - low) / (high - low)
         return legendre.legvander(t, j[-1])[:, j] * self.scale * np.sqrt(j + 0.5)
 
@@ -261,18 +266,22 @@ class Given(Numeric):
         return True
 
     def matrix(self, table: Table) -> Matrix:
-        if ROW in table and (rows := self.source.positions(table)).min(initial=0) >= 0:
-            values = self.source.values[rows]
-        elif absent := [label for label in self.source.labels if label not in table]:
+        values = self._values(table)
+        if count := np.sum(~np.isfinite(values.data if sparse.issparse(values) else values)):
+            raise ValueError(f"{self.text} has {count} missing or infinite values. Fill them in, or drop their rows.")
+        return values
+
+    def _values(self, table: Table) -> Matrix:
+        if ROW in table:
+            rows = self.source.positions(table)
+            if (rows >= 0).all():
+                return self.source.values[rows]
+        if absent := [label for label in self.source.labels if label not in table]:
             raise ValueError(
                 f"new data must hold the columns of {self.text}, and lack {len(absent)} ({few(absent)}). "
                 "Join them to the new data."
             )
-        else:
-            values = np.column_stack([table.numbers(label) for label in self.source.labels])
-        if count := np.sum(~np.isfinite(values.data if sparse.issparse(values) else values)):
-            raise ValueError(f"{self.text} has {count} missing or infinite values. Fill them in, or drop their rows.")
-        return values
+        return np.column_stack([table.numbers(label) for label in self.source.labels])
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,9 +319,8 @@ class Points(Coding):
         codes = pd.Index(known).get_indexer(wanted)
         new = np.flatnonzero(codes < 0)
         labels = pd.Index([str(tuple(row)) for row in rows[new].tolist()])
-        return Coded(
-            indicators(codes, len(self.points)), (UnseenLevels(new, labels, np.ones(len(new))),) if len(new) else ()
-        )
+        unseen_levels = (UnseenLevels(new, labels, np.ones(len(new))),) if len(new) else ()
+        return Coded(indicators(codes, len(self.points)), unseen_levels)
 
 
 def constant(label: str = "effect") -> Covariates:

@@ -58,15 +58,18 @@ class Parameters:
     def table(self) -> pd.DataFrame:
         rows = []
         for index, slot in enumerate(self.slots, 1):
-            parameter, unit = self.parameter(slot), 1.0 if slot.base is None else self.declared[slot.base].start[0]
+            parameter = self.parameter(slot)
+            unit = 1.0 if slot.base is None else self.declared[slot.base].start[0]
             rows.append((index, slot.label, slot.name, self.kind(slot), parameter.start / unit, not parameter.fixed))
         return pd.DataFrame(rows, columns=["index", "term", "parameter", "kind", "start", "free"])
 
     def released(self, values: Array | None = None) -> list[Structure]:
         """The working structures, which start at `values` (one for each slot) if these are given."""
-        declared, tied = self.declared, [np.zeros(len(structure.parameters), dtype=bool) for structure in self.declared]
-        for slot, _ in (member for tie in self.ties for member in tie):
-            tied[slot.term][slot.position] = True
+        declared = self.declared
+        tied = [np.zeros(len(structure.parameters), dtype=bool) for structure in declared]
+        for tie in self.ties:
+            for slot, _ in tie:
+                tied[slot.term][slot.position] = True
         if values is not None:
             starts = [structure.start for structure in declared]
             for slot, value in zip(self.slots, values, strict=True):
@@ -93,23 +96,29 @@ def declare(terms: Sequence[Term], vcc: pd.DataFrame | None) -> Parameters:
     # All the sections' variances, then their copies of each factor in turn.
     slots.sort(key=lambda slot: (min(slot.term, first), slot.axis))
     parameters = Parameters(tuple(term.structure for term in terms), tuple(slots))
+    if vcc is None:
+        return parameters
     identities = [term.identity for term in terms[: first + 1]]
-    for group, tie in ({} if vcc is None else _groups(vcc, slots, identities)).items():
+    for group, tie in _groups(vcc, slots, identities).items():
         _check(parameters, tie, f"vcc, group {group!r}")
         parameters = _tied(parameters, tie, f"vcc, group {group!r}")
     return parameters
 
 
 def _slots(index: int, term: Term, first_section: int) -> list[Slot]:
-    structure, slots = term.structure, []
+    structure = term.structure
+    slots = []
     uses = Counter(parameter.name for parameter in structure.parameters if not parameter.reference)
     for axis, (factor, part) in enumerate(zip(structure.factors, structure.slices)):
         for position, parameter in enumerate(factor.parameters, int(part.start)):
             if axis == 0 and index > first_section:
                 slots.append(Slot(term.label, f"section_ratio[{term.section}]", index, 0, 0, first_section))
             elif not parameter.reference:
-                places = [factor.name] * (uses[parameter.name] > 1) + [term.section] * (term.section is not None)
-                name = parameter.name + "".join(f"[{place}]" for place in places if axis)
+                name = parameter.name
+                if axis > 0 and uses[parameter.name] > 1:
+                    name += f"[{factor.name}]"
+                if axis > 0 and term.section is not None:
+                    name += f"[{term.section}]"
                 slots.append(Slot(term.label, name, index, axis, position))
     return slots
 
@@ -176,8 +185,10 @@ def _names(slots: Sequence[Slot]) -> str:
 
 
 def _check(parameters: Parameters, tie: Tie, who: str) -> None:
-    slots, scales = [slot for slot, _ in tie], [scale for _, scale in tie]
-    kinds, members = [parameters.kind(slot) for slot in slots], [parameters.parameter(slot) for slot in slots]
+    slots = [slot for slot, _ in tie]
+    scales = [scale for _, scale in tie]
+    kinds = [parameters.kind(slot) for slot in slots]
+    bounds = {(member.lower, member.upper) for member in map(parameters.parameter, slots)}
     if len(tie) < 2:
         fault = "a group needs two or more members"
     elif len(set(kinds)) > 1:
@@ -186,7 +197,7 @@ def _check(parameters: Parameters, tie: Tie, who: str) -> None:
         fault = "the ratios of sections can be tied only to each other"
     elif 0 in scales or (kinds[0] in ("scale", "exp") and min(scales) < 0):
         fault = f"scales must not be zero, nor negative for variances and ratios, but are {few(scales)}"
-    elif kinds[0] in ("tanh", "bounded_logit") and len({(s, p.lower, p.upper) for s, p in zip(scales, members)}) > 1:
+    elif kinds[0] in ("tanh", "bounded_logit") and (len(set(scales)) > 1 or len(bounds) > 1):
         fault = "correlations can be tied only with equal scales and the same bounds"
     else:
         return
@@ -213,7 +224,8 @@ def _tied(parameters: Parameters, tie: Tie, who: str) -> Parameters:
 
 
 def _with_parameter(structure: Structure, slot: Slot, parameter: Parameter) -> Structure:
-    changed, factors = list(structure.parameters), list(structure.factors)
+    changed = list(structure.parameters)
+    factors = list(structure.factors)
     changed[slot.position] = parameter
     factors[slot.axis] = replace(factors[slot.axis], parameters=tuple(changed[structure.slices[slot.axis]]))
     return Structure(tuple(factors))

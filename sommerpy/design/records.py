@@ -51,24 +51,28 @@ class Records:
 def select_records(
     table: Table, response: MissingRule, others: Sequence[MissingRule], weightless: Array | None
 ) -> Records:
-    silent = _missing(table, response)
-    loud = {reason: rows for rule in others for reason, rows in _missing(table, rule).items()}
+    no_response = _missing(table, response)
+    causes = dict(no_response)
+    for rule in others:
+        causes |= _missing(table, rule)
     if weightless is not None and weightless.any():
-        loud["the weight is zero"] = weightless
-    causes = silent | loud
+        causes["the weight is zero"] = weightless
     first = np.full(len(table), -1)
     for code, rows in enumerate(causes.values()):
         first[rows & (first < 0)] = code
-    used, counts = first < 0, dict(zip(causes, np.bincount(first + 1, minlength=len(causes) + 1)[1:]))
+    used = first < 0
+    counts = dict(zip(causes, np.bincount(first + 1, minlength=len(causes) + 1)[1:]))
     if not used.any():
         found = "; ".join(f"{reason} in {rows.sum():,}" for reason, rows in causes.items()) or "the data are empty"
         raise ValueError(f"No record is left to fit, of {len(table):,} rows: {found}.")
 
     notes = []
-    if dropped := {reason: count for reason, count in counts.items() if count and reason not in silent}:
+    if dropped := {reason: count for reason, count in counts.items() if count and reason not in no_response}:
         listed = "; ".join(f"{reason} in {count:,}" for reason, count in dropped.items())
         notes.append(f"{sum(dropped.values()):,} of the {len(table):,} rows are left out: {listed}.")
-    wider = np.logical_or.reduce([used, *silent.values(), *([] if weightless is None else [weightless])])
+    wider = np.logical_or.reduce([used, *no_response.values()])
+    if weightless is not None:
+        wider |= weightless
     optional = frozenset(name for rule in others if METHODS[rule.method] == "include" for name in rule.optional)
     reasons = pd.Categorical.from_codes(first, pd.Index(list(causes), dtype=object))
     return Records(table.take(used), table.take(wider), used, reasons, optional, tuple(notes))
@@ -76,9 +80,11 @@ def select_records(
 
 def _missing(table: Table, rule: MissingRule) -> dict[str, Array]:
     """The rows that each variable takes out, under the reason to give."""
-    method, found = METHODS[choice(rule.argument, rule.method, list(METHODS))], {}
+    method = METHODS[choice(rule.argument, rule.method, list(METHODS))]
+    found = {}
     for name in rule.variables:
-        if not (rows := table.missing(name)).any() or (method == "include" and name in rule.optional):
+        rows = table.missing(name)
+        if not rows.any() or (method == "include" and name in rule.optional):
             continue
         if method != "exclude":
             why = "forbids that" if method == "fail" else "can keep a row only for a missing random factor"

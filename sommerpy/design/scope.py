@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix
@@ -154,7 +155,8 @@ class Scope:
         if not isinstance(node, Name):
             raise ValueError(f"Gu must be a name. Write K = {node.text:.60} before the model, and Gu=K here.")
         if node.name not in self._relationships:
-            if (value := self._find(node.name)) is None:
+            value = self._find(node.name)
+            if value is None:
                 raise ValueError(f"Gu={node.text} is None. For independent levels, leave Gu out.")
             self._relationships[node.name] = as_relationship(value, who)
             self.used.setdefault(node.name, self._relationships[node.name])
@@ -167,7 +169,7 @@ class Scope:
             return UNITS
         if name in self.table:
             return name
-        value = self.outside.get(name)
+        value: Any = self.outside.get(name)
         if isinstance(value, RowMatrix):
             return self.used.setdefault(name, value)
         value = np.array(value) if isinstance(value, list | tuple) else value
@@ -179,7 +181,7 @@ class Scope:
             return self.used[name]
         raise self.no_column(name, built_in=["units"])
 
-    def add_column(self, name: str, vector: Any, who: str) -> str:
+    def add_column(self, name: str, vector: ArrayLike, who: str) -> str:
         if np.ndim(vector) != 1:
             raise ValueError(f"{who} must be a column name, or a vector with a value for each row.")
         values = pd.Series(vector).array[self.alignment(vector, who)]
@@ -191,7 +193,7 @@ class Scope:
             self.add_column(ROW, np.arange(len(self.table)), ROW)
         return pd.Index(self.table.series(ROW).to_numpy())
 
-    def _matrix(self, name: str, value: Any) -> RowMatrix:
+    def _matrix(self, name: str, value: Matrix) -> RowMatrix:
         rows = self.alignment(value, name)
         numbered = not isinstance(value, pd.DataFrame)
         labels = pd.Index([f"L{j + 1}" for j in range(value.shape[1])]) if numbered else value.columns.to_flat_index()
@@ -201,9 +203,10 @@ class Scope:
             )
         return RowMatrix(numeric_matrix(name, value)[rows], self.row_ids(), labels)
 
-    def alignment(self, value: Any, who: str) -> Array:
+    def alignment(self, value: Matrix, who: str) -> Array:
         """The row of `value` for each row of the data: by label if it has the data's index, and else by position."""
-        frame, count = self.table.frame, np.shape(value)[0]
+        frame = self.table.frame
+        count = np.shape(value)[0]
         if count != len(frame):
             raise ValueError(f"{who} has {count:,} rows, but the data have {len(frame):,}. Give one for each.")
         index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
@@ -222,15 +225,13 @@ class Scope:
         return np.arange(count)
 
 
-def numeric_matrix(name: str, value: Any) -> Matrix:
+def numeric_matrix(name: str, value: Matrix) -> Matrix:
     """As floats, and sparse if it came so."""
     try:
         if sparse.issparse(value):
             return sparse.csr_array(value, dtype=float)
-        return (
-            value.to_numpy(dtype=float, na_value=np.nan)
-            if isinstance(value, pd.DataFrame)
-            else np.asarray(value, float)
-        )
+        if isinstance(value, pd.DataFrame):
+            return value.to_numpy(dtype=float, na_value=np.nan)
+        return np.asarray(value, float)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a matrix of numbers. Move any labels to its index.") from None

@@ -1,4 +1,4 @@
-"""Input that can be fitted as it stands, but is more likely a slip than meant. Each doubt becomes a warning."""
+"""Input that can be fitted as it stands, but is more likely a slip than meant. Each one becomes a warning."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sommerpy.design.codings import Groups
 from sommerpy.design.fixed.matrix import FixedDesign
 from sommerpy.design.table import Column, Table
 from sommerpy.design.terms.recipes import Joint, Product, Recipe, Sections
+from sommerpy.design.terms.shaping import Shaping
 
 MISSING_CODES = frozenset(["", ".", "?", "*", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN"])
 DECIMAL = re.compile(r"[-+−]?\d*[.,]\d+")
@@ -29,12 +30,20 @@ def likely_slips(recipes: Sequence[Recipe], fixed: FixedDesign, table: Table) ->
     for recipe in recipes:
         if isinstance(recipe, Joint) and any(member.scale.parameters[0].given for member in recipe.members):
             yield f"{recipe.label}: the terms share one scale, so their own sigma2 is ignored."
-        term = (
-            recipe.members[0] if isinstance(recipe, Joint) else recipe.term if isinstance(recipe, Sections) else recipe
-        )
-        for factor in term.shaping if isinstance(term, Product) else ():
+        for factor in _shaping(recipe):
             if factor.constructor.argument == "serial" and isinstance(factor.coding, Groups):
                 yield from _serial_steps(factor.text, factor.coding.columns(table)[0])
+
+
+def _shaping(recipe: Recipe) -> tuple[Shaping, ...]:
+    match recipe:
+        case Product():
+            return recipe.shaping
+        case Joint():
+            return recipe.members[0].shaping
+        case Sections():
+            return recipe.term.shaping
+    return ()
 
 
 def _text_levels(name: str, column: Column) -> Iterator[str]:
@@ -42,7 +51,8 @@ def _text_levels(name: str, column: Column) -> Iterator[str]:
     if column.kind != "text":
         return
     levels = [level for level in column.levels().tolist() if isinstance(level, str)]
-    trimmed, sample = list(map(str.strip, levels)), levels[:1000]
+    trimmed = list(map(str.strip, levels))
+    sample = levels[:1000]
     if codes := MISSING_CODES.intersection(trimmed):
         fault = f"has levels that look like missing values ({few(sorted(codes))}). Set them to NaN"
     elif 2 * sum(bool(DECIMAL.fullmatch(level.strip())) for level in sample) > len(sample):
@@ -58,7 +68,10 @@ def _text_levels(name: str, column: Column) -> Iterator[str]:
 def _serial_steps(factor: str, column: Column) -> Iterator[str]:
     """At positions 10, 20, 30, neighbours have the correlation ρ¹⁰, which is never negative and hides the sign of ρ."""
     levels = column.levels()
-    if column.kind != "ordered" and levels.dtype.kind in "iu" and (step := np.gcd.reduce(np.diff(np.sort(levels)))) > 1:
+    if column.kind == "ordered" or levels.dtype.kind not in "iu":
+        return
+    step = np.gcd.reduce(np.diff(np.sort(levels)))
+    if step > 1:
         yield (
             f"{factor}: the positions go in steps of {step} ({few(levels, 3)}), but a lag is one unit, so the "
             "parameters are not those between neighbours. Number the positions in steps of one."

@@ -53,7 +53,8 @@ def stackTraits(
     """
     if not isinstance(data, pd.DataFrame):
         raise ValueError(f"stackTraits: data must be a pandas DataFrame, not {type(data).__name__}.")
-    traits, table = _as_list(traits), Table(data)
+    traits = _as_list(traits)
+    table = Table(data)
     keep = [name for name in data.columns if name not in traits] if keep is None else _as_list(keep)
     with naming("stackTraits"):
         if not traits or len(set(traits)) < len(traits):

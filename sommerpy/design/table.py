@@ -48,23 +48,30 @@ def recode(codes: Array, positions: Array) -> Array:
 def as_column(series: pd.Series | pd.Index) -> Column:
     """Declared categories in their order, and anything else sorted. 7, 7.0 and "7" are one value."""
     declared = series.array if isinstance(series.array, pd.Categorical) else None
-    codes, distinct = coded(series) if declared is None else (declared.codes.astype(np.intp), declared.categories)
+    if declared is None:
+        codes, distinct = coded(series)
+    else:
+        codes = declared.codes.astype(np.intp)
+        distinct = declared.categories
     values = pd.Index(np.asarray(distinct), tupleize_cols=False).infer_objects()
     if values.dtype == object and values.inferred_type == "mixed-integer-float":
         values = values.astype(float)
-    if mixed := values.dtype == object and values.inferred_type not in ("string", "integer", "date"):
+    mixed = values.dtype == object and values.inferred_type not in ("string", "integer", "date")
+    if mixed:
         same, text = pd.factorize(np.asarray(keys(values), dtype=object))
-        codes, values = recode(codes, same), values[np.unique(same, return_index=True)[1]]
+        codes = recode(codes, same)
+        values = values[np.unique(same, return_index=True)[1]]
     if declared is None:
         order = np.argsort(text) if mixed else values.argsort()
-        codes, values = recode(codes, np.argsort(order)), values[order]
+        codes = recode(codes, np.argsort(order))
+        values = values[order]
     if values.dtype.kind == "f" and _is_whole(values.to_numpy()):
         values = comparable(values)
     if declared is not None:
         return Column(codes, values, "ordered" if declared.ordered else "categorical")
-    return Column(
-        codes, values, "whole" if values.dtype.kind in "iu" else "real" if values.dtype.kind == "f" else "text"
-    )
+    if values.dtype.kind in "iu":
+        return Column(codes, values, "whole")
+    return Column(codes, values, "real" if values.dtype.kind == "f" else "text")
 
 
 def _is_whole(numbers: Array) -> bool:
@@ -94,14 +101,20 @@ def cross(parts: Sequence[Column]) -> Column:
     example[codes[rows]] = rows
 
     def labels(texts: list[Array]) -> pd.Index:
-        return pd.Index(reduce(lambda a, b: a + ":" + b, [t[part.codes[example]] for t, part in zip(texts, parts)]))
+        pieces = [text[part.codes[example]] for text, part in zip(texts, parts)]
+        return pd.Index(reduce(lambda left, right: left + ":" + right, pieces))
 
     plain = [np.asarray(keys(part.values), dtype=object) for part in parts]
     if not any(":" in "".join(texts) for texts in plain):
         return Column(codes, labels(plain), "text")
-    quoted = [np.array([repr(t) if ":" in t or t[:1] in "'\"" else t for t in texts], dtype=object) for texts in plain]
-    values, exact = labels(plain), labels(quoted)
+    values = labels(plain)
+    exact = labels([_quoted(texts) for texts in plain])
     return Column(codes, values.where(~values.duplicated(keep=False), exact), "text", exact)
+
+
+def _quoted(texts: Array) -> Array:
+    """With quotes around those that could be mistaken for a cell, or for a quoted label."""
+    return np.array([repr(text) if ":" in text or text[:1] in "'\"" else text for text in texts], dtype=object)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +149,8 @@ class Table:
             return self.added[name]
         if name not in self.frame.columns:
             raise ValueError(f"the data have no column {name!r}.{suggestion(name, self.frame.columns)}")
-        if isinstance(series := self.frame[name], pd.DataFrame):
+        series = self.frame[name]
+        if isinstance(series, pd.DataFrame):
             raise ValueError(f"the data have {series.shape[1]} columns named {name!r}. Keep one.")
         return series
 
@@ -155,12 +169,12 @@ class Table:
 
     def _units(self) -> Column:
         """Labelled by the caller's index where that tells the rows apart."""
-        index, codes = self.frame.index, np.arange(len(self.frame))
+        index = self.frame.index
+        codes = np.arange(len(self.frame))
         if self.new:
             return Column(codes, "new record " + pd.Index(codes).astype(str), "text")
-        return Column(
-            codes, index if index.nlevels == 1 and index.is_unique and not index.hasnans else pd.Index(codes), "text"
-        )
+        tells_rows_apart = index.nlevels == 1 and index.is_unique and not index.hasnans
+        return Column(codes, index if tells_rows_apart else pd.Index(codes), "text")
 
     def missing(self, name: str) -> Array:
         if (name,) in self._columns:

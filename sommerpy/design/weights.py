@@ -6,14 +6,13 @@ records first, its root is the trailing block of the Cholesky factor of W.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.matrices import symmetric
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
@@ -21,7 +20,7 @@ from sommerpy.design.scope import RowMatrix, Scope, naming, numeric_matrix
 from sommerpy.design.table import Table
 
 
-def vector_column(argument: str, value: Any, scope: Scope) -> str | None:
+def vector_column(argument: str, value: str | ArrayLike | None, scope: Scope) -> str | None:
     """The column that holds `weights` or `offset`. A vector becomes one, so that it follows its rows."""
     if value is None:
         return None
@@ -33,7 +32,8 @@ def vector_column(argument: str, value: Any, scope: Scope) -> str | None:
 
 def zero_weights(name: str, table: Table) -> Array:
     weights = table.numbers(name)
-    if (negative := weights < 0).any():
+    negative = weights < 0
+    if negative.any():
         raise ValueError(
             f"weights are precisions, but {negative.sum():,} are negative, in the rows "
             f"{few(table.frame.index[negative])}. Give the inverses of variances."
@@ -41,11 +41,12 @@ def zero_weights(name: str, table: Table) -> Array:
     return weights == 0
 
 
-def read_weight_matrix(W: Any, scope: Scope, used: Array) -> RowMatrix:
+def read_weight_matrix(W: Matrix, scope: Scope, used: Array) -> RowMatrix:
     """W with the record that each of its rows belongs to: by the data's index if it has labels, else by position."""
     if isinstance(W, RowMatrix):
         return W
-    matrix, ids = numeric_matrix("W", W), scope.row_ids()
+    matrix = numeric_matrix("W", W)
+    ids = scope.row_ids()
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] not in (len(used), used.sum()):
         raise ValueError(
             f"W must be square, with a row for each of the {len(used):,} rows of the data or of the {used.sum():,} "
@@ -59,7 +60,8 @@ def read_weight_matrix(W: Any, scope: Scope, used: Array) -> RowMatrix:
                 raise ValueError("W must have the same labels on its rows and its columns.")
             matrix = matrix[:, W.columns.get_indexer(W.index)]
         rows = scope if len(ids) == len(used) else Scope(Table(scope.table.frame[used]), {})
-        if len(np.unique(order := rows.alignment(W, "W"))) < len(order):
+        order = rows.alignment(W, "W")
+        if len(np.unique(order)) < len(order):
             raise ValueError("W is matched by label, but the index of the data repeats. Give each row its own label.")
         ids = ids[np.argsort(order)]
     matrix = sparse.csr_array(matrix)
@@ -70,17 +72,20 @@ def read_weight_matrix(W: Any, scope: Scope, used: Array) -> RowMatrix:
 
 def weight_root(W: RowMatrix, table: Table) -> Sparse:
     """U over the rows of `table`. It is triangular in W's own order, so a labelled W survives a shuffle."""
-    position, size = W.positions(table), len(W.ids)
+    position = W.positions(table)
+    size = len(W.ids)
     if (position < 0).any() or len(np.unique(position)) < len(position):
         raise ValueError("W needs a row of its own for each record used.")
     record = np.full(size, -1)
     record[position] = np.arange(len(position))
     block = connected_components(W.values, directed=False)[1]
-    sizes, order = np.bincount(block)[block], np.lexsort((record >= 0, block))
+    sizes = np.bincount(block)[block]
+    order = np.lexsort((record >= 0, block))
     entries = []
     for width in np.unique(sizes):
         members = order[sizes[order] == width].reshape(-1, width)
-        U, (i, j) = _block_roots(W.values, members), np.triu_indices(width)
+        U = _block_roots(W.values, members)
+        i, j = np.triu_indices(width)
         rows, columns = record[members[:, i]], record[members[:, j]]
         keep = (rows >= 0) & (U[:, i, j] != 0)
         entries.append((U[:, i, j][keep], rows[keep], columns[keep]))
@@ -92,7 +97,8 @@ def _block_roots(W: Sparse, members: Array) -> Array:
     """The upper Cholesky factors of blocks of one size, whose rows are listed in `members`."""
     count, width = members.shape
     require_memory(64.0 * count * width**2, f"W, which links {width:,} records,", "Make it block diagonal, by trial.")
-    entries, blocks = W[members.ravel()][:, members.ravel()].tocoo(), np.zeros((count, width, width))
+    entries = W[members.ravel()][:, members.ravel()].tocoo()
+    blocks = np.zeros((count, width, width))
     blocks[entries.row // width, entries.row % width, entries.col % width] = entries.data
     try:
         U = np.linalg.cholesky(blocks, upper=True)

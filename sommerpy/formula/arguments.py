@@ -6,12 +6,14 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from sommerpy.base.messages import few, suggestion
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node
 
 MAX_VALUES = 100_000  # in a vector that the formula itself makes
+
+Lookup: TypeAlias = Callable[[str], Any]  # the caller's object of that name
 
 ARITHMETIC: dict[str, Callable[[float, float], float]] = {
     "+": operator.add,
@@ -45,7 +47,7 @@ def bind(call: Call, positional: Sequence[str] | None, named: Sequence[str] = ()
     return bound
 
 
-def evaluate(node: Node, lookup: Callable[[str], Any]) -> Any:
+def evaluate(node: Node, lookup: Lookup) -> Any:
     """The value of a constant, a name, a vector (``c``, ``rep``, ``1:3``) or arithmetic on single numbers.
 
     >>> from sommerpy.formula.parser import parse
@@ -65,7 +67,8 @@ def evaluate(node: Node, lookup: Callable[[str], Any]) -> Any:
             return _vector(node, lookup)
         case Call(function="rep"):
             bound = bind(node, ["x", "times"], required=2)
-            items, times = as_list(evaluate(bound["x"], lookup)), _whole(bound["times"], lookup)
+            items = as_list(evaluate(bound["x"], lookup))
+            times = _whole(bound["times"], lookup)
             _limit(node, max(_count(items), 1) * times)
             return items * times
         case Chain(operators=(":",)):
@@ -79,46 +82,46 @@ def evaluate(node: Node, lookup: Callable[[str], Any]) -> Any:
 
 def as_list(value: Any) -> list[Any]:
     """A vector's items. A single value is a vector of one, as in R."""
-    return (
-        list(value)
-        if hasattr(value, "__len__") and not isinstance(value, str) and getattr(value, "shape", None) != ()
-        else [value]
-    )
+    is_single = not hasattr(value, "__len__") or isinstance(value, str) or getattr(value, "shape", None) == ()
+    return [value] if is_single else list(value)
 
 
-def _vector(call: Call, lookup: Callable[[str], Any]) -> list[Any]:
+def _vector(call: Call, lookup: Lookup) -> list[Any]:
     """R's ``c`` joins vectors, where Python's brackets nest them."""
     items: list[Any] = []
     count = 0
     for argument in call.arguments:
         value = evaluate(argument, lookup)
-        _limit(call, count := count + _count(value))
+        count += _count(value)
+        _limit(call, count)
         items += as_list(value) if call.text.startswith("c") else [value]
     return items
 
 
-def _count(value: Any) -> int:
+def _count(value: object) -> int:
     return sum(map(_count, value)) if isinstance(value, list) else 1
 
 
-def _arithmetic(chain: Chain, lookup: Callable[[str], Any]) -> float:
+def _arithmetic(chain: Chain, lookup: Lookup) -> float:
     total = float(_number(chain.operands[0], lookup))
     for symbol, operand in zip(chain.operators, chain.operands[1:]):
-        if (value := _number(operand, lookup)) == 0 and symbol == "/":
+        value = _number(operand, lookup)
+        if value == 0 and symbol == "/":
             raise ValueError(f"{chain.text} divides by zero.")
         total = ARITHMETIC[symbol](total, value)
     return total
 
 
-def _number(node: Node, lookup: Callable[[str], Any]) -> Any:
+def _number(node: Node, lookup: Lookup) -> Any:
     value = evaluate(node, lookup)
     if not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{node.text} must be a single finite number here.")
     return value
 
 
-def _whole(node: Node, lookup: Callable[[str], Any]) -> int:
-    if (value := _number(node, lookup)) != int(value):
+def _whole(node: Node, lookup: Lookup) -> int:
+    value = _number(node, lookup)
+    if value != int(value):
         raise ValueError(f"{node.text} must be a whole number here.")
     return int(value)
 

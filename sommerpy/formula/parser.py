@@ -54,18 +54,20 @@ def parse(text: str, what: str = "the formula") -> Node:
 
 class _Parser:
     def __init__(self, text: str, what: str) -> None:
-        self.text, self.what = text, what
+        self.text = text
+        self.what = what
         self.tokens = [*self.scan(), Token("end", "", len(text))]
-        self.position = self.depth = 0
+        self.position = 0
+        self.depth = 0
 
     def scan(self) -> Iterator[Token]:
         start = 0
         while start < len(self.text):
-            if not (match := TOKEN.match(self.text, start)):
+            match = TOKEN.match(self.text, start)
+            if not match:
                 character = self.text[start]
-                raise self.error(
-                    "this quote is not closed" if character in "\"'`" else f"unexpected {character!r}", start
-                )
+                fault = "this quote is not closed" if character in "\"'`" else f"unexpected {character!r}"
+                raise self.error(fault, start)
             if match.lastgroup != "space":
                 yield Token(str(match.lastgroup), match.group(), start)
             start = match.end()
@@ -108,14 +110,17 @@ class _Parser:
     def chain(self, level: int = 0) -> Node:
         if level == len(PRECEDENCE):
             return self.signed()
-        first, operands, operators = self.peek(), [self.chain(level + 1)], []
+        first = self.peek()
+        operands = [self.chain(level + 1)]
+        operators = []
         while operator := self.accept(*PRECEDENCE[level]):
             operators.append(operator)
             operands.append(self.chain(level + 1))
         return Chain(self.since(first), tuple(operands), tuple(operators)) if operators else operands[0]
 
     def signed(self) -> Node:
-        first, negative = self.peek(), False
+        first = self.peek()
+        negative = False
         while sign := self.accept("-", "+"):
             negative ^= sign == "-"
         node = self.atom()

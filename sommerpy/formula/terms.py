@@ -83,6 +83,11 @@ def from_bar(effects: str, bar: str, group: str) -> str:
     columns = [part.strip() for part in effects.replace("-", "+-").split("+") if part.strip()]
     slopes = [column for column in columns if not re.fullmatch(r"-?\s*[01]", column)]
     groups = _nested([part.strip() for part in group.split("/")])
-    design = ["1"] * (set(columns) - set(slopes) <= {"1"}) + slopes
-    shape = "ism" if len(design) == 1 else "usm" if bar == "|" else "dsm"
-    return " + ".join(f"vsm({shape}(cbind({', '.join(design)})), ism({name}))" if slopes else name for name in groups)
+    if not slopes:
+        return " + ".join(groups)
+    has_intercept = set(columns) - set(slopes) <= {"1"}
+    design = ["1", *slopes] if has_intercept else slopes
+    shape = "usm" if bar == "|" else "dsm"
+    if len(design) == 1:
+        shape = "ism"
+    return " + ".join(f"vsm({shape}(cbind({', '.join(design)})), ism({name}))" for name in groups)

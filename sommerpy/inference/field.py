@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import combinations
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
+from sommerpy.formula.arguments import as_list
 
 MOST_FIELDS = 100
 SPARSEST_GRID = 5  # steps for each position in use, beyond which the records are mere points in a plane
@@ -55,12 +57,14 @@ def fields(
         row, column = _axes(design, variables)
     if row is None or column is None or row == column:
         raise ValueError("Name both axes of the field, as row= and column=, or neither.")
-    names: Any = None if by is None else list(by) if isinstance(by, list | tuple) else [by]
-    for name in (row, column, *(names or ())):
+    names: list[Any] = []
+    if by is not None:
+        names = list(by) if isinstance(by, list | tuple) else [by]
+    for name in (row, column, *names):
         _require_column(variables, name)
     y, x = _numbers(variables[row]), _numbers(variables[column])
     cells = pd.DataFrame({"y": y, "x": x}).groupby(["y", "x"]).ngroup().to_numpy()
-    if names is None:
+    if by is None:
         names = _separating(variables.drop(columns=[row, column]), cells, design)
     if repeats := _repeats(variables, names, cells):
         raise ValueError(
@@ -70,12 +74,11 @@ def fields(
     groups = variables.groupby(names, observed=True).indices if names else {(): np.arange(len(variables))}
     if len(groups) > MOST_FIELDS:
         raise ValueError(f"by={names} gives {len(groups):,} fields, and a figure holds {MOST_FIELDS}.")
-    return [
-        Field(
-            ", ".join(map(str, key if isinstance(key, tuple) else [key])), at, _axis(row, y[at]), _axis(column, x[at])
-        )
-        for key, at in groups.items()
-    ]
+    found = []
+    for key, at in groups.items():
+        label = ", ".join(map(str, as_list(key)))
+        found.append(Field(label, at, _axis(row, y[at]), _axis(column, x[at])))
+    return found
 
 
 def _variables(design: Design, data: pd.DataFrame | None) -> pd.DataFrame:
@@ -121,7 +124,8 @@ def _numbers(column: pd.Series) -> Array:
             return column.cat.codes.to_numpy(dtype=float) + 1
         column = column.astype(object)
     numbers = pd.to_numeric(column, errors="coerce").to_numpy(dtype=float)
-    if not (known := np.isfinite(numbers)).all():
+    known = np.isfinite(numbers)
+    if not known.all():
         raise ValueError(
             f"{column.name} gives no positions ({few(column[~known].unique())}). Use numbers or an ordered categorical."
         )
@@ -138,15 +142,23 @@ def _separating(variables: pd.DataFrame, cells: Array, design: Design) -> list[s
     counts = variables.nunique()
     factors = [name for name, count in counts.items() if 1 < count <= MOST_FIELDS and variables[name].notna().all()]
     choices = [names for size in (0, 1, 2) for names in combinations(factors, size)]
-    choices.sort(key=lambda names: (not set(names) <= set(design.data.columns), np.prod([counts[n] for n in names])))
-    # A factor with a level for nearly every record, such as the variety, would separate them by chance.
-    roomy = (names for names in choices if np.prod([counts[name] for name in names]) ** 2 <= 4 * len(cells))
-    return next((list(names) for names in roomy if not _repeats(variables, names, cells)), [])
+
+    def field_count(names: tuple[str, ...]) -> int:
+        return prod(counts[name] for name in names)
+
+    in_model = set(design.data.columns)
+    choices.sort(key=lambda names: (not in_model.issuperset(names), field_count(names)))
+    for names in choices:
+        # A factor with a level for nearly every record, such as the variety, would separate them by chance.
+        if field_count(names) ** 2 <= 4 * len(cells) and not _repeats(variables, names, cells):
+            return list(names)
+    return []
 
 
 def _axis(name: str, values: Array) -> FieldAxis:
     distinct = np.unique(values)
-    gaps, offsets = np.diff(distinct), values - distinct[0]
+    gaps = np.diff(distinct)
+    offsets = values - distinct[0]
     step = gaps.min() if len(gaps) else 1.0
     if (gaps == gaps.round()).all() and len(gaps):
         step = np.gcd.reduce(gaps.astype(np.int64))
@@ -158,9 +170,14 @@ def _axis(name: str, values: Array) -> FieldAxis:
 
 def variogram(field: Field, residuals: Array) -> tuple[Array, Array]:
     """γ and the number of pairs, by row lag and column lag. γ is NaN where there is no pair."""
-    shape, e = (field.row.size, field.column.size), residuals - residuals.mean()
-    cells, padded = field.row.cell * shape[1] + field.column.cell, (2 * shape[0], 2 * shape[1])
-    N, S, Q = (fft.rfft2(np.bincount(cells, e**k, shape[0] * shape[1]).reshape(shape), padded) for k in (0, 1, 2))
+    shape = (field.row.size, field.column.size)
+    padded = (2 * shape[0], 2 * shape[1])
+    cells = field.row.cell * shape[1] + field.column.cell
+    e = residuals - residuals.mean()
+
+    def transform(values: Array) -> Array:
+        grid = np.bincount(cells, values, prod(shape)).reshape(shape)
+        return fft.rfft2(grid, padded)
 
     def over_pairs(spectrum: Array) -> Array:
         signed = fft.irfft2(spectrum, padded)[: shape[0]]
@@ -168,7 +185,12 @@ def variogram(field: Field, residuals: Array) -> tuple[Array, Array]:
         total[1:, 1:] += signed[1:, : shape[1] : -1]
         return total
 
-    pairs, halves = over_pairs(np.abs(N) ** 2).round(), over_pairs((Q * N.conj()).real - np.abs(S) ** 2)
+    N = transform(np.ones(len(e)))
+    S = transform(e)
+    Q = transform(e**2)
+    pairs = over_pairs(np.abs(N) ** 2).round()
+    halves = over_pairs((Q * N.conj()).real - np.abs(S) ** 2)
     # Within a cell each pair has been met twice, and each record has met itself.
-    pairs[0, 0], halves[0, 0] = (pairs[0, 0] - len(e)) / 2, halves[0, 0] / 2
+    pairs[0, 0] = (pairs[0, 0] - len(e)) / 2
+    halves[0, 0] = halves[0, 0] / 2
     return np.divide(halves, pairs, np.full(shape, np.nan), where=pairs > 0), pairs.astype(np.int64)

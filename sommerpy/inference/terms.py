@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 
 import pandas as pd
 
@@ -41,7 +42,7 @@ def effect_labels(design: Design) -> pd.MultiIndex:
     """Of the fixed effects and then the random ones, by term, coordinate and level."""
     rows = [("fixed", "effect", name) for name in design.fixed.names]
     for term in design.random:
-        rows += [(term.label, a, level) for a in term.structure.coordinates() for level in term.relationship.labels]
+        rows += product([term.label], term.structure.coordinates(), term.relationship.labels)
     # Levels in order of appearance keep the codes sorted by term, which lookups by term need.
     codes, levels = zip(*(pd.factorize(pd.Series(column, dtype=object)) for column in zip(*rows)))
     return pd.MultiIndex(levels, codes, names=["term", "coordinate", "level"])

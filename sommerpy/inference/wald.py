@@ -39,21 +39,29 @@ def wald_table(
     design: Design, denominators: Denominators, ss_type: str, method: str, terms: TermKey | Sequence[TermKey] | None
 ) -> pd.DataFrame:
     conditional = choice("ssType", ss_type, ("incremental", "conditional")) == "conditional"
-    labels, constant = [term.label for term in design.fixed.terms], denominators.constant(method)
+    labels = [term.label for term in design.fixed.terms]
+    constant = denominators.constant(method)
     information = None if constant is not None else denominators.root(method).information
-    wanted, tests, rows = _positions(terms, labels), _Tests(design, denominators.estimate, conditional), []
+    wanted = _positions(terms, labels)
+    tests = _Tests(design, denominators.estimate, conditional)
+    rows = []
     for term in wanted:
         statistic = tests.iterated(term) if constant is not None else None
         if statistic is None:
             L = tests.contrast(term)
-            q, effects = len(L), L @ denominators.estimate.beta
+            q = len(L)
+            effects = L @ denominators.estimate.beta
             statistic = effects @ effects
         else:
             q = len(design.fixed.terms[term].columns)
         if not q:
             rows.append((0, np.nan, np.nan, np.nan, np.nan))
             continue
-        F, df = denominators.f_test(L, effects, method) if constant is None else (statistic / q, constant)
+        if constant is None:
+            F, df = denominators.f_test(L, effects, method)
+        else:
+            F = statistic / q
+            df = constant
         rows.append((q, df, statistic, F, f_pvalue(F, q, df)))
     index = pd.Index([labels[term] for term in wanted], name="term")
     table = pd.DataFrame(rows, index, ["Df", "denDF", "Wald", "F_value", "p_value"])
@@ -94,9 +102,14 @@ class _Tests:
     def _adjusted_for(self, term: int) -> list[int]:
         if not self.conditional:
             return list(range(term))
-        others = (other for other in range(len(self.design.fixed.terms)) if other != term)
-        # Terms that contain each other, as x and I(x^2) do, stay in the formula's order.
-        return [o for o in others if not self._contains(o, term) or (o < term and self._contains(term, o))]
+        adjusted_for = []
+        for other in range(len(self.design.fixed.terms)):
+            if other == term:
+                continue
+            # Terms that contain each other, as x and I(x^2) do, stay in the formula's order.
+            if not self._contains(other, term) or (other < term and self._contains(term, other)):
+                adjusted_for.append(other)
+        return adjusted_for
 
     def _contains(self, outer: int, inner: int) -> bool:
         terms = self.design.fixed.terms
@@ -114,7 +127,8 @@ class _Tests:
     @cached_property
     def _root(self) -> Array:
         """U, found in a basis where covariates with large offsets cost no accuracy."""
-        p, evaluation = len(self.estimate.beta), self.estimate.point.evaluation
+        p = len(self.estimate.beta)
+        evaluation = self.estimate.point.evaluation
         require_memory(64.0 * p**2, f"This Wald table of {p:,} fixed effects", "Use the default ssType and denDF.")
         K = np.linalg.inv(conditioning(self.estimate.problem.X).toarray())
         height = sum(max(term.Z.shape) for term in self.estimate.problem.terms)
@@ -122,16 +136,23 @@ class _Tests:
         return np.asarray(linalg.solve_triangular(linalg.cholesky(phi, lower=True), K, lower=True))
 
     def contrast(self, term: int) -> Array:
-        order, U = [*self._adjusted_for(term), term], self._root
+        order = [*self._adjusted_for(term), term]
+        U = self._root
         if self._reorders_aliases:
             X = sparse.hstack([self._blocks[i] for i in order], format="csr")
-            kept, regression = find_aliasing(X).kept, LeastSquares(self.design.fixed.X)
-            q, X = kept[len(kept) - self._blocks[term].shape[1] :].sum(), X[:, kept]
+            kept = find_aliasing(X).kept
+            regression = LeastSquares(self.design.fixed.X)
+            first_of_term = X.shape[1] - self._blocks[term].shape[1]
+            q = kept[first_of_term:].sum()
+            X = X[:, kept]
             parts = [regression.coefficients(X[:, part].toarray()) for part in panels(X.shape[1], X.shape[0])]
             columns = U @ np.hstack(parts)
         else:
-            q, columns = len(self.design.fixed.terms[term].columns), U[:, self._columns(order)]
-        return np.asarray(linalg.qr(columns, mode="economic")[0][:, columns.shape[1] - q :].T @ U)
+            q = len(self.design.fixed.terms[term].columns)
+            columns = U[:, self._columns(order)]
+        Q, _ = linalg.qr(columns, mode="economic")
+        added = Q[:, columns.shape[1] - q :]
+        return np.asarray(added.T @ U)
 
     def iterated(self, term: int) -> float | None:
         """The statistic without U, or None where U is the better way."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from sommerpy.design.functions import Binomial, Categorised
 from sommerpy.design.table import Column, as_column, recode, text_among
 
 NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
+PLAIN_SPELLING = re.compile(r"[^\W\d][\w.]*(\[.*\])?")
 
 
 def holds_numbers(values: pd.Series) -> bool:
@@ -39,16 +40,15 @@ class Expression:
     def of(cls, code: str, meanings: Mapping[str, Meaning], caret: bool) -> Expression:
         def spelling(alias: re.Match[str]) -> str:
             meaning = meanings[alias[0]]
-            quote = (
-                alias[0] != code and meaning.columns and not re.fullmatch(r"[^\W\d][\w.]*(\[.*\])?", meaning.spelling)
-            )
-            return f"`{meaning.spelling}`" if quote else meaning.spelling
+            is_inner_column = alias[0] != code and meaning.columns
+            needs_quotes = is_inner_column and not PLAIN_SPELLING.fullmatch(meaning.spelling)
+            return f"`{meaning.spelling}`" if needs_quotes else meaning.spelling
 
         label = ALIAS.sub(spelling, code.replace(" ** ", "^") if caret else code)
         return cls(code, label, {alias: meanings[alias] for alias in ALIAS.findall(code)})
 
     @property
-    def columns(self) -> tuple[Any, ...]:
+    def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(column for meaning in self.meanings.values() for column in meaning.columns))
 
     @property
@@ -57,17 +57,17 @@ class Expression:
         call = re.match(rf"({ALIAS.pattern})\(", self.code)
         return call is not None and self.meanings[call[1]].spelling in ("C", "factor", "as.factor")
 
-    def holds_labels_of(self, name: Any) -> bool:
+    def holds_labels_of(self, name: str) -> bool:
         """Whether this is the column itself, or C() of it."""
         direct = re.match(rf"\w+\(({ALIAS.pattern})[,)]" if self.categorises else f"({ALIAS.pattern})$", self.code)
         return direct is not None and self.meanings[direct[1]].columns == (name,)
 
-    def numeric_columns(self, frame: pd.DataFrame) -> frozenset[Any]:
+    def numeric_columns(self, frame: pd.DataFrame) -> frozenset[str]:
         """The columns to compute with, as floats since integers overflow. The x of C(x) is labels, not numbers."""
         names = (name for name in self.columns if not (self.categorises and self.holds_labels_of(name)))
         return frozenset(name for name in names if holds_numbers(frame[name]))
 
-    def evaluate(self, frame: pd.DataFrame, numeric: frozenset[Any], state: dict[str, Any]) -> Any:
+    def evaluate(self, frame: pd.DataFrame, numeric: frozenset[str], state: dict[str, Any]) -> Any:
         """`state` is what transforms such as scale() learn on their first use, and obey after."""
         from formulaic.utils.stateful_transforms import stateful_eval
 
@@ -150,11 +150,11 @@ class FixedFactor:
     """
 
     expression: Expression
-    numeric: frozenset[Any]
+    numeric: frozenset[str]
     state: dict[str, Any]
     levels: pd.Index | None
-    contrasts: Any
-    fields: list[Any] | None
+    contrasts: Any  # formulaic's, which is imported on first use
+    fields: list[Hashable] | None
     portable: bool = True
 
     def coding(self, reduced: bool) -> ContrastCoding:
@@ -181,22 +181,24 @@ class FixedFactor:
         if self.levels is None:
             numbers = _numbers(value, len(frame), label)[0]
             bad = _not_finite(numbers)
-            return np.where(bad[:, None], 0.0, numbers), np.where(
-                bad, f"{label} is infinite or undefined", np.array(None)
-            )
-        column = as_column(per_record(value.values if isinstance(value, Categorised) else value, len(frame), label))
+            reasons = np.full(len(frame), None)
+            reasons[bad] = f"{label} is infinite or undefined"
+            return np.where(bad[:, None], 0.0, numbers), reasons
+        labels = value.values if isinstance(value, Categorised) else value
+        column = as_column(per_record(labels, len(frame), label))
         positions = locate(column.values, self.levels)
-        reasons = np.array([*[None] * len(positions), f"{label} is undefined"], dtype=object)
-        reasons[:-1][positions < 0] = [
-            f"unseen level {few([level])} of {label}" for level in column.values[positions < 0]
-        ]
+        unseen = np.flatnonzero(positions < 0)
+        reasons = np.full(len(positions) + 1, None)
+        reasons[unseen] = [f"unseen level {few([level])} of {label}" for level in column.values[unseen]]
+        reasons[-1] = f"{label} is undefined"  # where the code of a missing value points
         return np.maximum(recode(column.codes, positions), 0), reasons[column.codes]
 
 
 def learn(expression: Expression, frame: pd.DataFrame) -> tuple[FixedFactor, Array]:
     """The factor, and its values at the records."""
     state: dict[str, Any] = {}
-    label, numeric = expression.label, expression.numeric_columns(frame)
+    label = expression.label
+    numeric = expression.numeric_columns(frame)
     value = expression.evaluate(frame, numeric, state)
     if not isinstance(value, Categorised | dict) and np.ndim(value) != 2:
         value = per_record(value, len(frame), label)
@@ -231,7 +233,7 @@ def _is_portable(factor: FixedFactor, frame: pd.DataFrame, values: Array) -> boo
     return True
 
 
-def _numbers(value: Any, count: int, label: str) -> tuple[Array, list[Any] | None]:
+def _numbers(value: Any, count: int, label: str) -> tuple[Array, list[Hashable] | None]:
     if isinstance(value, dict):
         value = pd.DataFrame({key: column for key, column in value.items() if not str(key).startswith("__")})
     if np.ndim(value) != 2 or len(value) != count:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -64,7 +63,7 @@ class FixedFormula:
     def design(self, frame: pd.DataFrame) -> FixedDesign:
         return build_fixed(self.expressions, self.terms, frame)
 
-    def _numbers(self, value: Any, frame: pd.DataFrame) -> Array:
+    def _numbers(self, value: object, frame: pd.DataFrame) -> Array:
         series = per_record(value, len(frame), f"The response {self.left.label}")
         if not holds_numbers(series) and infer_dtype(series) != "boolean":
             raise ValueError(
@@ -79,9 +78,11 @@ class FixedFormula:
         name = self.left.label
         if (counts.failures is None) == (counts.trials is None):
             raise ValueError(f"{name} needs exactly one of failures and trials.")
-        successes, other = counts.successes, counts.trials if counts.failures is None else counts.failures
-        successes = self._numbers(successes, frame)
-        other = self._numbers(np.full(len(frame), other) if np.isscalar(other) else other, frame)
+        successes = self._numbers(counts.successes, frame)
+        other = counts.trials if counts.failures is None else counts.failures
+        if np.isscalar(other):
+            other = np.full(len(frame), other)
+        other = self._numbers(other, frame)
         trials = other if counts.failures is None else successes + other
         bad = (successes % 1 != 0) | (trials % 1 != 0) | (successes < 0) | (successes > trials) | (trials == 0)
         if bad.any():
@@ -130,7 +131,7 @@ def _refuse_random_terms(text: str, masked: str) -> None:
         if masked[: bar.start()].rstrip()[-1:] not in "~+":
             continue
         spelling = from_bar(text[slice(*bar.span(1))], bar[2], text[slice(*bar.span(3))])
-        advice = " (for a factor, usm or dsm of it, without cbind)" * ("cbind" in spelling)
+        advice = " (for a factor, usm or dsm of it, without cbind)" if "cbind" in spelling else ""
         raise ValueError(
             f"{text[slice(*bar.span())]} is a random term. Remove it, and pass random='~ {spelling}'{advice}."
         )

@@ -70,10 +70,11 @@ class FixedEncoder:
 
     def matrix(self, values: Sequence[Array], count: int) -> Sparse:
         coded = {key: coding.rows(values[key[0]]) for key, coding in self.codings.items()}
-        blocks = [
-            reduce(row_kronecker, [coded[key] for key in part[::-1]]) if part else sparse.csr_array(np.ones((count, 1)))
-            for part in self.parts
-        ]
+        intercept = sparse.csr_array(np.ones((count, 1)))
+        blocks = []
+        for part in self.parts:
+            factors = [coded[key] for key in reversed(part)]
+            blocks.append(reduce(row_kronecker, factors) if factors else intercept)
         return sparse.hstack(blocks, format="csr").sorted_indices() if blocks else sparse.csr_array((count, 0))
 
 
@@ -166,7 +167,8 @@ class FixedDesign:
         if absent := [name for name in names if name not in newdata.columns]:
             advice = suggestion(absent[0], newdata.columns.difference(names, sort=False))
             raise ValueError(f"The fixed formula needs {few(absent)}, which the new data lack.{advice}")
-        table, reasons = Table(newdata), np.full(len(newdata), None)
+        table = Table(newdata)
+        reasons = np.full(len(newdata), None)
         for name in reversed(names):
             reasons[table.missing(name)] = f"missing value of {name}"
         return newdata.loc[pd.isna(reasons), names].reset_index(drop=True), reasons
@@ -197,7 +199,8 @@ def build_fixed(
     aliasing = find_aliasing(X)
     kept = aliasing.kept
     names = np.array([name for part in encoder.parts for name in encoder.names(part)], dtype=object)
-    if (repeated := pd.Index(names).duplicated()).any():
+    repeated = pd.Index(names).duplicated()
+    if repeated.any():
         raise ValueError(
             f"The fixed formula has two columns named {few(names[repeated])}. Rename one of the variables."
         )
@@ -236,10 +239,11 @@ def _parts(terms: tuple[tuple[int, ...], ...], categorical: tuple[bool, ...]) ->
     formula = Formula([":".join(f"f{i}" for i in term) or "1" for term in terms], _ordering="none")
     columns = {f"f{i}": pd.Categorical([0, 1]) if levels else [0.0, 1.0] for i, levels in enumerate(categorical)}
     spec = formula.get_model_matrix(pd.DataFrame(columns, range(2)), output="numpy", na_action="ignore").model_spec
-    return tuple(
-        tuple(tuple((int(f.factor.expr[1:]), f.reduced) for f in part.factors) for part in term.scoped_terms)
-        for term in spec.structure
-    )
+    parts = []
+    for term in spec.structure:
+        products = [[(int(f.factor.expr[1:]), f.reduced) for f in part.factors] for part in term.scoped_terms]
+        parts.append(tuple(map(tuple, products)))
+    return tuple(parts)
 
 
 def _roles(factors: Sequence[FixedFactor], frame: pd.DataFrame) -> tuple[dict[str, pd.Index], dict[str, float]]:

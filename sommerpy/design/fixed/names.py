@@ -36,7 +36,7 @@ class Meaning:
     """A column, a matrix that is held as several columns under `labels`, or else a `value`."""
 
     spelling: str
-    columns: tuple[Any, ...] = ()
+    columns: tuple[str, ...] = ()
     labels: pd.Index | None = None
     value: Any = None
 
@@ -51,22 +51,19 @@ class Names:
 
     scope: Scope
     meanings: dict[str, Meaning] = field(default_factory=dict)
-    _aliases: dict[tuple[Any, ...], str] = field(default_factory=dict)
+    _aliases: dict[tuple[str, tuple[str, ...], bool], str] = field(default_factory=dict)
 
     def aliased(self, text: str) -> str:
         """The text with an alias for each name, and with ^ as a power."""
         return TOKEN.sub(self._swap, text)
 
-    def column(self, name: Any) -> str:
+    def column(self, name: str) -> str:
         self.scope.table.series(name)  # refuses a name that is absent or repeated
         return self._alias(Meaning(str(name), (name,)))
 
     def _alias(self, meaning: Meaning) -> str:
-        key = (
-            meaning.spelling,
-            meaning.columns,
-            meaning.value is None,
-        )  # C(C) and scale(x, scale) spell two things alike
+        # C(C) and scale(x, scale) spell two things alike.
+        key = (meaning.spelling, meaning.columns, meaning.value is None)
         alias = self._aliases.setdefault(key, f"_v{len(self._aliases)}_")
         self.meanings[alias] = meaning
         return alias
@@ -76,8 +73,12 @@ class Names:
             return "**" if token[0] == "^" else token[0]
         if quoted := token["quoted"] or token["patsy"]:
             return self._variable(quoted, token)
-        name, key, after = token["name"], token["key"] or "", token["next"] or ""
-        if "=" in after or keyword.iskeyword(name) and (after or name not in self.scope.table) and self._nested(token):
+        name = token["name"]
+        key = token["key"] or ""
+        after = token["next"] or ""
+        is_column = not after and name in self.scope.table
+        is_python_word = keyword.iskeyword(name) and not is_column and self._nested(token)
+        if "=" in after or is_python_word:
             return token[0]
         if after:
             return self._function(name) + key + "("
@@ -95,7 +96,8 @@ class Names:
             return self._alias(Meaning(name))
         if method := self._attribute_of_column(name):
             return method
-        if callable(value := _find(name, self.scope.outside)):
+        value = _find(name, self.scope.outside)
+        if callable(value):
             self.scope.used[name] = value
             return self._alias(Meaning(name, value=value))
         raise self.scope.no_fixed_function(name)
@@ -103,7 +105,8 @@ class Names:
     def _attribute_of_column(self, name: str) -> str | None:
         """As in x.mean or day.dt.month."""
         for dot in reversed([dot.start() for dot in re.finditer(r"\.", name)]):
-            if (owner := name[:dot]) in self.scope.table:
+            owner = name[:dot]
+            if owner in self.scope.table:
                 found = _find(name, {owner: self.scope.table.series(owner)}) is not None
                 return self.column(owner) + name[dot:] if found else None
         return None
@@ -114,11 +117,14 @@ class Names:
             return self.column(name)
         if numbered := [column for column in table.frame.columns if str(column) == name]:
             return self.column(numbered[0])
-        if self._nested(token) and (attribute := self._attribute_of_column(name)):
+        in_code = self._nested(token)
+        attribute = self._attribute_of_column(name) if in_code else None
+        if attribute:
             return attribute
-        if (value := _find(name, self.scope.outside)) is not None and not callable(value):
+        value = _find(name, self.scope.outside)
+        if value is not None and not callable(value):
             return self._outside(name, value, token)
-        if self._nested(token) and _find(name, built_in()) is not None:
+        if in_code and _find(name, built_in()) is not None:
             return self._alias(Meaning(name))
         raise self.scope.no_column(name)
 
@@ -126,7 +132,8 @@ class Names:
         """other["x"] stands for that column alone, so that the missing values of the rest drop no record."""
         if name + key in self.scope.table or name + key in self.scope.outside:
             return self._variable(name + key, token)
-        owner, item = self.scope.outside[name], key[1:-1].strip()[1:-1]
+        owner = self.scope.outside[name]
+        item = key[1:-1].strip()[1:-1]
         if item not in owner:
             raise ValueError(f"{name} has no entry {item!r}.{suggestion(item, owner)}")
         return self._outside(name + key, owner[item], token)
@@ -134,8 +141,10 @@ class Names:
     def _outside(self, name: str, value: Any, token: re.Match[str]) -> str:
         if isinstance(value, ModuleType):
             raise ValueError(f"{name!r} is a module, not a column of the data.")
-        scope, before = self.scope, token.string[: token.start()].rstrip()
-        value = scope.used[name] = deepcopy(value)
+        scope = self.scope
+        before = token.string[: token.start()].rstrip()
+        value = deepcopy(value)
+        scope.used[name] = value
         shape = np.shape(value) if isinstance(value, list | tuple) else getattr(value, "shape", ())
         setting = bool(re.search(r"\w\s*=$", before)) and not re.search(r"(successes|failures|trials)\s*=$", before)
         per_record = shape[:1] == (len(scope.table),) and not setting

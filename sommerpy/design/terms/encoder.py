@@ -89,7 +89,8 @@ class Encoder:
         with naming(self.label):
             shaping = [member.leading(table) for member in self.members]
             mains = [member.main.encode(table) for member in self.members]
-            Z, unseen = _product(shaping, [main.Z for main in mains]), _product(shaping, _new_levels(mains, len(table)))
+            Z = _product(shaping, [main.Z for main in mains])
+            unseen = _product(shaping, _new_levels(mains, len(table)))
         for member, main in zip(self.members, mains):
             for part in main.unseen_levels:
                 if near := near_misses(part.labels.unique(), member.main.levels):
@@ -97,7 +98,9 @@ class Encoder:
         missing = np.full(len(table), None, dtype=object)
         for member, coded in zip(self.members, shaping):
             for coding, partial, (_, unseen_levels) in zip(member.shaping, member.partial, coded):
-                for rows, labels, _ in () if partial else unseen_levels:
+                if partial:
+                    continue
+                for rows, labels, _ in unseen_levels:
                     missing[rows] = [f"{coding.text} has no level {label} in {self.label}" for label in labels]
         for name in self.variables:
             if name not in self.optional:
@@ -117,10 +120,11 @@ def _product(shaping: list[list[Coded]], mains: list[Sparse]) -> Sparse:
 def _new_levels(mains: list[Coded], count: int) -> list[Sparse]:
     """Each member's design over the levels that are new to any of them."""
     labels = union([part.labels.unique() for main in mains for part in main.unseen_levels] or [pd.Index([])])
-    designs, shape = [], (count, len(labels))
+    shape = (count, len(labels))
+    designs = []
     for main in mains:
-        parts = (
-            sparse.csr_array((values, (rows, locate(new, labels))), shape) for rows, new, values in main.unseen_levels
-        )
-        designs.append(sum(parts, sparse.csr_array(shape)))
+        Z = sparse.csr_array(shape)
+        for rows, new, values in main.unseen_levels:
+            Z = Z + sparse.csr_array((values, (rows, locate(new, labels))), shape)
+        designs.append(Z)
     return designs

@@ -55,7 +55,8 @@ def require_room(factors: Sequence[Factor], levels: int) -> None:
 
 
 def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
-    table, products = records.table, recipe.members if isinstance(recipe, Joint) else (recipe,)
+    table = records.table
+    products = recipe.members if isinstance(recipe, Joint) else (recipe,)
     shaped = [[shape(factor, table, records.wider) for factor in product.shaping] for product in products]
     factors = [recipe.scale, *(part.factor for part in shaped[0])]
     if isinstance(recipe, Joint):
@@ -101,7 +102,11 @@ def _predicted_levels(main: Coding, wider: Table, table: Table) -> pd.Index:
 
 def _require_alike(shaped: list[list[Shaped]]) -> None:
     """The members of a ``strm`` share one set of shaping factors."""
-    first, *others = ([(type(f), list(keys(f.levels)), f.parameters) for _, f, _ in parts] for parts in shaped)
+
+    def signature(factor: Factor) -> tuple[object, ...]:
+        return type(factor), list(keys(factor.levels)), factor.parameters
+
+    first, *others = ([signature(part.factor) for part in parts] for parts in shaped)
     if any(other != first for other in others):
         names = [" ⊗ ".join(part.factor.name for part in parts) or "none" for parts in shaped]
         raise ValueError(f"the terms must have the same shaping factors, levels and starts, but have {few(names)}.")

@@ -62,7 +62,8 @@ class Product:
 
     @property
     def codings(self) -> tuple[Coding, ...]:
-        return (*(factor.coding for factor in self.shaping), *self.slopes, *([] if self.main is None else [self.main]))
+        leading = (*(factor.coding for factor in self.shaping), *self.slopes)
+        return leading if self.main is None else (*leading, self.main)
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,12 +210,14 @@ def _check_main(main: Coding | None, Gu: Relationship | None) -> None:
 
 
 def _scale(given: Mapping[str, Any]) -> Scale:
-    start, fixed = given.get("sigma2"), flag("fixedSigma2", given.get("fixedSigma2", False))
+    start = given.get("sigma2")
+    fixed = flag("fixedSigma2", given.get("fixedSigma2", False))
     if start is None:
         if fixed:
             raise ValueError("fixedSigma2 needs the value to hold. Give sigma2 too.")
         return Scale.create()
-    if (value := numbers("sigma2", start)).size != 1 or value.item() <= 0:
+    value = numbers("sigma2", start)
+    if value.size != 1 or value.item() <= 0:
         raise ValueError(f"sigma2 must be one positive number, not {start!r:.60}.")
     return Scale.create(value.item(), fixed)
 
@@ -267,7 +270,7 @@ def _covm(call: Call, scope: Scope) -> Joint:
     return Joint(call.text, members, between, _scale(given), _shared_matrix(members, None), name)
 
 
-def _between(family: str, labels: Any, count: int, options: Mapping[str, Any]) -> Shaping:
+def _between(family: str, labels: object, count: int, options: Mapping[str, Any]) -> Shaping:
     levels = pd.Index(as_list(labels))
     if count < 2:
         raise ValueError(f"it takes two or more terms to have a covariance between them, not {count}.")

@@ -74,7 +74,8 @@ def _section(product: Product, records: Table, inside: Array, section: str | Non
     for part in shaped:
         coordinate = coordinate * part.factor.size + _codes(part.coding, table)
     block = _blocks(product.main, shaped, coordinate, table)
-    structure, count = Structure((product.scale, *factors)), int(block.max()) + 1
+    structure = Structure((product.scale, *factors))
+    count = int(block.max()) + 1
     require_room(factors, count)
     columns = np.full(len(records), -1)
     columns[inside] = coordinate * count + block
@@ -94,7 +95,9 @@ def _codes(coding: Coding, table: Table) -> Array:
 
 def _blocks(main: Coding | None, shaped: list[Shaped], coordinate: Array, table: Table) -> Array:
     keyed = isinstance(main, Groups) and not main.is_by_record
-    key = _codes(main.trained(table), table) if main is not None and keyed else np.zeros_like(coordinate)
+    key = np.zeros_like(coordinate)
+    if main is not None and keyed:
+        key = _codes(main.trained(table), table)
     independent = all(factor.size == 1 or factor.at(factor.start).is_diagonal for _, factor, _ in shaped)
     if keyed or not independent:
         repeats = pd.Index(coordinate * (int(key.max()) + 1) + key).duplicated()
@@ -105,7 +108,9 @@ def _blocks(main: Coding | None, shaped: list[Shaped], coordinate: Array, table:
 
 
 def _repeated(key: Coding | None, shaped: list[Shaped], repeats: Table) -> ValueError:
-    names = [name for coding in (*(part.coding for part in shaped), key) if coding for name in coding.variables]
+    names = [name for part in shaped for name in part.coding.variables]
+    if key:
+        names += key.variables
     places = f"{':'.join(names)} ({few(repeats.column(*names).levels())})" if names else "coordinates"
     advice = (
         "Add the factor that tells them apart, or end with ism(units) if all records are independent."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.covariance.catalogue import CONSTRUCTORS, Constructor
@@ -60,10 +60,13 @@ def read_shaping(node: Node, scope: Scope) -> Shaping:
     coding: Coding
     if constructor.argument == "coordinates":
         bound = bind(node, None, ["x", *names])
-        axes = [*([bound.pop("x")] if "x" in bound else []), *node.arguments]
+        axes = list(node.arguments)
+        if "x" in bound:
+            axes.insert(0, bound.pop("x"))
         coding = Points(node.text, side_by_side(node.text, [(None, axis) for axis in axes], scope))
     else:
-        bound = bind(node, ["x", *names], required=1 + sum(p.default is p.empty for p in parameters))
+        required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+        bound = bind(node, ["x", *names], required=1 + len(required))
         coding = read_variable(bound.pop("x"), scope)
     return Shaping(node.text, constructor, coding, scope.values(bound))
 
@@ -100,10 +103,11 @@ def _refuse_ambiguous(shaping: Shaping, coding: Groups, table: Table) -> None:
         )
 
 
-def _chosen(coding: Coding, levs: Any) -> pd.Index:
+def _chosen(coding: Coding, levs: object) -> pd.Index:
     wanted = pd.Index(as_list(levs))
     at = locate(wanted, coding.levels)
-    if len(absent := wanted[at < 0]):
+    absent = wanted[at < 0]
+    if len(absent):
         raise ValueError(
             f"levs names {len(absent)} levels without a record ({few(absent)}). {coding.text} has {few(coding.levels)}."
         )
@@ -112,7 +116,7 @@ def _chosen(coding: Coding, levs: Any) -> pd.Index:
     return coding.levels[at]
 
 
-def _measured(coding: Points, distance: Any, table: Table) -> Points:
+def _measured(coding: Points, distance: Matrix | None, table: Table) -> Points:
     """The user's distances are in order of first appearance in the data, which dropping a row must not change."""
     if distance is None:
         return coding
@@ -123,7 +127,7 @@ def _measured(coding: Points, distance: Any, table: Table) -> Points:
     return whole if np.shape(distance)[:1] == (len(whole.points),) else coding
 
 
-def _neighbourhood(coding: Groups, W: Any, table: Table) -> pd.Index:
+def _neighbourhood(coding: Groups, W: Matrix, table: Table) -> pd.Index:
     """An area without a record still links its neighbours, so every row of W is a level."""
     if isinstance(W, pd.DataFrame) and not W.index.equals(pd.RangeIndex(len(W))):
         return coding.levels.append(W.index[locate(W.index, coding.levels) < 0])
@@ -140,9 +144,8 @@ def _serial(shaping: Shaping, coding: Groups, table: Table, wider: Table | None)
         with suppress(ValueError):  # arguments sized for the records' own range do not fit a wider one
             column = coding.columns(wider)[0]
             levels = column.values if column.kind == "ordered" else _span(coding.text, column)
-            if len(levels) > factor.size and len((longer := shaping.factor(levels)).parameters) == len(
-                factor.parameters
-            ):
+            longer = shaping.factor(levels) if len(levels) > factor.size else factor
+            if len(longer.parameters) == len(factor.parameters):
                 factor = longer
     return Shaped(coding.over(factor.levels, table), factor)
 
@@ -154,7 +157,9 @@ def _span(name: str, column: Column) -> pd.Index:
         present = np.flatnonzero(column.present())
         return column.values[present[0] : present[-1] + 1]
     if levels.dtype.kind == "f":
-        if not np.allclose(steps := np.diff(levels := levels.sort_values()), steps[:1], atol=0.0, rtol=1e-3):
+        levels = levels.sort_values()
+        steps = np.diff(levels)
+        if not np.allclose(steps, steps[:1], atol=0.0, rtol=1e-3):
             raise ValueError(
                 f"a serial structure counts lags in steps, but those of {name} are uneven ({few(levels)}). Number the "
                 "positions with integers, which keep their gaps, or use metricm for distances."
@@ -166,7 +171,8 @@ def _span(name: str, column: Column) -> pd.Index:
             "or an ordered categorical."
         )
     first, last = int(levels.min()), int(levels.max())
-    if (gaps := last - first + 1 - len(levels)) > MAX_GAPS:
+    gaps = last - first + 1 - len(levels)
+    if gaps > MAX_GAPS:
         raise ValueError(
             f"{name} runs from {first:,} to {last:,}, which leaves {gaps:,} positions without a record; the limit is "
             f"{MAX_GAPS:,}. Number the positions in steps of one, or use metricm({name}) for uneven distances."

@@ -11,7 +11,7 @@ The last has the penalty d₁ᵢ + d₂ⱼ. Dividing each column by the root of 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,14 +58,19 @@ class SplineAxis(NamedTuple):
 
     def margins(self, x: Array, segments: int) -> tuple[Margin, Margin, Margin]:
         """The constant, the other polynomials, and the smooth functions."""
-        (low, high), size, order = span_of(self.name, x), segments + self.degree, self.penaltyord
+        low, high = span_of(self.name, x)
+        size = segments + self.degree
+        order = self.penaltyord
         knots = low + (high - low) * np.arange(-self.degree, size + 1) / segments
         _, roots, U = np.linalg.svd(np.diff(np.eye(size), order, axis=0), full_matrices=False)
         U0, R = np.linalg.qr(np.vander(np.linspace(-1, 1, size), order, increasing=True))
+        # The signs that QR and SVD leave open are settled, and the smoothest functions come first.
+        polynomials = (U0 * np.sign(R.diagonal()))[:, 1:]
+        smooth = (U * np.sign(U[:, :1])).T[:, ::-1]
         return (
             Margin(self.name, knots, self.degree, np.ones((size, 1)), np.zeros(1)),
-            Margin(self.name, knots, self.degree, (U0 * np.sign(R.diagonal()))[:, 1:], np.zeros(order - 1)),
-            Margin(self.name, knots, self.degree, (U * np.sign(U[:, :1])).T[:, ::-1], roots[::-1] ** 2),
+            Margin(self.name, knots, self.degree, polynomials, np.zeros(order - 1)),
+            Margin(self.name, knots, self.degree, smooth, roots[::-1] ** 2),
         )
 
 
@@ -106,7 +111,7 @@ class Surfaces:
     label: str
     axes: tuple[SplineAxis, SplineAxis]
     at_var: Groups | None
-    at_levels: Any
+    at_levels: object
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -124,7 +129,8 @@ class Surfaces:
             levels = levels[pd.unique(require_levels(wanted, levels, self.label, self.at_var.text))]
         for i, level in enumerate(levels):
             at = self.at_var.over(levels[i : i + 1], table)
-            yield from self._surface(f"{self.label}[{level}]", table.take(at.codes(at.columns(table)[0]) == 0), at)
+            inside = at.codes(at.columns(table)[0]) == 0
+            yield from self._surface(f"{self.label}[{level}]", table.take(inside), at)
 
     def _surface(self, label: str, table: Table, at: Groups | None) -> Iterator[tuple[SplineBlock, bool]]:
         (one1, x1, Z1), (one2, x2, Z2) = (a.margins(table.numbers(a.name), a.nsegments) for a in self.axes)
@@ -150,19 +156,16 @@ def read_surfaces(call: Call, scope: Scope) -> Surfaces:
     bound = {name: node for name, node in bound.items() if name.endswith("coord") or node.text not in ("None", "NULL")}
     names = [column_name(bound.pop(name), scope) for name in ("x_coord", "y_coord")]
     at_var = read_grouping(bound.pop("at_var"), scope) if "at_var" in bound else None
-    return _surfaces(call.text, names, at_var, {name: scope.value(node) for name, node in bound.items()})
+    return _surfaces(call.text, names, at_var, scope.values(bound))
 
 
 def _surfaces(label: str, names: list[str], at_var: Groups | None, given: Mapping[str, Any]) -> Surfaces:
     if names[0] == names[1] or (at_var is None and "at_levels" in given):
         raise ValueError("a surface needs two different coordinates, and at_levels needs at_var.")
-    settings = [
-        [
-            whole_number(name, x, most=largest, reason="for each axis")
-            for x in vector(name, given.get(name), default, names).tolist()
-        ]
-        for name, (default, largest) in SETTINGS.items()
-    ]
+    settings = []
+    for name, (default, largest) in SETTINGS.items():
+        by_axis = vector(name, given.get(name), default, names).tolist()
+        settings.append([whole_number(name, value, most=largest, reason="for each axis") for value in by_axis])
     first, second = (SplineAxis(*values) for values in zip(names, *settings))
     for axis in (first, second):
         if axis.nsegments % axis.nestorder:
@@ -176,10 +179,10 @@ def spl2Dmats(
     x_coord: str,
     y_coord: str,
     data: pd.DataFrame,
-    nsegments: Any = 10,
-    penaltyord: Any = 2,
-    degree: Any = 3,
-    nestorder: Any = 1,
+    nsegments: int | Sequence[int] = 10,
+    penaltyord: int | Sequence[int] = 2,
+    degree: int | Sequence[int] = 3,
+    nestorder: int | Sequence[int] = 1,
 ) -> dict[str, pd.DataFrame]:
     """The pieces of the surface that `spl2Dc` fits, to build a model from some of them.
 
@@ -206,7 +209,8 @@ def spl2Dmats(
     with naming("spl2Dmats"):
         if not (isinstance(data, pd.DataFrame) and isinstance(x_coord, str) and isinstance(y_coord, str)):
             raise ValueError("give the names of two columns, and then a DataFrame.")
-        if (table := Table(data)).missing(x_coord).any() or table.missing(y_coord).any() or data.empty:
+        table = Table(data)
+        if table.missing(x_coord).any() or table.missing(y_coord).any() or data.empty:
             raise ValueError("every row needs both coordinates. Drop those that lack one.")
         return {
             block.text[1:-1]: pd.DataFrame(block.matrix(table), data.index, block.levels)

@@ -40,7 +40,8 @@ def read_variable(node: Node, scope: Scope, or_else: Sequence[Place] = ()) -> Co
 
 
 def column_name(node: Node, scope: Scope) -> str:
-    if not isinstance(node, Name) or not isinstance(found := scope.variable(node), str):
+    found = scope.variable(node) if isinstance(node, Name) else None
+    if not isinstance(found, str):
         raise ValueError(f"{node.text} must be the name of a column, without quotes. Compute new ones in the data.")
     return found
 
@@ -82,17 +83,19 @@ def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Sco
     parts: list[float | tuple[str, ...] | Numeric] = []
     labels: list[object] = []
     for label, node in items:
+        column = scope.variable(node) if isinstance(node, Name) else None
         if isinstance(node, Constant) and isinstance(node.value, Real) and np.isfinite(float(node.value)):
             parts.append(float(node.value))
             labels.append(label or node.text)
-        elif isinstance(node, Name) and isinstance(found := scope.variable(node), str):
-            parts.append((found,))
-            labels.append(label or found)
-        elif isinstance(part := read_variable(node, scope), Numeric):
+        elif isinstance(column, str):
+            parts.append((column,))
+            labels.append(label or column)
+        else:
+            part = read_variable(node, scope)
+            if not isinstance(part, Numeric):
+                raise ValueError(f"{node.text} is a factor, but {text} takes numbers.")
             parts.append(part)
             labels += [f"{label}.{level}" for level in part.levels] if label else list(part.levels)
-        else:
-            raise ValueError(f"{node.text} is a factor, but {text} takes numbers.")
     levels = pd.Index(labels)
     if levels.has_duplicates or not parts:
         raise ValueError(f"{text} must have one or more columns, with distinct names, but has {few(labels) or 'none'}.")
@@ -108,7 +111,8 @@ def read_leg(call: Call, scope: Scope) -> Coding:
     name = column_name(bound.pop("x"), scope)
     given = scope.values(bound)
     n = whole_number("n", given.get("n", 1), most=MAX_DEGREE, reason="the degree")
-    (u,), (v,) = (vector(end, given.get(end), default, [end]) for end, default in (("u", -1), ("v", 1)))
+    (u,) = vector("u", given.get("u"), -1, ["u"])
+    (v,) = vector("v", given.get("v"), 1, ["v"])
     if u == v:
         raise ValueError(f"u and v are the ends of an interval, and cannot both be {u:g}.")
     degrees = range(0 if flag("intercept", given.get("intercept", True)) else 1, n + 1)
@@ -122,6 +126,7 @@ def read_overlay(call: Call, scope: Scope) -> Coding:
         raise ValueError("overlay needs the columns to lay over each other, as in overlay(female, male).")
     members = tuple(read_grouping(node, scope).members[0] for node in call.arguments)
     weights = vector("rlist", given.get("rlist"), 1.0, [node.text for node in call.arguments])
-    if not isinstance(prefix := given.get("prefix") or "", str):
+    prefix = given.get("prefix") or ""
+    if not isinstance(prefix, str):
         raise ValueError(f"prefix must be text, not {prefix!r:.60}.")
     return Groups(call.text, members, tuple(weights.tolist()), prefix=prefix, declared=True)

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,8 @@ from sommerpy.design.fixed.matrix import Implied
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.means.grid import Cells, MeansGrid
+
+RuleChanges: TypeAlias = pd.DataFrame | Mapping[TermKey, tuple[bool, bool]] | None
 
 
 class AveragingRule(NamedTuple):
@@ -49,7 +51,7 @@ class Weights(NamedTuple):
 # The rules
 
 
-def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
+def rules_table(grid: MeansGrid, changes: RuleChanges) -> pd.DataFrame:
     """The default rules with the caller's changes, for the fixed terms and then the random ones."""
     design = grid.design
     fixed = design.fixed.formula_terms
@@ -60,9 +62,9 @@ def rules_table(grid: MeansGrid, changes: Any) -> pd.DataFrame:
     for key, kind, rule in _read_changes(changes):
         i = _find_row(key, kind, terms, kinds)
         if i < len(fixed) and rule != rules[i] and (grid.observed or not fixed[i].variables):
-            why = (
-                "observed=True takes the fixed terms from the records" if grid.observed else "its weight is always one"
-            )
+            why = "its weight is always one"
+            if grid.observed:
+                why = "observed=True takes the fixed terms from the records"
             raise ValueError(f"Dtable cannot change the rule of {labels[i]}: {why}.")
         rules[i] = rule
     table = pd.DataFrame(rules, pd.Index(labels, name="term"), AveragingRule._fields, dtype=bool)
@@ -79,14 +81,13 @@ def _find_row(key: TermKey, kind: str | None, terms: list[TermIdentity], kinds: 
     return rows[find(key, [terms[i] for i in rows], f"{kind} term" if kind else "term")]
 
 
-def _read_changes(changes: Any) -> Iterator[tuple[TermKey, str | None, AveragingRule]]:
+def _read_changes(changes: RuleChanges) -> Iterator[tuple[TermKey, str | None, AveragingRule]]:
     advice = "Dtable is a table like means.Dtable, or maps a term to its flags (include, average)"
     if isinstance(changes, pd.DataFrame) and set(AveragingRule._fields) <= set(changes):
-        items = zip(
-            changes.index, changes.get("type", [None] * len(changes)), changes[list(AveragingRule._fields)].to_numpy()
-        )
+        kinds = changes.get("type", [None] * len(changes))
+        items = list(zip(changes.index, kinds, changes[list(AveragingRule._fields)].to_numpy()))
     elif isinstance(changes, Mapping | None):
-        items = zip(changes or {}, [None] * len(changes or {}), (changes or {}).values())
+        items = [(label, None, flags) for label, flags in (changes or {}).items()]
     else:
         raise ValueError(f"{advice}.")
     for label, kind, flags in items:
@@ -101,22 +102,23 @@ def _fixed_rule(grid: MeansGrid, variables: frozenset[str]) -> AveragingRule:
 
 
 def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
-    classify, encoders = set(grid.classify), grid.design.encoders
+    classify = set(grid.classify)
+    encoders = grid.design.encoders
     touched = [set() if encoder.is_by_record else classify & set(encoder.variables) for encoder in encoders]
     whole = [bool(names) and _keys(encoder) <= classify for encoder, names in zip(encoders, touched)]
     in_fixed = set(grid.design.fixed.factors) | set(grid.design.fixed.covariates)
-    orphans = classify.difference(in_fixed, *(names for names, is_whole in zip(touched, whole) if is_whole))
+    in_whole_terms = [names for names, is_whole in zip(touched, whole) if is_whole]
+    without_a_term = classify.difference(in_fixed, *in_whole_terms)
     rules = []
     for term, encoder, names, is_whole in zip(grid.design.random, encoders, touched, whole):
         main = set(encoder.main_variables)
         # Correlated coordinates hold a main effect, which no other term stands in for.
         holds_main = bool(main) and main <= names - in_fixed and not term.template.is_diagonal
-        include = is_whole or holds_main or bool(names & orphans)
-        rules.append(
-            AveragingRule(bool(names), True)
-            if term.origin.is_surface
-            else AveragingRule(include, include and not is_whole)
-        )
+        include = is_whole or holds_main or bool(names & without_a_term)
+        if term.origin.is_surface:
+            rules.append(AveragingRule(include=bool(names), average=True))
+        else:
+            rules.append(AveragingRule(include=include, average=include and not is_whole))
     return rules
 
 
@@ -132,7 +134,10 @@ def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
     design = grid.design
     count = len(design.fixed.formula_terms)
     rules = [AveragingRule(*flags) for flags in table[list(AveragingRule._fields)].to_numpy()]
-    random, unseen, cells, reasons = {}, {}, {}, [np.full(len(grid.rows), None)]
+    random = {}
+    unseen = {}
+    cells = {}
+    reasons = [np.full(len(grid.rows), None)]
     for i, (term, encoder, rule) in enumerate(zip(design.random, design.encoders, rules[count:])):
         if any(rule) and grid.observed and term.origin.is_surface:
             random[i] = grid.record_weights() @ term.Z
@@ -141,14 +146,17 @@ def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
             random[i], unseen[i], why = _random_weights(cells[i], encoder, term.Z)
             reasons.append(why)
     if grid.observed:
-        mix, basis = grid.record_weights() @ design.fixed.X, sparse.eye_array(design.fixed.X.shape[1], format="csr")
+        mix = grid.record_weights() @ design.fixed.X
+        basis = sparse.eye_array(design.fixed.X.shape[1], format="csr")
     else:
         parts = list(_fixed_parts(grid, rules, cells))
         mix = sparse.hstack([indicators(part.keys, rows.shape[0]) for part, rows, _ in parts], format="csr")
         basis = sparse.block_diag([rows for _, rows, _ in parts], format="csr")
         reasons += [part.reasons(why) for part, _, why in parts]
-    first = np.asarray(reasons)[pd.notna(reasons).argmax(axis=0), np.arange(len(grid.rows))]
-    return Weights(mix, basis, random, {i: new for i, new in unseen.items() if new.nnz}, first)
+    first = pd.notna(reasons).argmax(axis=0)
+    first_reasons = np.asarray(reasons)[first, np.arange(len(grid.rows))]
+    unseen = {i: new for i, new in unseen.items() if new.nnz}
+    return Weights(mix, basis, random, unseen, first_reasons)
 
 
 def _require_one_cell(cells: Cells, rule: AveragingRule, label: str) -> Cells:
@@ -185,7 +193,9 @@ def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, 
         rows, unseen, missing = encoder.rows(cells.frame)
     else:
         count = len(cells.records)
-        rows, unseen, missing = Z[cells.records], sparse.csr_array((count, 0)), np.full(count, None)
+        rows = Z[cells.records]
+        unseen = sparse.csr_array((count, 0))
+        missing = np.full(count, None)
     averages = cells.weights @ rows, cells.weights @ unseen
     size = 32.0 * sum(np.diff(part.indptr)[cells.keys].sum() for part in averages)
     require_memory(size, f"Averaging {encoder.label}", "Choose fewer levels, or leave the term out with Dtable.")

@@ -23,7 +23,8 @@ from sommerpy.design.build import Design
 from sommerpy.design.codings import Groups
 from sommerpy.design.table import Table, as_column, recode, union
 
-KEY, RECORD = "(key)", "(record)"
+KEY = "(key)"
+RECORD = "(record)"
 BYTES_PER_CELL = 300
 
 
@@ -54,14 +55,18 @@ class MeansGrid:
     observed: bool
 
     @classmethod
-    def create(cls, design: Design, classify: Any, levels: Mapping[str, Any] | None, observed: bool) -> MeansGrid:
-        known = [*design.fixed.factors, *design.fixed.covariates, *(v for e in design.encoders for v in e.variables)]
+    def create(
+        cls, design: Design, classify: str | Sequence[str], levels: Mapping[str, Any] | None, observed: bool
+    ) -> MeansGrid:
+        known = [*design.fixed.factors, *design.fixed.covariates]
+        known += [name for encoder in design.encoders for name in encoder.variables]
         if isinstance(classify, str):
             classify = [classify] if classify in known else [name.strip().strip("`") for name in classify.split(":")]
         if not isinstance(levels, Mapping | None):
             raise ValueError('levels maps a variable to its levels or values, such as {"env": ["a", "b"], "x": 0}.')
         offset = design.arguments["offset"]
-        for name in [*classify, *(name for name in levels or {} if name != offset)]:
+        given = [name for name in levels or {} if name != offset]
+        for name in [*classify, *given]:
             if name not in known:
                 variables = few(dict.fromkeys(known), 12) or "none"
                 raise ValueError(f"The model has no variable {name!r}.{suggestion(name, known)} It has {variables}.")
@@ -163,9 +168,8 @@ class MeansGrid:
         values = {name: self.values(name, name in factors) for name in varied}
         matched = [name for name in self.classify if match and name in values]
         strata = [] if carried is None else [name for name in varied if name in factors]
-        keys = number_rows(
-            [np.zeros(len(self.rows), int), *(self.rows[name].to_numpy() for name in matched)], sort=True
-        )
+        codes = [self.rows[name].to_numpy() for name in matched]
+        keys = number_rows(codes, sort=True) if matched else np.zeros(len(self.rows), int)
         cells = self.rows[matched].assign(**{KEY: keys}).drop_duplicates(KEY)
         if carried is not None:
             records = pd.DataFrame(

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
@@ -80,7 +81,8 @@ class Means:
     def table(self) -> pd.DataFrame:
         """The `estimate` and `std_error` of each mean, and a `reason` if any is NaN."""
         columns = {"estimate": self._combination.values() + self._offset, "std_error": np.sqrt(self._variances)}
-        table, lost = pd.DataFrame(columns, self._index), pd.notna(self._reasons)
+        table = pd.DataFrame(columns, self._index)
+        lost = pd.notna(self._reasons)
         table[lost] = np.nan
         return table.assign(reason=self._reasons) if lost.any() else table
 
@@ -109,8 +111,9 @@ class Means:
         """Standard errors of differences. A difference can have one although its two means are not estimable."""
         variances = self._covariance.diagonal()
         errors = np.sqrt(np.maximum(variances[:, None] + variances - 2 * self._covariance, 0.0))
-        i, j = np.indices(errors.shape).reshape(2, -1) if pd.notna(self._reasons).any() else np.zeros((2, 0), int)
-        errors[i, j] = np.where(self._comparable(i, j), errors[i, j], np.nan)
+        if pd.notna(self._reasons).any():
+            i, j = np.indices(errors.shape).reshape(2, -1)
+            errors[i, j] = np.where(self._comparable(i, j), errors[i, j], np.nan)
         return pd.DataFrame(errors, self._index, self._index)
 
     @property
@@ -121,25 +124,29 @@ class Means:
     @property
     def D(self) -> pd.DataFrame:
         """The weights on the fixed and the random effects, which `means` takes back. Unseen cells have no column."""
-        combination, labels = self._combination, effect_labels(self._design)
+        combination = self._combination
+        labels = effect_labels(self._design)
         require_memory(24.0 * len(combination) * len(labels), "The matrix D", "Ask for fewer levels.")
-        random = [
-            combination.random[i].toarray()
-            if i in combination.random
-            else np.zeros((len(combination), term.Z.shape[1]))
-            for i, term in enumerate(self._design.random)
-        ]
-        D = np.hstack([combination.fixed_rows(), *random])
+        blocks = [combination.fixed_rows()]
+        for i, term in enumerate(self._design.random):
+            unused = sparse.csr_array((len(combination), term.Z.shape[1]))
+            blocks.append(combination.random.get(i, unused).toarray())
+        D = np.hstack(blocks)
         return pd.DataFrame(np.where(pd.isna(self._reasons)[:, None], D, np.nan), self._index, labels)
 
     def _comparable(self, i: Array, j: Array) -> Array:
-        sound, aliased = pd.isna(self._reasons), self._reasons == NOT_ESTIMABLE
-        comparable, doubtful, mix = sound[i] & sound[j], aliased[i] & aliased[j], self._combination.mix
-        if self._full_basis is not None and doubtful.any():
-            comparable[doubtful] = _estimable(self._design, mix[i[doubtful]] - mix[j[doubtful]], self._full_basis)
+        sound = pd.isna(self._reasons)
+        aliased = self._reasons == NOT_ESTIMABLE
+        comparable = sound[i] & sound[j]
+        both_aliased = aliased[i] & aliased[j]
+        mix = self._combination.mix
+        if self._full_basis is not None and both_aliased.any():
+            comparable[both_aliased] = _estimable(
+                self._design, mix[i[both_aliased]] - mix[j[both_aliased]], self._full_basis
+            )
         return np.asarray(comparable)
 
-    def pairwise(self, versus: Any = None, adjust: str = "none", df: float | str = np.inf) -> pd.DataFrame:
+    def pairwise(self, versus: object = None, adjust: str = "none", df: float | str = np.inf) -> pd.DataFrame:
         """Differences between the means, `level1` less `level2`, with two-sided tests.
 
         Parameters
@@ -160,24 +167,29 @@ class Means:
         if versus is None:
             variances = _of_differences(self._covariance, i, j)
         else:
-            variances = (
-                self._variances[i] + self._variances[j] - 2 * self._combination.covariance_with(j[:1])[i].ravel()
-            )
-        degrees = np.full(len(i), self._denominators.constant(df) or np.inf if isinstance(df, str) else df, float)
-        if df in INFORMATION and (fixed := self._is_fixed(i, j)).any():
+            with_versus = self._combination.covariance_with(j[:1])[i].ravel()
+            variances = self._variances[i] + self._variances[j] - 2 * with_versus
+        constant = (self._denominators.constant(df) or np.inf) if isinstance(df, str) else df
+        degrees = np.full(len(i), constant, float)
+        fixed = self._is_fixed(i, j) if df in INFORMATION else np.zeros(len(i), dtype=bool)
+        if fixed.any():
             S, adjusted, M = self._denominators.moments(self._combination.fixed_rows(), str(df))
             a, b = i[fixed], j[fixed]
             variances[fixed] = _of_differences(adjusted, a, b)
             degrees[fixed] = single_df(_of_differences(S, a, b), _of_differences(M, a, b))
-        values, labels = self._combination.values() + self._offset, self._index.to_flat_index()
-        difference, sed = np.where(self._comparable(i, j), [values[i] - values[j], np.sqrt(variances.clip(0))], np.nan)
+        values = self._combination.values() + self._offset
+        labels = self._index.to_flat_index()
+        comparable = self._comparable(i, j)
+        difference = np.where(comparable, values[i] - values[j], np.nan)
+        sed = np.where(comparable, np.sqrt(variances.clip(0)), np.nan)
         statistic = np.divide(difference, sed, np.full(len(i), np.nan), where=sed > 1e-20)
         p = 2 * special.stdtr(degrees, -np.abs(statistic))
         columns = {"difference": difference, "SED": sed, "statistic": statistic, "df": degrees, "p_value": p}
         return pd.DataFrame({"level1": labels[i], "level2": labels[j], **columns, "p_adjusted": _adjusted(p, adjust)})
 
-    def _pairs(self, versus: Any) -> tuple[Array, Array]:
-        count, index = len(self._index), self._index
+    def _pairs(self, versus: object) -> tuple[Array, Array]:
+        count = len(self._index)
+        index = self._index
         if versus is None:
             if count > MOST_PAIRED:
                 raise ValueError(
@@ -198,7 +210,8 @@ class Means:
 
     def _is_fixed(self, i: Array, j: Array) -> Array:
         """Whether the random weights of two rows cancel, as seen along one direction in general position."""
-        rng, parts = np.random.default_rng(0), [*self._combination.random.values(), *self._combination.unseen.values()]
+        rng = np.random.default_rng(0)
+        parts = [*self._combination.random.values(), *self._combination.unseen.values()]
         seen = sum((L @ rng.uniform(1, 2, L.shape[1]) for L in parts), np.zeros(len(self._index)))
         return np.asarray(np.isclose(seen[i], seen[j], rtol=1e-13, atol=0))
 
@@ -208,7 +221,8 @@ def _of_differences(C: Array, i: Array, j: Array) -> Array:
 
 
 def _adjusted(p: Array, adjust: str) -> Array:
-    adjusted, tested = p.copy(), ~np.isnan(p)
+    adjusted = p.copy()
+    tested = ~np.isnan(p)
     if adjust == "hommel" and tested.sum() > MOST_HOMMEL:
         raise ValueError(f'"hommel" takes up to {MOST_HOMMEL:,} comparisons, not {tested.sum():,}. Use "hochberg".')
     if adjust != "none" and tested.any():
@@ -230,15 +244,18 @@ def _estimable(design: Design, mix: Sparse, full_basis: Sparse) -> Array:
     return np.concatenate([design.fixed.restrict(mix[part] @ full_basis)[1] for part in parts])
 
 
-def classified_means(design: Design, denominators: Denominators, grid: MeansGrid, changes: Any) -> Means:
+def classified_means(
+    design: Design, denominators: Denominators, grid: MeansGrid, changes: averaging.RuleChanges
+) -> Means:
     rules = averaging.rules_table(grid, changes)
     mix, basis, random, unseen, reasons = averaging.weights(grid, rules)
     full_basis = None if grid.observed else basis
     if full_basis is not None:
         basis = design.fixed.restrict(full_basis)[0]
         reasons[pd.isna(reasons) & ~_estimable(design, mix, full_basis)] = NOT_ESTIMABLE
-    if (lost := pd.notna(reasons)).any():
-        advice = " Choose levels= that have records, or use observed=True." * (NOT_ESTIMABLE in reasons)
+    lost = pd.notna(reasons)
+    if lost.any():
+        advice = " Choose levels= that have records, or use observed=True." if NOT_ESTIMABLE in reasons else ""
         message = f"{lost.sum():,} of the {len(lost):,} means are NaN: {few(pd.unique(reasons[lost]), 3)}.{advice}"
         warnings.warn(message, ModelWarning, stacklevel=3)
     combination = Combination(denominators.estimate, mix, basis, random, unseen)
@@ -247,7 +264,8 @@ def classified_means(design: Design, denominators: Denominators, grid: MeansGrid
 
 def _offset(grid: MeansGrid) -> Array | float:
     """It is held like a covariate."""
-    if (name := grid.design.arguments["offset"]) is None:
+    name = grid.design.arguments["offset"]
+    if name is None:
         return 0.0
     if grid.observed and name not in grid.given:
         return np.asarray(grid.record_weights() @ grid.design.offset)
@@ -257,14 +275,18 @@ def _offset(grid: MeansGrid) -> Array | float:
 
 def contrast_means(design: Design, denominators: Denominators, D: Any) -> Means:
     """D has a column for each fixed effect, or for each fixed and random one."""
-    p, columns = len(design.fixed.names), getattr(D, "columns", pd.RangeIndex(0))
+    p = len(design.fixed.names)
+    columns = getattr(D, "columns", pd.RangeIndex(0))
     is_bare = isinstance(columns, pd.RangeIndex) and not isinstance(D, Mapping | pd.Series)
     if columns.nlevels > 1 or (is_bare and np.shape(D)[-1:] != (p,)):
         L = sparse.csr_array(read_matrix(D, effect_labels(design), "fixed or random effect"))
     else:
         L = sparse.csr_array(read_matrix(D, design.fixed.names, "fixed effect"))
     edges = np.cumsum([p, *(term.Z.shape[1] for term in design.random)])
-    random = {i: L[:, start:stop] for i, (start, stop) in enumerate(zip(edges, edges[1:])) if stop <= L.shape[1]}
-    combination = Combination.of(denominators.estimate, L[:, :p], {i: part for i, part in random.items() if part.nnz})
+    random = {}
+    for i, (start, stop) in enumerate(pairwise(edges)):
+        if stop <= L.shape[1] and L[:, start:stop].nnz:
+            random[i] = L[:, start:stop]
+    combination = Combination.of(denominators.estimate, L[:, :p], random)
     index = D.index if isinstance(D, pd.DataFrame) else pd.RangeIndex(L.shape[0])
     return Means(design, denominators, combination, index, np.full(len(index), None))

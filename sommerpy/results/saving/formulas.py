@@ -51,7 +51,8 @@ def require_harmless(formula: str, data: pd.DataFrame, context: Mapping[str, Any
 
 
 def _offenders(expression: Expression, context: Mapping[str, Any]) -> Iterator[str]:
-    code, meanings = expression.code, expression.meanings
+    code = expression.code
+    meanings = expression.meanings
     try:
         nodes = list(ast.walk(ast.parse(code, mode="eval")))
     except SyntaxError:
