@@ -163,7 +163,8 @@ def _from_sparse_frame(frame: pd.DataFrame) -> Matrix:
     if (fills == 0).all():
         return frame.sparse.to_coo()
     if fills.isna().all() and all(column.array.sp_values.all() for _, column in frame.items()):
-        return frame.fillna(0.0).sparse.to_coo()
+        # fillna leaves the fill value of a column that has no gap.
+        return frame.fillna(0.0).astype(pd.SparseDtype(float, 0.0)).sparse.to_coo()
     return frame.sparse.to_dense()
 
 

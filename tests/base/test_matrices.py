@@ -21,6 +21,7 @@ FORMS = {
     "nullable": FRAME.astype("Int64"),
     "sparse around zero": FRAME.astype(pd.SparseDtype(float, 0.0)),
     "sparse around one": FRAME.astype(pd.SparseDtype(float, 1.0)),
+    "sparse with NaN for all its zeros": FRAME.replace(0.0, np.nan).astype(pd.SparseDtype(float)),
     "from SciPy": pd.DataFrame.sparse.from_spmatrix(sparse.csr_array(M), LEVELS, LEVELS),
 }
 
