@@ -7,7 +7,6 @@ innovation variance is zero.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,14 @@ from scipy import linalg
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import label_text
-from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
+from sommerpy.covariance.arguments import (
+    Flags,
+    Values,
+    require_dense,
+    require_enough_levels,
+    vector,
+    with_fixed,
+)
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -33,11 +39,13 @@ class AntedependenceShape(LatentShape):
     innovations: Array
 
     def precision(self) -> Precision:
-        q, count = self.size, len(self.beta)
-        jacobian = np.zeros((self.count, q, self.lags.max()))
-        jacobian[np.arange(count), self.rows, self.lags - 1] = 1.0
-        beta = np.tensordot(self.beta, jacobian[:count], 1)
-        return banded_precision(beta, jacobian, self.innovations, np.eye(self.count, q, -count))
+        q = self.size
+        regressions = len(self.beta)
+        d_beta = np.zeros((self.count, q, self.lags.max()))
+        d_beta[np.arange(regressions), self.rows, self.lags - 1] = 1.0
+        beta = np.tensordot(self.beta, d_beta[:regressions], 1)  # levels × lags
+        d_innovations = np.eye(self.count, q, -regressions)
+        return banded_precision(beta, d_beta, self.innovations, d_innovations)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +56,21 @@ class Antedependence(Factor):
     columns: Array
 
     def at(self, theta: Array) -> Shape:
-        q, beta, innovations = self.size, theta[: -self.size], np.maximum(theta[-self.size :], TINY)
-        T, (i, j) = np.eye(q), np.tril_indices(q)
+        q = self.size
+        beta = theta[:-q]
+        innovations = np.maximum(theta[-q:], TINY)
+        T = np.eye(q)
         T[self.rows, self.columns] = -beta
-        inverse = linalg.solve_triangular(T, np.eye(q), lower=True)
-        L = inverse * np.sqrt(innovations)
-        by_beta = inverse.T[self.rows][:, i] * L[self.columns][:, j]  # ∂L = T⁻¹ e_row e_column' L
+        T_inverse = linalg.solve_triangular(T, np.eye(q), lower=True)
+        L = T_inverse * np.sqrt(innovations)
+
+        i, j = np.tril_indices(q)
+        by_beta = T_inverse.T[self.rows][:, i] * L[self.columns][:, j]  # ∂L = T⁻¹ e_row e_column' L
         by_innovation = np.eye(q)[:, j] * L[i, j] / (2 * innovations[j])
         root = Entries((q, q), i, j, L[i, j], np.concatenate([by_beta, by_innovation]))
         core = Precision.identity(q, len(theta))
-        return AntedependenceShape(root, core, self.rows, self.rows - self.columns, beta, innovations)
+        lags = self.rows - self.columns
+        return AntedependenceShape(root, core, self.rows, lags, beta, innovations)
 
     def released(self) -> Factor:
         variances = zip(self.parameters[-self.size :], self.natural(self.start)[-self.size :])
@@ -70,16 +83,20 @@ class Antedependence(Factor):
 
     def _nearest(self, K: Array) -> Array:
         C, deviations = standardised(K)
-        beta, unexplained = np.zeros(len(self.rows)), C.diagonal().copy()
+        divisors = np.where(deviations > 0, deviations, np.inf)
+        beta = np.zeros(len(self.rows))
+        unexplained = C.diagonal().copy()
         for row in range(1, self.size):
             before = self.columns[self.rows == row]
             slopes = np.linalg.lstsq(C[np.ix_(before, before)], C[before, row])[0]
-            beta[self.rows == row] = slopes * deviations[row] / np.where(deviations > 0, deviations, np.inf)[before]
+            beta[self.rows == row] = slopes * deviations[row] / divisors[before]
             unexplained[row] -= slopes @ C[before, row]
         return np.concatenate([beta, unexplained * deviations**2])
 
 
-def antem(levels: pd.Index, order: Any = 1, beta: Any = None, innovations: Any = None, fixed: Any = None) -> Factor:
+def antem(
+    levels: pd.Index, order: int = 1, beta: Values = None, innovations: Values = None, fixed: Flags = None
+) -> Factor:
     """Antedependence of this order. `beta` runs by rows: for order 2, 2←1, 3←1, 3←2, 4←2, 4←3, …"""
     q = len(levels)
     require_enough_levels(levels, 2)
@@ -87,10 +104,12 @@ def antem(levels: pd.Index, order: Any = 1, beta: Any = None, innovations: Any =
     require_dense(q, (order + 1) * q)
     cells = [(i, j) for i in range(q) for j in range(max(i - order, 0), i)]
     names = [f"ante[{label_text(levels[i])}<-{label_text(levels[j])}]" for i, j in cells]
+    starts = vector("beta", beta, 0.1, names).tolist()
     regressions = [
         Parameter(name, "identity", start, units=((i, 0.5), (j, -0.5)), given=beta is not None, cap=1.5)
-        for name, start, (i, j) in zip(names, vector("beta", beta, 0.1, names).tolist(), cells)
+        for name, start, (i, j) in zip(names, starts, cells)
     ]
     variances = vector("innovations", innovations, 1.0, levels, lower=0.0)
     ratios = variance_ratios(levels, variances, innovations is not None, "innovation_ratio")
-    return Antedependence(levels, with_fixed(regressions + ratios, fixed), *np.transpose(cells))
+    rows, columns = np.transpose(cells)
+    return Antedependence(levels, with_fixed(regressions + ratios, fixed), rows, columns)

@@ -84,5 +84,5 @@ def with_fixed(parameters: Sequence[Parameter], fixed: Flags) -> tuple[Parameter
             f"fixed must be one flag, or one for each of the {len(names)} parameters ({few(names)}), "
             f"but has the shape {flags.shape}."
         )
-    held = iter(np.full(len(names), flags))
+    held = iter(np.full(len(names), flags))  # the reference takes no flag
     return tuple(replace(p, fixed=True) if p.reference or next(held) else p for p in parameters)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector
+from sommerpy.covariance.arguments import Flags, Values, require_dense, require_enough_levels, scalar
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.heterogeneous import with_variances
@@ -26,16 +25,18 @@ EDGE = 1e-8  # a correlation of one is a common optimum, and the closed forms ca
 @lru_cache(maxsize=16)
 def _haar_basis(size: int) -> tuple[Array, Array, Array]:
     """(rows, columns, values) of an orthonormal basis with q log q entries: the mean, then contrasts of halves."""
-    runs, values = [np.arange(size)], [np.full(size, size**-0.5)]
+    runs = [np.arange(size)]
+    values = [np.full(size, size**-0.5)]
     pending = [runs[0]]
     while pending:
         run = pending.pop()
-        left, right = run[: len(run) // 2], run[len(run) // 2 :]
+        left, right = np.split(run, [len(run) // 2])
         contrast = np.repeat([len(right), -len(left)], [len(left), len(right)]).astype(float)
         runs.append(run)
         values.append(contrast / np.linalg.norm(contrast))
         pending += [half for half in (left, right) if len(half) > 1]
-    return np.concatenate(runs), np.repeat(np.arange(size), [len(run) for run in runs]), np.concatenate(values)
+    columns = np.repeat(np.arange(size), [len(run) for run in runs])
+    return np.concatenate(runs), columns, np.concatenate(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,7 @@ class CompoundShape(Shape):
     @cached_property
     def latent(self) -> LatentShape:
         rows, columns, basis = _haar_basis(self.q)
-        slopes = np.where(columns == 0, self.q - 1, -1)
+        slopes = np.where(columns == 0, self.q - 1, -1)  # of each eigenvalue, in ρ
         lengths = np.sqrt(1 + slopes * self.rho)
         jacobian = (basis * slopes / (2 * lengths))[None]
         return LatentShape.of_root(Entries((self.q, self.q), rows, columns, basis * lengths, jacobian))
@@ -82,17 +83,21 @@ class CompoundShape(Shape):
         if self.rho < 0:
             return None
         loadings = np.full((self.q, 1), np.sqrt(max(self.rho, TINY)))
+        common = Entries.full(loadings, 0.5 / loadings.T)
         specific = diagonal_root(np.full(self.q, 1 - self.rho), -np.ones((1, self.q)))
-        return LatentShape.of_root(Entries.full(loadings, 0.5 / loadings.T).beside(specific))
+        return LatentShape.of_root(common.beside(specific))
 
     def precision(self) -> Precision:
         require_dense(self.q, 1)
-        q, common, contrast = self.q, 1 + (self.q - 1) * self.rho, 1 - self.rho
+        q = self.q
+        common = 1 + (q - 1) * self.rho
+        contrast = 1 - self.rho
         centring = np.eye(q) - 1 / q
         Q = centring / contrast + 1 / (q * common)
         derivative = centring / contrast**2 - (q - 1) / (q * common**2)
         log_det = -np.log(common) - (q - 1) * np.log(contrast)
-        return Precision(Entries.full(Q, derivative[None]), log_det, np.array([(q - 1) * (1 / contrast - 1 / common)]))
+        d_log_det = (q - 1) * (1 / contrast - 1 / common)
+        return Precision(Entries.full(Q, derivative[None]), log_det, np.array([d_log_det]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,15 +106,18 @@ class CompoundSymmetry(Factor):
         return CompoundShape(self.size, theta[0])
 
     def _nearest(self, K: Array) -> Array:
-        return np.array([K[np.tril_indices(self.size, -1)].mean() / max(K.diagonal().mean(), TINY)])
+        covariance = K[np.tril_indices(self.size, -1)].mean()
+        variance = max(K.diagonal().mean(), TINY)
+        return np.array([covariance / variance])
 
 
 def csm(
-    levels: pd.Index, rho: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+    levels: pd.Index, rho: Values = None, fixed: Flags = None, variance: str = "homogeneous", values: Values = None
 ) -> Factor:
     """One correlation between all pairs of levels, starting at 0.1."""
     require_enough_levels(levels, 2)
-    lower, upper = (EDGE - 1) / (len(levels) - 1), 1 - EDGE
-    (start,) = vector("rho", rho, 0.1, ["rho"], lower, upper).tolist()
+    lower = (EDGE - 1) / (len(levels) - 1)
+    upper = 1 - EDGE
+    start = scalar("rho", rho, 0.1, lower, upper)
     parameter = Parameter("rho", "bounded_logit", start, lower, upper, given=rho is not None)
     return with_variances(CompoundSymmetry(levels, (parameter,)), fixed, variance, values)

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.matrices import square
-from sommerpy.covariance.arguments import positive_definite, require_dense, require_enough_levels
+from sommerpy.covariance.arguments import Flags, Values, positive_definite, require_dense, require_enough_levels
 from sommerpy.covariance.diagonal import report_variances
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.heterogeneous import Heterogeneous, with_variances
@@ -57,7 +56,8 @@ class CorrelationRoot(Factor):
     """C through the entries of B below its diagonal, by rows."""
 
     def at(self, theta: Array) -> Shape:
-        B, (rows, columns) = np.eye(self.size), np.tril_indices(self.size, -1)
+        rows, columns = np.tril_indices(self.size, -1)
+        B = np.eye(self.size)
         B[rows, columns] = theta
         lengths = np.linalg.norm(B, axis=1)[:, None]
         U = B / lengths
@@ -70,8 +70,10 @@ class CorrelationRoot(Factor):
         return not held.any()
 
     def released(self) -> Factor:
-        pairs = zip(self.parameters, self.natural(self.start))
-        parameters = tuple(replace(p, name=r.name, start=float(r.value), lower=-1.0, upper=1.0) for p, r in pairs)
+        parameters = tuple(
+            replace(p, name=correlation.name, start=float(correlation.value), lower=-1.0, upper=1.0)
+            for p, correlation in zip(self.parameters, self.natural(self.start))
+        )
         return Correlations(self.levels, parameters, name=self.name)
 
     def natural(self, theta: Array) -> list[Reported]:
@@ -86,8 +88,11 @@ class CorrelationRoot(Factor):
 
 
 def _unit_root(K: Array) -> Array:
-    L = lower_root(standardised(K)[0])
-    return (L / np.maximum(L.diagonal(), 1e-8)[:, None])[np.tril_indices(len(K), -1)]
+    """The entries of B below its diagonal, for the correlations of K."""
+    C, _ = standardised(K)
+    L = lower_root(C)
+    B = L / np.maximum(L.diagonal(), 1e-8)[:, None]
+    return B[np.tril_indices(len(K), -1)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,13 +120,22 @@ class HeterogeneousCorrelation(Heterogeneous):
 
 
 def corgm(
-    levels: pd.Index, theta: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+    levels: pd.Index,
+    theta: Matrix | None = None,
+    fixed: Flags = None,
+    variance: str = "homogeneous",
+    values: Values = None,
 ) -> Factor:
     """A correlation for each pair of levels. `theta` is a covariance or correlation matrix with the starting ones."""
-    q, given = len(levels), theta is not None
+    q = len(levels)
     require_enough_levels(levels, 2)
     require_dense(q, q * (q - 1) // 2)
     names = [pair("chol", levels, i, j) for i in range(q) for j in range(i)]
-    starts = _unit_root(positive_definite("theta", square("theta", theta, levels))) if given else [0.05] * len(names)
+    given = theta is not None
+    if given:
+        K = positive_definite("theta", square("theta", theta, levels))
+        starts = _unit_root(K)
+    else:
+        starts = np.full(len(names), 0.05)
     parameters = tuple(Parameter(name, "identity", float(x), given=given, cap=1.5) for name, x in zip(names, starts))
     return with_variances(CorrelationRoot(levels, parameters), fixed, variance, values, HeterogeneousCorrelation)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
-from sommerpy.base.labels import label_text
+from sommerpy.base.arrays import Array, Matrix
+from sommerpy.base.labels import Labels, label_text
 from sommerpy.base.matrices import square
-from sommerpy.covariance.arguments import require_enough_levels, vector, with_fixed
+from sommerpy.covariance.arguments import Flags, Values, require_enough_levels, vector, with_fixed
 from sommerpy.covariance.entries import scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.shape import DiagonalShape, Shape
 
 
 @dataclass(frozen=True, eq=False)
-class Identity(Factor):
+class IdentityFactor(Factor):
     def at(self, theta: Array) -> Shape:
         return DiagonalShape(np.ones(self.size), np.zeros((0, self.size)))
 
@@ -30,10 +29,11 @@ class Diagonal(Factor):
         return DiagonalShape(theta, scatter(np.ones(self.size), index, index, (self.size, self.size)))
 
     def released(self) -> Factor:
-        pairs = zip(self.parameters, self.levels)
-        return replace(
-            self, parameters=tuple(replace(p, name=f"variance[{label_text(a)}]", fixed=False) for p, a in pairs)
+        variances = tuple(
+            replace(p, name=f"variance[{label_text(level)}]", fixed=False)
+            for p, level in zip(self.parameters, self.levels)
         )
+        return replace(self, parameters=variances)
 
     def natural(self, theta: Array) -> list[Reported]:
         return report_variances(self.levels, theta)
@@ -48,20 +48,19 @@ def report_variances(levels: pd.Index, variances: Array, name: str = "variance")
 
 def variance_ratios(levels: pd.Index, variances: Array, given: bool, name: str = "variance_ratio") -> list[Parameter]:
     """Each level's variance over the first, which is the reference."""
+    names = [f"{name}[{label_text(level)}]" for level in levels]
     return [
-        Parameter(
-            f"{name}[{label_text(level)}]", "exp", float(ratio), 0.0, units=((i, 1),), given=given, reference=i == 0
-        )
-        for i, (level, ratio) in enumerate(zip(levels, variances / variances[0]))
+        Parameter(names[i], "exp", float(ratio), lower=0.0, units=((i, 1),), given=given, reference=i == 0)
+        for i, ratio in enumerate(variances / variances[0])
     ]
 
 
 def ism(levels: pd.Index) -> Factor:
     """Independent levels with one variance."""
-    return Identity(levels, ())
+    return IdentityFactor(levels, ())
 
 
-def dsm(levels: pd.Index, values: Any = None, fixed: Any = None, theta: Any = None) -> Factor:
+def dsm(levels: pd.Index, values: Values = None, fixed: Flags = None, theta: Matrix | None = None) -> Factor:
     """Independent levels, each with its own variance.
 
     >>> dsm(pd.Index(["a", "b"]), values={"b": 6, "a": 2}).start
@@ -75,10 +74,12 @@ def dsm(levels: pd.Index, values: Any = None, fixed: Any = None, theta: Any = No
         if np.count_nonzero(matrix) > np.count_nonzero(matrix.diagonal()):
             raise ValueError("theta must be a diagonal matrix. For covariances between levels, use usm.")
         values = matrix.diagonal()
-    variances = vector("values" if theta is None else "the diagonal of theta", values, 1.0, levels, lower=0.0)
-    return Diagonal(levels, with_fixed(variance_ratios(levels, variances, values is not None), fixed))
+    argument = "values" if theta is None else "the diagonal of theta"
+    variances = vector(argument, values, 1.0, levels, lower=0.0)
+    ratios = variance_ratios(levels, variances, given=values is not None)
+    return Diagonal(levels, with_fixed(ratios, fixed))
 
 
-def atm(levels: pd.Index, levs: Any, values: Any = None, fixed: Any = None) -> Factor:
+def atm(levels: pd.Index, levs: Labels, values: Values = None, fixed: Flags = None) -> Factor:
     """`dsm` over some of the levels. The design applies `levs`, and passes here only the levels it names."""
     return dsm(levels, values, fixed)

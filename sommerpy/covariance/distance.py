@@ -11,19 +11,26 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.checks import choice
 from sommerpy.base.labels import label_text
 from sommerpy.base.matrices import numbers, square, symmetric
 from sommerpy.base.messages import ModelWarning
-from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
-from sommerpy.covariance.factor import Factor, Parameter, Reported
+from sommerpy.covariance.arguments import (
+    Flags,
+    Values,
+    require_dense,
+    require_enough_levels,
+    scalar,
+    vector,
+    with_fixed,
+)
+from sommerpy.covariance.factor import Factor, Kind, Parameter, Reported
 from sommerpy.covariance.kernels import KERNELS, matern
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
@@ -39,7 +46,7 @@ class Distance(Factor):
     ----------
     separations, index
         The distinct separations, as rows of (distance) or (Δx, Δy), and the row for each pair of levels.
-    is_safe
+    always_semidefinite
         The distances are our own, so K is positive semidefinite at every parameter value.
     """
 
@@ -47,18 +54,17 @@ class Distance(Factor):
     anisotropy: str
     separations: Array
     index: Array
-    is_safe: bool
+    always_semidefinite: bool
 
     def at(self, theta: Array) -> Shape:
         if self.anisotropy == "product":
-            (Kx, dx), (Ky, dy) = (self._kernel(np.abs(d), theta[[axis]]) for axis, d in enumerate(self.separations.T))
-            K, derivatives = Kx * Ky, [dx[0] * Ky, Kx * dy[0]]
+            K, derivatives = self._product(theta)
         elif self.anisotropy == "geometric":
-            K, derivatives = self._geometric(theta[:-2], *theta[-2:])
+            K, derivatives = self._geometric(theta[:-2], angle=theta[-2], ratio=theta[-1])
         else:
             K, derivatives = self._kernel(self.separations[:, 0], theta)
         shape = DenseShape(K[self.index], np.take(derivatives, self.index, axis=1))
-        if not self.is_safe:
+        if not self.always_semidefinite:
             require_semidefinite(shape.K)
         return shape
 
@@ -73,21 +79,35 @@ class Distance(Factor):
         return first, 1 / first
 
     def _kernel(self, d: Array, theta: Array) -> tuple[Array, list[Array]]:
-        reach, rate = self._range(theta[0])
+        reach, d_log_reach = self._range(theta[0])
+        h = d / reach
         if self.model != "matern":
-            K, slope = KERNELS[self.model](d / reach)
-            return K, [-slope * rate]
-        nu, step = theta[1], 1e-4 * theta[1]
-        (K, slope), (above, _), (below, _) = (matern(d / reach, x) for x in (nu, nu + step, nu - step))
-        return K, [-slope * rate, (above - below) / (2 * step)]
+            K, slope = KERNELS[self.model](h)
+            return K, [-slope * d_log_reach]
+        nu = theta[1]
+        K, slope = matern(h, nu)
+        step = 1e-4 * nu
+        above, _ = matern(h, nu + step)
+        below, _ = matern(h, nu - step)
+        return K, [-slope * d_log_reach, (above - below) / (2 * step)]
+
+    def _product(self, theta: Array) -> tuple[Array, list[Array]]:
+        dx, dy = self.separations.T
+        Kx, (dKx,) = self._kernel(np.abs(dx), theta[:1])
+        Ky, (dKy,) = self._kernel(np.abs(dy), theta[1:])
+        return Kx * Ky, [dKx * Ky, Kx * dKy]
 
     def _geometric(self, theta: Array, angle: float, ratio: float) -> tuple[Array, list[Array]]:
-        (dx, dy), cos, sin = self.separations.T, np.cos(angle), np.sin(angle)
-        u, v = dx * cos + dy * sin, dy * cos - dx * sin
+        dx, dy = self.separations.T
+        u = dx * np.cos(angle) + dy * np.sin(angle)
+        v = dy * np.cos(angle) - dx * np.sin(angle)
         squares = u**2 + (v / ratio) ** 2
         K, derivatives = self._kernel(np.sqrt(squares), theta)
-        slope = -derivatives[0] / self._range(theta[0])[1] / np.where(squares > 0, squares, 1.0)  # 2 ∂K/∂d²
-        return K, [*derivatives, slope * u * v * (1 - ratio**-2), -slope * v**2 / ratio**3]
+        _, d_log_reach = self._range(theta[0])
+        slope = -derivatives[0] / d_log_reach / np.where(squares > 0, squares, 1.0)  # 2 ∂K/∂d²
+        by_angle = slope * u * v * (1 - ratio**-2)
+        by_ratio = -slope * v**2 / ratio**3
+        return K, [*derivatives, by_angle, by_ratio]
 
     def can_release(self, held: Array) -> bool:
         return all(_released(p) is p for p, is_held in zip(self.parameters, held) if is_held)
@@ -99,8 +119,11 @@ class Distance(Factor):
         rows = []
         for name, value, _ in super().natural(theta):
             if self.model == "power" and name.startswith("range"):
-                name, value = name.replace("range", "rho"), np.exp(-1 / value)
-            rows.append(Reported(name, value % np.pi if name == "angle" else value))
+                rows.append(Reported(name.replace("range", "rho"), np.exp(-1 / value)))
+            elif name == "angle":
+                rows.append(Reported(name, value % np.pi))
+            else:
+                rows.append(Reported(name, value))
         return rows
 
     def from_natural(self, values: Array) -> Array:
@@ -116,10 +139,12 @@ def _released(p: Parameter) -> Parameter:
     if p.name.startswith("rho"):
         start, lower, upper = (-1 / np.log([p.start, p.lower, p.upper])).tolist()
         return replace(p, name=p.name.replace("rho", "range"), kind="exp", start=start, lower=lower, upper=upper)
-    return replace(p, kind="identity", lower=-np.inf, upper=np.inf, cap=0.3) if p.name == "angle" else p
+    if p.name == "angle":
+        return replace(p, kind="identity", lower=-np.inf, upper=np.inf, cap=0.3)
+    return p
 
 
-def _distances(points: Array, levels: pd.Index, distance: Any, metric: str) -> Array:
+def _distances(points: Array, levels: pd.Index, distance: Matrix | None, metric: str) -> Array:
     if distance is None:
         power = 1 if metric == "manhattan" else 2
         return sum(np.abs(np.subtract.outer(axis, axis)) ** power for axis in points.T) ** (1 / power)
@@ -141,48 +166,61 @@ def _separations(points: Array, distances: Array, anisotropy: str) -> tuple[Arra
     return np.column_stack([distinct.real, distinct.imag]), index.reshape(distances.shape)
 
 
-def _ranges(model: str, start: Any, distances: Array, separations: Array, anisotropy: str) -> list[Parameter]:
+def _ranges(model: str, start: Values, distances: Array, separations: Array, anisotropy: str) -> list[Parameter]:
     """Bounded where neighbours are independent to rounding, and where the whole region is one."""
-    argument, typical = "rho" if model == "power" else "range", np.median(distances[distances > 0])
+    argument = "rho" if model == "power" else "range"
     names = [f"{argument}_x", f"{argument}_y"] if anisotropy == "product" else [argument]
     lengths = np.abs(separations) if anisotropy == "product" else distances
-    lower, upper, given = lengths[lengths > 0].min() / 50, 1e4 * distances.max(), start is not None
+    shortest = lengths[lengths > 0].min() / 50
+    longest = 1e4 * distances.max()
+    typical = np.median(distances[distances > 0])
+    kind: Kind
     if model != "power":
-        starts = vector(argument, start, typical, names, lower=0.0).tolist()
-        return [Parameter(name, "exp", x, min(lower, x), max(upper, x), given=given) for name, x in zip(names, starts)]
-    if not 1 / 200 < typical < 1e10:
+        kind = "exp"
+        lower, upper = shortest, longest
+        starts = vector(argument, start, typical, names, lower=0.0)
+    elif 1 / 200 < typical < 1e10:
+        kind = "bounded_logit"
+        lower = max(np.exp(-1 / shortest), 1e-100)
+        upper = min(np.exp(-1 / longest), 1 - 1e-14)
+        starts = vector(argument, start, np.exp(-1 / typical), names, lower=0.0, upper=1.0)
+    else:
         raise ValueError(f"rho is the correlation at distance 1, but the median is {typical:.3g}. Use 'exponential'.")
-    lower, upper = max(np.exp(-1 / lower), 1e-100), min(np.exp(-1 / upper), 1 - 1e-14)
-    starts = vector(argument, start, np.exp(-1 / typical), names, 0.0, 1.0).tolist()
-    return [Parameter(n, "bounded_logit", x, min(lower, x), max(upper, x), given=given) for n, x in zip(names, starts)]
+    return [
+        Parameter(name, kind, value, min(lower, value), max(upper, value), given=start is not None)
+        for name, value in zip(names, starts.tolist())
+    ]
 
 
-def _orientation(anisotropy: Any, angle: Any, ratio: Any, options: list[str]) -> list[Parameter]:
+def _orientation(anisotropy: str, angle: Values, ratio: Values, options: list[str]) -> list[Parameter]:
     if choice("anisotropy", anisotropy, options) != "geometric":
         if angle is not None or ratio is not None:
             raise ValueError('angle and ratio belong to anisotropy="geometric". Add that, or drop them.')
         return []
-    (alpha,), (stretch,) = (
-        vector("angle", angle, np.pi / 2, ["angle"]),
-        vector("ratio", ratio, 1.5, ["ratio"], 1e-3, 1e3),
-    )
-    if not 0 <= alpha <= np.pi:
-        raise ValueError(f"angle is in radians, from 0 to π, but is {alpha:g}.")
+    first_angle = scalar("angle", angle, np.pi / 2)
+    first_ratio = scalar("ratio", ratio, 1.5, 1e-3, 1e3)
+    if not 0 <= first_angle <= np.pi:
+        raise ValueError(f"angle is in radians, from 0 to π, but is {first_angle:g}.")
     return [
-        Parameter("angle", "bounded_logit", float(alpha), 0.0, np.pi, given=angle is not None),
-        Parameter("ratio", "exp", float(stretch), 1e-3, 1e3, given=ratio is not None),
+        Parameter("angle", "bounded_logit", first_angle, 0.0, np.pi, given=angle is not None),
+        Parameter("ratio", "exp", first_ratio, 1e-3, 1e3, given=ratio is not None),
     ]
+
+
+def _is_nearly_singular(K: Array) -> bool:
+    eigenvalues = linalg.eigvalsh(K)
+    return eigenvalues[0] < 1e-10 * eigenvalues[-1]
 
 
 def _build(
     points: Array,
     model: str,
-    start: Any,
+    start: Values,
     others: list[Parameter],
     anisotropy: str,
     metric: str,
-    distance: Any,
-    fixed: Any,
+    distance: Matrix | None,
+    fixed: Flags,
 ) -> Distance:
     points = numbers("the coordinates", points).reshape(len(points), -1)
     levels = pd.Index([":".join(map(label_text, point)) for point in points.tolist()])
@@ -194,13 +232,14 @@ def _build(
         raise ValueError("distance replaces the coordinates, so it takes no anisotropy and no metric. Keep one.")
     distances = _distances(points, levels, distance, metric)
     separations, index = _separations(points, distances, anisotropy)
-    parameters = with_fixed(_ranges(model, start, distances, separations, anisotropy) + others, fixed)
-    factor = Distance(levels, parameters, model, anisotropy, separations, index, distance is None)
+    ranges = _ranges(model, start, distances, separations, anisotropy)
+    parameters = with_fixed(ranges + others, fixed)
+    factor = Distance(levels, parameters, model, anisotropy, separations, index, always_semidefinite=distance is None)
     try:
         K = factor.at(factor.start).matrix()
     except linalg.LinAlgError:
         raise ValueError("these distances give no valid covariance at the start. Try a shorter range.") from None
-    if model == "gaussian" and (values := linalg.eigvalsh(K))[0] < 1e-10 * values[-1]:
+    if model == "gaussian" and _is_nearly_singular(K):
         message = "The Gaussian correlation is nearly singular at its start. Give a shorter range, or use maternm."
         warnings.warn(message, ModelWarning, stacklevel=3)
     return factor
@@ -209,16 +248,16 @@ def _build(
 def maternm(
     points: Array,
     *,
-    range: Any = None,
-    nu: Any = None,
-    fixed: Any = None,
-    distance: Any = None,
-    anisotropy: Any = "none",
-    angle: Any = None,
-    ratio: Any = None,
+    range: Values = None,
+    nu: Values = None,
+    fixed: Flags = None,
+    distance: Matrix | None = None,
+    anisotropy: str = "none",
+    angle: Values = None,
+    ratio: Values = None,
 ) -> Factor:
     """The Matérn correlation. It starts at the median distance, and at ν = 0.5, where it is exp(−d / range)."""
-    (start,) = vector("nu", nu, 0.5, ["nu"], 0.01, 30.0).tolist()
+    start = scalar("nu", nu, 0.5, 0.01, 30.0)
     others = [Parameter("nu", "exp", start, 0.01, 30.0, given=nu is not None, cap=0.75)]
     others += _orientation(anisotropy, angle, ratio, ["none", "geometric"])
     return _build(points, "matern", range, others, anisotropy, "euclidean", distance, fixed)
@@ -227,23 +266,27 @@ def maternm(
 def metricm(
     points: Array,
     *,
-    model: Any = "exponential",
-    range: Any = None,
-    rho: Any = None,
-    anisotropy: Any = "none",
-    angle: Any = None,
-    ratio: Any = None,
-    metric: Any = "euclidean",
-    distance: Any = None,
-    fixed: Any = None,
+    model: str = "exponential",
+    range: Values = None,
+    rho: Values = None,
+    anisotropy: str = "none",
+    angle: Values = None,
+    ratio: Values = None,
+    metric: str = "euclidean",
+    distance: Matrix | None = None,
+    fixed: Flags = None,
 ) -> Factor:
     """An exponential, power, Gaussian, spherical or circular correlation."""
-    model, metric = choice("model", model, list(KERNELS)), choice("metric", metric, ["euclidean", "manhattan"])
+    model = choice("model", model, list(KERNELS))
+    metric = choice("metric", metric, ["euclidean", "manhattan"])
     others = _orientation(anisotropy, angle, ratio, ["none", "geometric", "product"])
-    if (range if model == "power" else rho) is not None:
-        raise ValueError(f"the {model} model takes {'rho, not range' if model == 'power' else 'range, not rho'}.")
+    if model == "power" and range is not None:
+        raise ValueError("the power model takes rho, not range.")
+    if model != "power" and rho is not None:
+        raise ValueError(f"the {model} model takes range, not rho.")
     if metric == "manhattan" and (anisotropy != "none" or model not in ("exponential", "power")):
         raise ValueError('metric="manhattan" is valid only in the exponential and power models, without anisotropy.')
     if anisotropy == "product" and model in MOST_DIMENSIONS:
         raise ValueError('anisotropy="product" is for the exponential, power and gaussian models. Use "geometric".')
-    return _build(points, model, rho if model == "power" else range, others, anisotropy, metric, distance, fixed)
+    start = rho if model == "power" else range
+    return _build(points, model, start, others, anisotropy, metric, distance, fixed)

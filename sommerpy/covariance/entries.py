@@ -38,7 +38,8 @@ def times(jacobian: Matrix, weights: Array) -> Matrix:
 
 def joined(first: Matrix, second: Matrix, axis: int) -> Matrix:
     if sparse.issparse(first) or sparse.issparse(second):
-        return (sparse.hstack if axis else sparse.vstack)([sparse.csr_array(first), sparse.csr_array(second)], "csr")
+        stack = sparse.hstack if axis == 1 else sparse.vstack
+        return stack([sparse.csr_array(first), sparse.csr_array(second)], "csr")
     return np.concatenate([first, second], axis)
 
 
@@ -65,7 +66,8 @@ class Entries:
     def full(cls, matrix: Array, derivatives: Matrix) -> Entries:
         """Every entry, row by row."""
         rows, columns = np.divmod(np.arange(matrix.size), matrix.shape[1])
-        return cls(matrix.shape, rows, columns, matrix.ravel(), derivatives.reshape(derivatives.shape[0], matrix.size))
+        jacobian = derivatives.reshape(derivatives.shape[0], matrix.size)
+        return cls(matrix.shape, rows, columns, matrix.ravel(), jacobian)
 
     @cached_property
     def is_diagonal(self) -> bool:
@@ -102,14 +104,16 @@ class Entries:
 
     def apply_derivatives(self, V: Array) -> Array:
         """Each derivative of the matrix times V, as (parameters, rows, columns of V)."""
-        count, (height, width) = self.jacobian.shape[0], self.shape
+        count = self.jacobian.shape[0]
+        height, width = self.shape
         if not sparse.issparse(self.jacobian) and count * height * width <= SMALL:
             derivatives = np.zeros((count, height, width))
             derivatives[:, self.rows, self.columns] = self.jacobian
             return derivatives @ V
         J = sparse.coo_array(self.jacobian)
-        at = (J.row.astype(np.int64) * height + self.rows[J.col], self.columns[J.col])
-        return (sparse.csr_array((J.data, at), (count * height, width)) @ V).reshape(count, height, V.shape[1])
+        rows = J.row.astype(np.int64) * height + self.rows[J.col]
+        stacked = sparse.csr_array((J.data, (rows, self.columns[J.col])), (count * height, width))
+        return (stacked @ V).reshape(count, height, V.shape[1])
 
 
 class Precision(NamedTuple):
@@ -129,11 +133,14 @@ class Precision(NamedTuple):
 
     def between(self, S: Entries) -> Precision:
         """S⁻¹ Q S⁻¹, the precision of S Q⁻¹ S, for S from `Entries.diagonal`."""
-        Q, relative = self.entries, times(S.jacobian, 1 / S.values)
+        # ∂(Q_ij / s_i s_j) = (∂Q_ij − Q_ij (∂log s_i + ∂log s_j)) / s_i s_j
+        Q = self.entries
+        d_log_s = times(S.jacobian, 1 / S.values)
         weights = 1 / (S.values[Q.rows] * S.values[Q.columns])
-        jacobian = times(Q.jacobian - times(relative[:, Q.rows] + relative[:, Q.columns], Q.values), weights)
+        through_s = times(d_log_s[:, Q.rows] + d_log_s[:, Q.columns], Q.values)
+        jacobian = times(Q.jacobian - through_s, weights)
         return Precision(
             replace(Q, values=Q.values * weights, jacobian=jacobian),
             self.log_det - 2 * np.log(np.abs(S.values)).sum(),
-            self.log_det_gradient - 2 * relative.sum(axis=1),
+            self.log_det_gradient - 2 * d_log_s.sum(axis=1),
         )

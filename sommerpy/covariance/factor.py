@@ -136,9 +136,12 @@ class Factor(ABC):
 
         Exact for diagonal and unstructured families. Only the reference parameter is treated as fixed.
         """
-        theta = self._nearest(K / max(K[0, 0], TINY) if self.is_normalised else K)
-        theta = np.clip(theta, [p.lower for p in self.parameters], [p.upper for p in self.parameters])
-        return np.where([p.reference and p.fixed for p in self.parameters], 1.0, theta)
+        if self.is_normalised:
+            K = K / max(K[0, 0], TINY)
+        lower = [p.lower for p in self.parameters]
+        upper = [p.upper for p in self.parameters]
+        held_at_one = [p.reference and p.fixed for p in self.parameters]
+        return np.where(held_at_one, 1.0, np.clip(self._nearest(K), lower, upper))
 
     def _nearest(self, K: Array) -> Array:
         return self.start

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,14 @@ from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import in_order, label_text
 from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import is_heterogeneous, require_enough_levels, vector, with_fixed
+from sommerpy.covariance.arguments import (
+    Flags,
+    Values,
+    is_heterogeneous,
+    require_enough_levels,
+    vector,
+    with_fixed,
+)
 from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
@@ -42,21 +48,29 @@ class FactorAnalytic(Factor):
 
     @property
     def _specifics(self) -> int:
+        """How many specific variances there are."""
         return len(self.parameters) - len(self.rows)
 
     def _parts(self, theta: Array) -> tuple[Array, Array]:
+        """Λ, and the diagonal of Ψ."""
+        count = len(self.rows)
         loadings = np.zeros((self.size, self._rank))
-        loadings[self.rows, self.columns] = theta[: len(self.rows)]
-        return loadings, np.full(self.size, theta[len(self.rows) :] if self._specifics else 0.0)
+        loadings[self.rows, self.columns] = theta[:count]
+        specific = np.full(self.size, theta[count:] if self._specifics else 0.0)
+        return loadings, specific
 
     def at(self, theta: Array) -> Shape:
-        (loadings, specific), count, index = self._parts(theta), len(self.rows), np.arange(self.size)
+        loadings, specific = self._parts(theta)
+        count = len(self.rows)
         cells = self.rows * self._rank + self.columns
-        root = Entries.full(loadings, scatter(np.ones(count), np.arange(count), cells, (len(theta), loadings.size)))
+        d_loadings = scatter(np.ones(count), np.arange(count), cells, (len(theta), loadings.size))
+        root = Entries.full(loadings, d_loadings)
         if not self._specifics:
             return LatentShape.of_root(root)
-        jacobian = scatter(np.ones(self.size), count + index % self._specifics, index, (len(theta), self.size))
-        shape = LatentShape.of_root(root.beside(diagonal_root(specific, jacobian)))
+        levels = np.arange(self.size)
+        parameter_of_level = count + levels % self._specifics
+        d_specific = scatter(np.ones(self.size), parameter_of_level, levels, (len(theta), self.size))
+        shape = LatentShape.of_root(root.beside(diagonal_root(specific, d_specific)))
         return shape.normalised() if self.is_normalised else shape
 
     def loadings(self, theta: Array) -> tuple[Array, Array]:
@@ -72,7 +86,8 @@ class FactorAnalytic(Factor):
     def natural(self, theta: Array) -> list[Reported]:
         loadings, specific = self.loadings(theta)
         cells = _triangle(self.size, self._rank)
-        return [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells] + self._specific_rows(specific)
+        loading_rows = [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells]
+        return loading_rows + self._specific_rows(specific)
 
     def from_natural(self, values: Array) -> Array:
         cells = _triangle(self.size, self._rank)
@@ -81,7 +96,8 @@ class FactorAnalytic(Factor):
         return np.r_[loadings[self.rows, self.columns], values[len(cells) :]]
 
     def released(self) -> Factor:
-        (loadings, specific), declared = self.loadings(self.start), self.parameters
+        loadings, specific = self.loadings(self.start)
+        declared = self.parameters
         cells = [(i, j) for j in range(self._rank) for i in range(self.size)]
         free = [_loading(self.levels, at, loadings[at], declared[0].given) for at in cells]
         free[0] = replace(free[0], reference=not self._specifics)
@@ -90,7 +106,8 @@ class FactorAnalytic(Factor):
         return FactorAnalytic(self.levels, tuple(free), *np.transpose(cells), name=self.name)
 
     def pilot(self) -> Factor:
-        return replace(dsm(self.levels).released(), name=self.name).starting_at(self.at(self.start).diagonal())
+        diagonal = replace(dsm(self.levels).released(), name=self.name)
+        return diagonal.starting_at(self.at(self.start).diagonal())
 
     def _nearest(self, K: Array) -> Array:
         """Principal components of the correlations, less the noise that the remaining ones estimate."""
@@ -105,26 +122,32 @@ class FactorAnalytic(Factor):
         common = vectors[:, -self._rank :] * np.sqrt(np.where(strengths > 1e-10, strengths, 0.01))
         shares = np.full(self.size, noise) if self._specifics == 1 else 1 - (common**2).sum(axis=1)
         deviations = np.where(deviations > 0, deviations, 1e-6 * deviations.max())
-        loadings, specific = triangular(deviations[:, None] * common), np.maximum(shares, 0.01) * deviations**2
+        loadings = triangular(deviations[:, None] * common)
+        specific = np.maximum(shares, 0.01) * deviations**2
         if self.is_normalised:
             reference = specific[0] if self._specifics else max(loadings[0, 0] ** 2, 1e-12)
-            loadings, specific = loadings / np.sqrt(reference), specific / reference
+            loadings = loadings / np.sqrt(reference)
+            specific = specific / reference
         return np.concatenate([loadings[self.rows, self.columns], specific[: self._specifics]])
 
     def symmetries(self, theta: Array) -> Array:
         if self.is_normalised:
             return super().symmetries(theta)
-        loadings, planes = self._parts(theta)[0], list(combinations(range(self._rank), 2))
+        loadings, _ = self._parts(theta)
+        planes = list(combinations(range(self._rank), 2))
         directions = np.zeros((len(planes), len(theta)))
         for direction, (a, b) in zip(directions, planes):
             turn = np.zeros(loadings.shape)
-            turn[:, a], turn[:, b] = loadings[:, b], -loadings[:, a]
+            turn[:, a] = loadings[:, b]
+            turn[:, b] = -loadings[:, a]
             direction[: turn.size] = turn[self.rows, self.columns]
         return directions
 
     def curvature(self, theta: Array, score: Array) -> Array:
-        total, first = super().curvature(theta, score), slice(len(self.rows))
-        total[first, first] = root_curvature(self._parts(theta)[0], self.rows, self.columns, score[first])
+        loadings, _ = self._parts(theta)
+        first = slice(len(self.rows))
+        total = super().curvature(theta, score)
+        total[first, first] = root_curvature(loadings, self.rows, self.columns, score[first])
         return total
 
 
@@ -140,20 +163,21 @@ def _loading(levels: pd.Index, at: tuple[int, int], start: float, given: bool) -
     return Parameter(_name(levels, *at), "identity", float(start), units=((at[0], 0.5),), given=given, cap=1.5)
 
 
-def _starting_loadings(levels: pd.Index, k: Any, loadings: Any) -> Array:
+def _starting_loadings(levels: pd.Index, k: int, loadings: Values) -> Array:
     q = len(levels)
     require_enough_levels(levels, 2)
     k = whole_number("k", k, most=q - 1, reason=f"there are {q} levels")
-    start = (
-        0.1 + 0.5 * np.eye(q, k) if loadings is None else numbers("loadings", in_order("loadings", loadings, levels))
-    )
-    start = start[:, None] if start.ndim == 1 else start
+    if loadings is None:
+        start = 0.1 + 0.5 * np.eye(q, k)
+    else:
+        start = numbers("loadings", in_order("loadings", loadings, levels))
+    if start.ndim == 1:
+        start = start[:, None]
     if start.shape != (q, k):
         raise ValueError(f"loadings must be {q} × {k}, with a row for each of {few(levels)}, not {start.shape}.")
     if not start.diagonal().all():
-        raise ValueError(
-            f"loadings has a zero on its diagonal, at {few(levels[:k][start.diagonal() == 0])}. Change it."
-        )
+        offenders = levels[:k][start.diagonal() == 0]
+        raise ValueError(f"loadings has a zero on its diagonal, at {few(offenders)}. Change it.")
     return np.tril(start) * np.sign(start.diagonal())  # a column's sign does not change K
 
 
@@ -167,11 +191,11 @@ def _declared(levels: pd.Index, start: Array, given: bool) -> tuple[list[Paramet
 
 def fam(
     levels: pd.Index,
-    k: Any = 1,
-    loadings: Any = None,
-    specific: Any = None,
-    fixed: Any = None,
-    variance: Any = "heterogeneous",
+    k: int = 1,
+    loadings: Values = None,
+    specific: Values = None,
+    fixed: Flags = None,
+    variance: str = "heterogeneous",
 ) -> Factor:
     """k common factors, and a specific variance for each level or one for all."""
     start = _starting_loadings(levels, k, loadings)
@@ -185,11 +209,12 @@ def fam(
     return FactorAnalytic(levels, with_fixed(parameters + ratios, fixed), *cells)
 
 
-def rrm(levels: pd.Index, k: Any = 1, loadings: Any = None, fixed: Any = None) -> Factor:
+def rrm(levels: pd.Index, k: int = 1, loadings: Values = None, fixed: Flags = None) -> Factor:
     """k common factors and nothing else, so K is singular. `fixed` may have a flag for Λ₁₁, which is always one."""
     start = _starting_loadings(levels, k, loadings)
     parameters, cells = _declared(levels, start / start[0, 0], loadings is not None)
     if np.iterable(fixed) and len(list(fixed)) == len(parameters):
-        parameters, fixed = list(with_fixed(parameters, fixed)), None
+        parameters = list(with_fixed(parameters, fixed))
+        fixed = None
     parameters[0] = replace(parameters[0], reference=True)
     return FactorAnalytic(levels, with_fixed(parameters, fixed), *cells)

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import label_text
-from sommerpy.covariance.arguments import is_heterogeneous, vector, with_fixed
+from sommerpy.covariance.arguments import Flags, Values, is_heterogeneous, vector, with_fixed
 from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision, joined, scatter, times
 from sommerpy.covariance.factor import Factor, Reported
@@ -53,21 +52,27 @@ class ScaledShape(Shape):
 
     def apply_derivatives(self, V: Array) -> Array:
         # ∂K/∂s_i = c e_i' + e_i c', where c' is row i of CS
-        s, index = self.deviations[:, None], np.arange(self.size)
+        s = self.deviations[:, None]
+        index = np.arange(self.size)
         c = self.slopes[:, None] * self.correlation.matrix() * self.deviations
         by_deviation = c[:, :, None] * V[:, None, :]
         by_deviation[index, index] += c @ V
-        return np.concatenate([s * self.correlation.apply_derivatives(s * V), by_deviation])
+        by_correlation = s * self.correlation.apply_derivatives(s * V)
+        return np.concatenate([by_correlation, by_deviation])
 
     def contract(self, T: Array) -> Array:
         s = self.deviations
         by_deviation = 2 * self.slopes * ((T * self.correlation.matrix()) @ s)
-        return np.concatenate([self.correlation.contract(T * np.outer(s, s)), by_deviation])
+        by_correlation = self.correlation.contract(T * np.outer(s, s))
+        return np.concatenate([by_correlation, by_deviation])
 
     def _scaled(self, shape: LatentShape) -> LatentShape:
-        L, s = shape.root, self.deviations[shape.root.rows]
+        """The root L of C becomes SL."""
+        L = shape.root
+        s = self.deviations[L.rows]
+        by_correlation = times(L.jacobian, s)
         by_deviation = scatter(L.values * self.slopes[L.rows], L.rows, np.arange(len(s)), (self.size, len(s)))
-        root = replace(L, values=s * L.values, jacobian=joined(times(L.jacobian, s), by_deviation, axis=0))
+        root = replace(L, values=s * L.values, jacobian=joined(by_correlation, by_deviation, axis=0))
         return LatentShape(root, shape.core.padded(self.size))
 
     @cached_property
@@ -76,12 +81,13 @@ class ScaledShape(Shape):
 
     def low_rank(self) -> LatentShape | None:
         shape = self.correlation.low_rank()
-        return shape and self._scaled(shape)
+        return None if shape is None else self._scaled(shape)
 
     def precision(self) -> Precision:
         index = np.arange(self.size)
         jacobian = scatter(self.slopes, self.correlation.count + index, index, (self.count, self.size))
-        return self.correlation.precision().padded(self.size).between(Entries.diagonal(self.deviations, jacobian))
+        S = Entries.diagonal(self.deviations, jacobian)
+        return self.correlation.precision().padded(self.size).between(S)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,24 +120,28 @@ class Heterogeneous(Factor):
         return self.correlation.natural(theta[: -self.size]) + report_variances(self.levels, self._variances(theta))
 
     def from_natural(self, values: Array) -> Array:
+        of_correlation = self.correlation.from_natural(values[: -self.size])
         variances = values[-self.size :]
-        return np.r_[self.correlation.from_natural(values[: -self.size]), variances ** self.parameters[-1].degree]
+        return np.r_[of_correlation, variances ** self.parameters[-1].degree]
 
     def _nearest(self, K: Array) -> Array:
         C, deviations = standardised(K)
         np.fill_diagonal(C, 1.0)
-        return np.concatenate([self.correlation.approximate(C), deviations if self._in_deviations else deviations**2])
+        of_levels = deviations if self._in_deviations else deviations**2
+        return np.concatenate([self.correlation.approximate(C), of_levels])
 
     def curvature(self, theta: Array, score: Array) -> Array:
         # K = C ∘ ss', so the deviations are one column of loadings, with M ∘ C in the place of M.
-        total, last, index = super().curvature(theta, score), slice(-self.size, None), np.arange(self.size)
+        total = super().curvature(theta, score)
         if self._in_deviations:
-            total[last, last] = root_curvature(theta[last, None], index, 0 * index, score[last])
+            last = slice(-self.size, None)
+            rows = np.arange(self.size)
+            total[last, last] = root_curvature(theta[last, None], rows, np.zeros_like(rows), score[last])
         return total
 
 
 def with_variances(
-    correlation: Factor, fixed: Any, variance: Any, values: Any, family: type[Heterogeneous] = Heterogeneous
+    correlation: Factor, fixed: Flags, variance: str, values: Values, family: type[Heterogeneous] = Heterogeneous
 ) -> Factor:
     """A correlation family under the user's `fixed`, `variance` and `values`."""
     if not is_heterogeneous(variance):
@@ -139,5 +149,6 @@ def with_variances(
             raise ValueError('values starts a variance for each level. Add variance="heterogeneous", or drop it.')
         return replace(correlation, parameters=with_fixed(correlation.parameters, fixed))
     levels = correlation.levels
-    ratios = variance_ratios(levels, vector("values", values, 1.0, levels, lower=0.0), values is not None)
+    variances = vector("values", values, 1.0, levels, lower=0.0)
+    ratios = variance_ratios(levels, variances, given=values is not None)
     return family(levels, with_fixed([*correlation.parameters, *ratios], fixed), correlation)

@@ -34,7 +34,8 @@ def matern(h: Array, nu: float) -> tuple[Array, Array]:
 
     z = np.clip(np.sqrt(2 * nu) * h, 1e-300, 1e4)
     leading = (1 - nu) * np.log(2) - gammaln(nu) + nu * np.log(z) - z
-    K, slope = np.exp(leading + np.log(kve(nu, z))), -z * np.exp(leading + np.log(kve(nu - 1, z)))
+    K = np.exp(leading + np.log(kve(nu, z)))
+    slope = -z * np.exp(leading + np.log(kve(nu - 1, z)))
     at_origin = (h == 0) | ~np.isfinite(K)  # the Bessel function overflows only where K is one to rounding
     return np.where(at_origin, 1.0, K), np.where(at_origin, 0.0, slope)
 

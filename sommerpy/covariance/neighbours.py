@@ -9,17 +9,16 @@ Both precisions are polynomials in ρ on one sparse pattern.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.matrices import sparse_square, symmetric
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import require_enough_levels, vector, with_fixed
+from sommerpy.covariance.arguments import Flags, Values, require_enough_levels, scalar, with_fixed
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.shape import LatentShape, Shape
@@ -62,10 +61,14 @@ class Pencil:
             return float(np.abs(self.eigenvalues).max() if sign > 0 else -self.eigenvalues.real.min())
         # The pivots of I − B/r are all positive exactly when r exceeds it. Bisection needs no gap in the spectrum,
         # which a lattice lacks.
-        low, high = 0.0, self.B.sum(axis=1).max()
+        low = 0.0
+        high = self.B.sum(axis=1).max()
         for _ in range(32):
             middle = (low + high) / 2
-            low, high = (low, middle) if self._is_stable(sign / middle) else (middle, high)
+            if self._is_stable(sign / middle):
+                high = middle
+            else:
+                low = middle
         return float(high if low else 0.0)
 
     def _is_stable(self, rho: float) -> bool:
@@ -86,7 +89,8 @@ class Neighbours(Factor):
     constant: float
 
     def at(self, theta: Array) -> Shape:
-        (rho,), degree = theta, len(self.coefficients) - 1
+        (rho,) = theta
+        degree = len(self.coefficients) - 1
         powers = rho ** np.arange(degree + 1)
         slopes = (np.arange(1, degree + 1) * powers[:-1]) @ self.coefficients[1:]
         Q = Entries((self.size, self.size), self.rows, self.columns, powers @ self.coefficients, slopes[None])
@@ -99,29 +103,33 @@ def _neighbours(
     levels: pd.Index, parameters: tuple[Parameter, ...], polynomial: list[Sparse], pencil: Pencil
 ) -> Neighbours:
     pattern = sparse.coo_array(sum(abs(matrix) for matrix in polynomial))
-    rows, columns = pattern.row.astype(np.int64), pattern.col.astype(np.int64)
+    rows = pattern.row.astype(np.int64)
+    columns = pattern.col.astype(np.int64)
     coefficients = np.array([sparse.csr_array(matrix)[rows, columns] for matrix in polynomial])
-    return Neighbours(levels, parameters, rows, columns, coefficients, pencil, np.log(polynomial[0].diagonal()).sum())
+    log_det_at_zero = np.log(polynomial[0].diagonal()).sum()
+    return Neighbours(levels, parameters, rows, columns, coefficients, pencil, log_det_at_zero)
 
 
-def _rho(rho: Any, fixed: Any, lower: float, upper: float) -> tuple[Parameter, ...]:
-    (start,) = vector("rho", rho, 0.1 if upper > 0.11 else upper / 2, ["rho"], lower, upper).tolist()
+def _rho(rho: Values, fixed: Flags, lower: float, upper: float) -> tuple[Parameter, ...]:
+    default = 0.1 if upper > 0.11 else upper / 2
+    start = scalar("rho", rho, default, lower, upper)
     return with_fixed([Parameter("rho", "bounded_logit", start, lower, upper, given=rho is not None)], fixed)
 
 
-def sar(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
+def sar(levels: pd.Index, W: Matrix, rho: Values = None, fixed: Flags = None) -> Factor:
     """Simultaneous autoregression, x = ρWx + e."""
     require_enough_levels(levels, 2)
     W = sparse_square("W", W, levels)
     pencil = Pencil.of(W)
-    if not W.nnz or (radius := pencil.radius()) <= 1e-9 * abs(W).max():
+    radius = pencil.radius() if W.nnz else 0.0
+    if radius <= 1e-9 * abs(W).max():
         raise ValueError("W has no eigenvalue but zero, so rho has no range. Let some levels be mutual neighbours.")
     limit = (1 - 1e-4) / radius  # Q squares the margin
     polynomial = [sparse.eye_array(len(levels)), -(W + W.T), W.T @ W]
     return _neighbours(levels, _rho(rho, fixed, -limit, limit), polynomial, pencil)
 
 
-def car(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
+def car(levels: pd.Index, W: Matrix, rho: Values = None, fixed: Flags = None) -> Factor:
     """Conditional autoregression: given the others, a level's mean is ρ times the weighted mean of its neighbours."""
     require_enough_levels(levels, 2)
     W = symmetric("W", sparse_square("W", W, levels))
@@ -136,5 +144,5 @@ def car(levels: pd.Index, W: Any, rho: Any = None, fixed: Any = None) -> Factor:
             raise ValueError(f"W has {fault} at {at.sum()} levels ({few(levels[at])}). Correct W, or use sar.")
     scaling = sparse.diags_array(totals**-0.5)
     pencil = Pencil.of(sparse.csr_array(scaling @ W @ scaling))  # its largest eigenvalue is one
-    parameters = _rho(rho, fixed, (MARGIN - 1) / pencil.radius(-1), 1 - MARGIN)
+    parameters = _rho(rho, fixed, lower=(MARGIN - 1) / pencil.radius(sign=-1), upper=1 - MARGIN)
     return _neighbours(levels, parameters, [sparse.diags_array(totals), -W], pencil)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import linalg
 
-from sommerpy.base.arrays import Array, dense
+from sommerpy.base.arrays import Array, Matrix, dense
 from sommerpy.base.matrices import numbers, square
 from sommerpy.base.messages import few
-from sommerpy.covariance.arguments import positive_definite, require_dense, vector, with_fixed
+from sommerpy.covariance.arguments import Flags, Values, positive_definite, require_dense, vector, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
+
+MatrixFunction = Callable[..., Matrix]  # of the parameters and, for a derivative, the position of one
+ReportFunction = Callable[[Array], Mapping[str, float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +32,17 @@ class OwnMatrix(Factor):
 
 @dataclass(frozen=True, eq=False)
 class OwnFunction(Factor):
-    fun: Callable[..., Any]
-    dfun: Callable[..., Any] | None
-    native_report: Callable[..., Any] | None
+    fun: MatrixFunction
+    dfun: MatrixFunction | None
+    native_report: ReportFunction | None
 
     scale_name = "sigma2"
 
-    def _call(self, name: str, function: Callable[..., Any], theta: Array, *position: int) -> Array:
+    def _call(self, name: str, function: MatrixFunction, theta: Array, *position: int) -> Array:
         with np.errstate(all="ignore"):
             result = function(theta.copy(), *position)
-        if np.asarray(dense(result)).dtype.kind == "f" and not np.isfinite(dense(result)).all():
+        entries = dense(result)
+        if entries.dtype.kind == "f" and not np.isfinite(entries).all():
             raise linalg.LinAlgError(f"{name} is not finite at {few(theta)}.")
         matrix = square(name, result, self.levels, allow_extra=True)
         return (matrix + matrix.T) / 2
@@ -47,10 +51,13 @@ class OwnFunction(Factor):
         return self._call("fun(par)", self.fun, theta)
 
     def _differences(self, theta: Array) -> Array:
-        steps = np.diag(1e-6 * np.maximum(np.abs(theta), np.where(self.start != 0, np.abs(self.start), 1.0)))
-        return np.array(
-            [(self._matrix(theta + step) - self._matrix(theta - step)) / (2 * step.sum()) for step in steps]
-        )
+        typical = np.where(self.start != 0, np.abs(self.start), 1.0)
+        lengths = 1e-6 * np.maximum(np.abs(theta), typical)
+        differences = []
+        for length, step in zip(lengths, np.diag(lengths)):
+            change = self._matrix(theta + step) - self._matrix(theta - step)
+            differences.append(change / (2 * length))
+        return np.array(differences)
 
     def _derivatives(self, theta: Array) -> Array:
         if self.dfun is None:
@@ -76,7 +83,8 @@ class OwnFunction(Factor):
         """Raise unless the user's functions work at the start, and agree: a wrong dfun would give a wrong optimum."""
         try:
             M = positive_definite("fun(par)", self._matrix(self.start))
-            given, expected = self._derivatives(self.start), self._differences(self.start)
+            given = self._derivatives(self.start)
+            expected = self._differences(self.start)
         except linalg.LinAlgError as error:
             raise ValueError(f"{error} Choose another par.") from None
         for k, (p, derivative, difference) in enumerate(zip(self.parameters, given, expected)):
@@ -86,10 +94,17 @@ class OwnFunction(Factor):
         self.report(self.start)
 
 
-def _names(par: Any, par_names: Any, count: int) -> list[str]:
+def _default_names(par: Values, count: int) -> list[str]:
+    if isinstance(par, Mapping):
+        return list(par)
+    if isinstance(par, pd.Series) and not isinstance(par.index, pd.RangeIndex):
+        return list(par.index.unique())
+    return [f"own[{i + 1}]" for i in range(count)]
+
+
+def _names(par: Values, par_names: ArrayLike | None, count: int) -> list[str]:
     if par_names is None:
-        labelled = isinstance(par, Mapping) or (isinstance(par, pd.Series) and not isinstance(par.index, pd.RangeIndex))
-        par_names = list(dict(par)) if labelled else [f"own[{i + 1}]" for i in range(count)]
+        par_names = _default_names(par, count)
     names = [str(name) for name in np.atleast_1d(par_names)]
     if len(names) != count or len({*names, "sigma2"}) != count + 1:
         raise ValueError(f"par_names must be {count} different names other than 'sigma2', not {few(names)}.")
@@ -98,13 +113,13 @@ def _names(par: Any, par_names: Any, count: int) -> list[str]:
 
 def ownm(
     levels: pd.Index,
-    fun: Any = None,
-    par: Any = None,
-    fixed: Any = None,
-    dfun: Any = None,
-    par_names: Any = None,
-    native_report: Any = None,
-    K: Any = None,
+    fun: MatrixFunction | None = None,
+    par: Values = None,
+    fixed: Flags = None,
+    dfun: MatrixFunction | None = None,
+    par_names: ArrayLike | None = None,
+    native_report: ReportFunction | None = None,
+    K: Matrix | None = None,
 ) -> Factor:
     """A known matrix `K`, or the matrix `fun(par)`.
 
@@ -120,7 +135,8 @@ def ownm(
     for name, function in {"dfun": dfun, "native_report": native_report}.items():
         if function is not None and not callable(function):
             raise ValueError(f"{name} must be a function, not {function!r:.60}.")
-    if not (count := numbers("par", list(par.values()) if isinstance(par, Mapping) else par).size):
+    count = numbers("par", list(par.values()) if isinstance(par, Mapping) else par).size
+    if not count:
         raise ValueError("par is empty. Give a matrix without parameters as K=...")
     require_dense(len(levels), count)
     names = _names(par, par_names, count)

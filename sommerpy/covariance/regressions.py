@@ -21,17 +21,18 @@ def banded_precision(beta: Array, beta_jacobian: Array, d: Array, d_jacobian: Ar
     weighted = T / d[:, None]
     d_weighted = (dT - weighted * d_jacobian[:, :, None]) / d[:, None]
 
-    band, d_band = np.zeros(T.shape), np.zeros(dT.shape)  # band[i, h] = Q[i, i − h]
+    band = np.zeros(T.shape)  # band[i, h] = Q[i, i − h]
+    d_band = np.zeros(dT.shape)
     for a in range(order + 1):
         part = slice(q - a), slice(order + 1 - a)
         band[part] += weighted[a:, a, None] * T[a:, a:]
         d_band[:, *part] += d_weighted[:, a:, a, None] * T[a:, a:] + weighted[a:, a, None] * dT[:, a:, a:]
 
-    rows, columns = (
-        np.repeat(np.arange(q), 2 * order + 1),
-        (np.arange(q)[:, None] + np.arange(-order, order + 1)).ravel(),
-    )
+    rows = np.repeat(np.arange(q), 2 * order + 1)
+    columns = rows + np.tile(np.arange(-order, order + 1), q)
     inside = (columns >= 0) & (columns < q)
     rows, columns = rows[inside], columns[inside]
-    at = np.maximum(rows, columns), np.abs(rows - columns)
-    return Precision(Entries((q, q), rows, columns, band[at], d_band[:, *at]), -np.log(d).sum(), -d_jacobian @ (1 / d))
+    later = np.maximum(rows, columns)
+    lags = np.abs(rows - columns)
+    Q = Entries((q, q), rows, columns, band[later, lags], d_band[:, later, lags])
+    return Precision(Q, log_det=-np.log(d).sum(), log_det_gradient=-d_jacobian @ (1 / d))

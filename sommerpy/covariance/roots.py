@@ -41,7 +41,8 @@ def root_curvature(root: Array, rows: Array, columns: Array, score: Array) -> Ar
     The score is G = MΛ, which fixes M except between directions that are both outside the span of Λ. There M is taken
     as zero:  M = GΛ⁺ + (GΛ⁺)' − Λ⁺'(Λ'G)Λ⁺.
     """
-    G, k = np.zeros(root.shape), root.shape[1]
+    k = root.shape[1]
+    G = np.zeros(root.shape)
     G[rows, columns] = score
     S = np.tril(root.T @ G)
     S = S + np.tril(S, -1).T  # Λ'MΛ, whose lower triangle needs no entry of G above the diagonal
@@ -49,4 +50,6 @@ def root_curvature(root: Array, rows: Array, columns: Array, score: Array) -> Ar
         G[:k] += np.linalg.pinv(root[:k].T) @ (S - root.T @ G)
     inverse = np.linalg.pinv(root)
     half = (G - inverse.T @ S / 2) @ inverse
-    return -(half + half.T)[rows[:, None], rows] * (columns[:, None] == columns)
+    M = half + half.T
+    same_column = columns[:, None] == columns
+    return -M[rows[:, None], rows] * same_column

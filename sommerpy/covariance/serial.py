@@ -9,14 +9,20 @@ gives the regression φ on the last h values, its residual variance v, and the a
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
-from sommerpy.covariance.arguments import require_dense, require_enough_levels, vector, with_fixed
+from sommerpy.covariance.arguments import (
+    Flags,
+    Values,
+    require_dense,
+    require_enough_levels,
+    vector,
+    with_fixed,
+)
 from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.factor import MARGIN, Factor, Parameter
 from sommerpy.covariance.heterogeneous import with_variances
@@ -28,22 +34,37 @@ from sommerpy.covariance.shape import DenseShape, LatentShape, Shape
 def _levinson(kappa: Array) -> tuple[Array, Array, Array, Array]:
     """φ (orders × lags), its jacobian, v and its jacobian, for the orders 0 to p."""
     p = len(kappa)
-    phi, d_phi, v, dv = np.zeros((p + 1, p)), np.zeros((p, p + 1, p)), np.ones(p + 1), np.zeros((p, p + 1))
+    phi = np.zeros((p + 1, p))
+    d_phi = np.zeros((p, p + 1, p))
+    v = np.ones(p + 1)
+    dv = np.zeros((p, p + 1))
     for h, k in enumerate(kappa):
-        before, d_before = phi[h, :h], d_phi[:, h, :h]
-        phi[h + 1, :h], phi[h + 1, h] = before - k * before[::-1], k
+        before = phi[h, :h]
+        phi[h + 1, :h] = before - k * before[::-1]
+        phi[h + 1, h] = k
+
+        d_before = d_phi[:, h, :h]
         d_phi[:, h + 1, :h] = d_before - k * d_before[:, ::-1]
-        d_phi[h, h + 1, :h], d_phi[h, h + 1, h] = -before[::-1], 1.0
+        d_phi[h, h + 1, :h] = -before[::-1]
+        d_phi[h, h + 1, h] = 1.0
+
         kept = (1 - k) * (1 + k)
-        v[h + 1], dv[:, h + 1] = v[h] * kept, dv[:, h] * kept
+        v[h + 1] = v[h] * kept
+        dv[:, h + 1] = dv[:, h] * kept
         dv[h, h + 1] = -2 * k * v[h]
     return phi, d_phi, v, dv
 
 
+def _mean_correlations(K: Array, order: int) -> Array:
+    """At the lags from 1 to `order`."""
+    C, _ = standardised(K)
+    return np.array([C.diagonal(lag).mean() for lag in range(1, order + 1)])
+
+
 def _partial_autocorrelations(K: Array, order: int) -> Array:
     """Those of the mean correlation at each lag, which need not be a valid sequence."""
-    C = standardised(K)[0]
-    rho, kappa = np.array([C.diagonal(h).mean() for h in range(1, order + 1)]), np.zeros(order)
+    rho = _mean_correlations(K, order)
+    kappa = np.zeros(order)
     for h in range(order):
         phi, _, v, _ = _levinson(kappa[:h])
         kappa[h] = (rho[h] - phi[h] @ rho[:h][::-1]) / v[h]
@@ -64,7 +85,8 @@ class Autoregression(Factor):
     def at(self, theta: Array) -> Shape:
         phi, d_phi, v, dv = _levinson(theta)
         order = np.minimum(np.arange(self.size), len(theta))
-        return CorrelationShape.of_precision(banded_precision(phi[order], d_phi[:, order], v[order], dv[:, order]))
+        precision = banded_precision(phi[order], d_phi[:, order], v[order], dv[:, order])
+        return CorrelationShape.of_precision(precision)
 
     def _nearest(self, K: Array) -> Array:
         return _partial_autocorrelations(K, len(self.parameters))
@@ -76,7 +98,8 @@ class Toeplitz(Autoregression):
 
     def at(self, theta: Array) -> Shape:
         phi, d_phi, _, _ = _levinson(theta)
-        rho, d_rho = np.ones(self.size), np.zeros((len(theta), self.size))
+        rho = np.ones(self.size)
+        d_rho = np.zeros((len(theta), self.size))
         for h in range(1, self.size):  # the last Yule–Walker equation of each order
             rho[h] = phi[h, :h] @ rho[h - 1 :: -1]
             d_rho[:, h] = d_phi[:, h, :h] @ rho[h - 1 :: -1] + d_rho[:, h - 1 :: -1] @ phi[h, :h]
@@ -89,20 +112,22 @@ class MovingAverage(Factor):
     """x_t ∝ e_t + Σ_h θ_h e_(t−h): the root is a band of the weights (1, θ), scaled to unit length."""
 
     def at(self, theta: Array) -> Shape:
-        order, weights = len(theta), np.concatenate([[1.0], theta])
+        order = len(theta)
+        weights = np.concatenate([[1.0], theta])
         length = np.linalg.norm(weights)
         weights = weights / length
         jacobian = (np.eye(order + 1) - np.outer(weights, weights))[1:] / length
         rows, lags = np.divmod(np.arange(self.size * (order + 1)), order + 1)
-        shape = self.size, self.size + order
-        return LatentShape.of_root(Entries(shape, rows, rows + order - lags, weights[lags], jacobian[:, lags]))
+        columns = rows + order - lags
+        root = Entries((self.size, self.size + order), rows, columns, weights[lags], jacobian[:, lags])
+        return LatentShape.of_root(root)
 
     def _nearest(self, K: Array) -> Array:
         # To first order, θ_h = ρ_h.
-        return np.array([standardised(K)[0].diagonal(h + 1).mean() for h in range(len(self.parameters))])
+        return _mean_correlations(K, len(self.parameters))
 
 
-def _correlations(levels: pd.Index, argument: str, value: Any, default: Any, order: int) -> tuple[Parameter, ...]:
+def _correlations(levels: pd.Index, argument: str, value: Values, default: Values, order: int) -> tuple[Parameter, ...]:
     require_enough_levels(levels, order + 1)
     names = ["rho"] if argument == "rho" else [f"pacf[{h + 1}]" for h in range(order)]
     template = Parameter("", "tanh", 0.0, MARGIN - 1, 1 - MARGIN, given=value is not None)
@@ -111,7 +136,7 @@ def _correlations(levels: pd.Index, argument: str, value: Any, default: Any, ord
 
 
 def ar1m(
-    levels: pd.Index, rho: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+    levels: pd.Index, rho: Values = None, fixed: Flags = None, variance: str = "homogeneous", values: Values = None
 ) -> Factor:
     """First-order autoregression, K[i, j] = ρ ** |i − j|.
 
@@ -119,11 +144,12 @@ def ar1m(
     >>> factor.at(factor.start).matrix()[0]
     array([1.  , 0.5 , 0.25])
     """
-    return with_variances(Autoregression(levels, _correlations(levels, "rho", rho, 0.3, 1)), fixed, variance, values)
+    parameters = _correlations(levels, "rho", rho, 0.3, 1)
+    return with_variances(Autoregression(levels, parameters), fixed, variance, values)
 
 
 def ar2m(
-    levels: pd.Index, pacf: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+    levels: pd.Index, pacf: Values = None, fixed: Flags = None, variance: str = "homogeneous", values: Values = None
 ) -> Factor:
     """Second-order autoregression."""
     parameters = _correlations(levels, "pacf", pacf, (0.2, 0.1), 2)
@@ -131,21 +157,23 @@ def ar2m(
 
 
 def ar3m(
-    levels: pd.Index, pacf: Any = None, fixed: Any = None, variance: Any = "homogeneous", values: Any = None
+    levels: pd.Index, pacf: Values = None, fixed: Flags = None, variance: str = "homogeneous", values: Values = None
 ) -> Factor:
     """Third-order autoregression."""
     parameters = _correlations(levels, "pacf", pacf, (0.2, 0.1, 0.05), 3)
     return with_variances(Autoregression(levels, parameters), fixed, variance, values)
 
 
-def toeplitzm(levels: pd.Index, pacf: Any = None, fixed: Any = None) -> Factor:
+def toeplitzm(levels: pd.Index, pacf: Values = None, fixed: Flags = None) -> Factor:
     """A correlation for each lag."""
     require_enough_levels(levels, 2)
-    require_dense(len(levels), len(levels) - 1)
-    return Toeplitz(levels, with_fixed(_correlations(levels, "pacf", pacf, 0.1, len(levels) - 1), fixed))
+    order = len(levels) - 1
+    require_dense(len(levels), order)
+    parameters = _correlations(levels, "pacf", pacf, 0.1, order)
+    return Toeplitz(levels, with_fixed(parameters, fixed))
 
 
-def mam(levels: pd.Index, order: Any = 1, theta: Any = None, fixed: Any = None) -> Factor:
+def mam(levels: pd.Index, order: int = 1, theta: Values = None, fixed: Flags = None) -> Factor:
     """A moving average of order 1 or 2. Invertibility is not imposed."""
     order = whole_number("order", order, most=2, reason="toeplitzm holds longer memories")
     require_enough_levels(levels, order + 1)

@@ -17,7 +17,7 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, Matrix, dense
+from sommerpy.base.arrays import Array, Matrix, dense, spans
 from sommerpy.covariance.entries import Entries, Precision, times, zeros
 from sommerpy.linalg.cholesky import cholesky
 from sommerpy.linalg.sparse.superlu import superlu
@@ -92,7 +92,8 @@ class Shape(ABC):
     def contract_sample(self, T: Array, i: Array, j: Array) -> Array:
         """`contract` for a table given at pairs (i, j), which broadcast to it and may repeat."""
         cells = np.broadcast_to(i * self.size + j, T.shape)
-        return self.contract(np.bincount(cells.ravel(), T.ravel(), self.size**2).reshape(self.size, self.size))
+        totals = np.bincount(cells.ravel(), T.ravel(), self.size**2)
+        return self.contract(totals.reshape(self.size, self.size))
 
     def rescaled(self, c: float, gradient: Array) -> Shape:
         """The shape c K, where c is a function of the parameters with this gradient."""
@@ -102,7 +103,8 @@ class Shape(ABC):
         """K / K₁₁."""
         first = np.eye(self.size, 1)
         corner = self.apply(first)[0, 0]
-        return self.rescaled(1 / corner, -self.apply_derivatives(first)[:, 0, 0] / corner**2)
+        d_corner = self.apply_derivatives(first)[:, 0, 0]
+        return self.rescaled(1 / corner, -d_corner / corner**2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +145,9 @@ class DiagonalShape(Shape):
     def contract_sample(self, T: Array, i: Array, j: Array) -> Array:
         if self.size == 1:
             return self.jacobian[:, 0] * T.sum()
-        return self.jacobian @ np.bincount(np.broadcast_to(i, T.shape).ravel(), (T * (i == j)).ravel(), self.size)
+        levels = np.broadcast_to(i, T.shape).ravel()
+        on_diagonal = (T * (i == j)).ravel()
+        return self.jacobian @ np.bincount(levels, on_diagonal, self.size)
 
     @cached_property
     def latent(self) -> LatentShape:
@@ -197,10 +201,12 @@ class DenseShape(Shape):
     def latent(self) -> LatentShape:
         # An eigen-root keeps a vanishing direction in a column of its own, where it loses no accuracy.
         variances = self.diagonal()
-        deviations = np.sqrt(np.maximum(variances, max(1e-24 * variances.max(), TINY)))[:, None]
+        floor = max(1e-24 * variances.max(), TINY)
+        deviations = np.sqrt(np.maximum(variances, floor))[:, None]
         values, vectors = linalg.eigh(self.K / deviations / deviations.T)
         lengths = np.sqrt(np.maximum(values, 1e-16))
-        root, inverse_transpose = deviations * vectors * lengths, vectors / deviations / lengths
+        root = deviations * vectors * lengths
+        inverse_transpose = vectors / deviations / lengths
         # ∂L = ½ ∂K L⁻ᵀ satisfies ∂L L' + L ∂L' = ∂K, which is all that a score needs.
         entries = Entries.full(root, self.derivatives @ inverse_transpose / 2)
         return LatentShape(entries, Precision.identity(self.size, self.count))
@@ -229,7 +235,8 @@ class LatentShape(Shape):
 
     @classmethod
     def of_precision(cls, precision: Precision) -> LatentShape:
-        return cls(Entries.identity(precision.entries.shape[0], len(precision.log_det_gradient)), precision)
+        identity = Entries.identity(precision.entries.shape[0], len(precision.log_det_gradient))
+        return cls(identity, precision)
 
     @property
     def size(self) -> int:
@@ -253,7 +260,8 @@ class LatentShape(Shape):
         if Q.is_diagonal:
             return partial(np.multiply, 1 / Q.row_sums(Q.values)[:, None])
         if not sparse.issparse(Q.operator):
-            return partial(linalg.cho_solve, linalg.cho_factor(Q.operator, check_finite=False), check_finite=False)
+            factor = linalg.cho_factor(Q.operator, check_finite=False)
+            return partial(linalg.cho_solve, factor, check_finite=False)
         return superlu(Q.operator).solve
 
     def __getstate__(self) -> dict[str, object]:
@@ -264,12 +272,13 @@ class LatentShape(Shape):
         return self.apply(np.eye(self.size))
 
     def diagonal(self) -> Array:
-        L, Q = self.root, self.core.entries
+        L = self.root
+        Q = self.core.entries
         if Q.is_diagonal:
             return L.row_sums(L.values**2 / Q.row_sums(Q.values)[L.columns])
         if L.is_diagonal:
             return L.row_sums(L.values**2) * cholesky(Q.operator).inverse_diagonal()
-        panels = (dense(L.operator[first : first + 256]).T for first in range(0, self.size, 256))
+        panels = (dense(L.operator[rows]).T for rows in spans(self.size, 256))
         return np.concatenate([(panel * self._solve_core(panel)).sum(axis=0) for panel in panels])
 
     def apply(self, V: Array) -> Array:
@@ -280,27 +289,35 @@ class LatentShape(Shape):
         L = self.root.operator
         S = self._solve_core(L.T @ V)
         inner = self.root.transposed().apply_derivatives(V) - self.core.entries.apply_derivatives(S)
-        outer = L @ self._solve_core(inner.swapaxes(0, 1).reshape(L.shape[1], -1))
-        return self.root.apply_derivatives(S) + outer.reshape(self.size, self.count, V.shape[1]).swapaxes(0, 1)
+        side_by_side = inner.swapaxes(0, 1).reshape(L.shape[1], -1)  # one solve serves all the parameters
+        outer = (L @ self._solve_core(side_by_side)).reshape(self.size, self.count, V.shape[1])
+        return self.root.apply_derivatives(S) + outer.swapaxes(0, 1)
 
     def contract(self, T: Array) -> Array:
-        L, Q = self.root, self.core.entries
+        L = self.root
+        Q = self.core.entries
         left = self._solve_core(L.operator.T @ T)  # Q⁻¹L'T
-        both = self._solve_core(L.operator.T @ left.T)
+        both = self._solve_core(L.operator.T @ left.T)  # Q⁻¹L'TLQ⁻¹
         return 2 * (L.jacobian @ left[L.columns, L.rows]) - Q.jacobian @ both[Q.rows, Q.columns]
 
     def rescaled(self, c: float, gradient: Array) -> LatentShape:
-        L, multiplier = self.root, np.sqrt(c)
+        L = self.root
+        multiplier = np.sqrt(c)
         jacobian = multiplier * dense(L.jacobian) + np.outer(gradient / (2 * multiplier), L.values)
         return LatentShape(replace(L, values=multiplier * L.values, jacobian=jacobian), self.core)
 
     def low_rank(self) -> LatentShape | None:
-        L, Q, rank = self.root, self.core.entries, self.root.shape[1] - self.size
+        L = self.root
+        Q = self.core.entries
         if not Q.is_diagonal or (Q.values != 1).any() or abs(Q.jacobian).sum():
             return None
+        rank = L.shape[1] - self.size
         if rank < 0:
-            return LatentShape.of_root(L.beside(diagonal_root(np.zeros(self.size), zeros((self.count, self.size)))))
-        return self if (L.columns - rank == L.rows)[L.columns >= rank].all() else None
+            no_specific = diagonal_root(np.zeros(self.size), zeros((self.count, self.size)))
+            return LatentShape.of_root(L.beside(no_specific))
+        in_D = L.columns >= rank
+        on_diagonal_of_D = L.columns - rank == L.rows
+        return self if on_diagonal_of_D[in_D].all() else None
 
     def precision(self) -> Precision:
         if self.root.is_diagonal:

@@ -68,8 +68,10 @@ class Structure:
     def coordinates(self) -> pd.Index:
         """Labels of the rows of Σ: the levels of a single shaping factor, or ``a:b`` for several."""
         levels = [factor.levels for factor in self.factors[1:]]
-        if len(levels) <= 1:
-            return levels[0] if levels else pd.Index(["effect"])
+        if not levels:
+            return pd.Index(["effect"])
+        if len(levels) == 1:
+            return levels[0]
         return pd.Index([":".join(map(str, cell)) for cell in pd.MultiIndex.from_product(levels)])
 
     def released(self, tied: Array) -> Structure:
@@ -79,8 +81,10 @@ class Structure:
         The first released factor that can carry a scale takes over σ², which is then held at one.
         """
         held = tied | [parameter.fixed and not parameter.reference for parameter in self.parameters]
-        scale, factors, carried = self.factors[0], [], False
+        scale = self.factors[0]
         sigma2 = scale.parameters[0]
+        factors = []
+        carried = False
         for factor, part in zip(self.factors[1:], self.slices[1:]):
             if not factor.can_release(held[part]) or (factor.carries_scale and held[0]):
                 factors.append(factor)
@@ -95,13 +99,16 @@ class Structure:
 
     def approximate(self, sigma: Array) -> Array:
         """Parameters whose Σ is near `sigma`: each factor's from a partial trace, the scale from the whole one."""
-        total, theta = np.trace(sigma), self.start
+        total = np.trace(sigma)
+        theta = self.start
         theta[0] = 1.0
-        for axis, (factor, part) in list(enumerate(zip(self.factors, self.slices)))[1:]:
+        for axis, factor in enumerate(self.factors[1:], start=1):
             blocks = (prod(self.sizes[:axis]), factor.size, prod(self.sizes[axis + 1 :]))
-            K = np.einsum("aibajb->ij", sigma.reshape(blocks * 2)) / total if total > 0 else np.eye(factor.size)
-            theta[part] = factor.approximate(K)
-        return theta * (total / self.at(theta).diagonal().sum()) ** self.scale_degrees()
+            partial_trace = np.einsum("aibajb->ij", sigma.reshape(*blocks, *blocks))
+            K = partial_trace / total if total > 0 else np.eye(factor.size)
+            theta[self.slices[axis]] = factor.approximate(K)
+        scale = total / self.at(theta).diagonal().sum()
+        return theta * scale ** self.scale_degrees()
 
     def scale_degrees(self) -> Array:
         """Multiplying each parameter by c ** degree multiplies Σ by c: through σ², or the factor that took it over."""
@@ -120,7 +127,8 @@ class Structure:
 
     def _scaled(self, theta: Array, describe: Callable[[Factor, Array], list[Reported]]) -> list[tuple[str, Reported]]:
         """The first factor that has parameters absorbs the whole scale, and the others are relative to one level."""
-        (_, (sigma2,)), *shaping = self.split(theta)
+        sigma2 = theta[0]
+        _, *shaping = self.split(theta)
         shaping = [(factor, part) for factor, part in shaping if len(part)]
         if not shaping:
             return [("", Reported("sigma2", sigma2, 1))]
@@ -141,8 +149,10 @@ class Structure:
         theta = self.start
         theta[0] = 1.0
         remaining = values
-        for factor, part in list(zip(self.factors, self.slices))[:0:-1]:  # from the last, since σ² may lead the values
-            remaining, own = np.split(remaining, [len(remaining) - len(factor.natural(factor.start))])
+        shaping = list(zip(self.factors[1:], self.slices[1:]))
+        for factor, part in reversed(shaping):  # since σ² may lead the values
+            count = len(factor.natural(factor.start))
+            remaining, own = np.split(remaining, [len(remaining) - count])
             theta[part] = _with_unit_reference(factor, factor.from_natural(own))
         unscaled = [reported for _, reported in self.natural(theta)]
         absorbing = [i for i, (name, _, degree) in enumerate(unscaled) if degree and not name.startswith("relative_")]
@@ -157,7 +167,9 @@ def _with_unit_reference(factor: Factor, theta: Array) -> Array:
     degrees = np.array([p.degree for p in factor.parameters])
     for parameter, value in zip(factor.parameters, theta):
         if parameter.reference and parameter.fixed:
-            return theta / value ** (degrees / parameter.degree) if value else np.where(degrees, factor.start, theta)
+            if not value:
+                return np.where(degrees, factor.start, theta)
+            return theta / value ** (degrees / parameter.degree)
     return theta
 
 
@@ -166,7 +178,8 @@ def _reference_variance(factor: Factor, theta: Array) -> float:
     if factor.is_normalised:
         return 1.0
     variances = factor.at(theta).diagonal()
-    return max(variances[np.argmax(variances > 1e-30 * variances.max())], TINY)
+    first = np.argmax(variances > 1e-30 * variances.max())
+    return max(variances[first], TINY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,9 +204,12 @@ class Kronecker:
 
     def _unfold(self, V: Array, axis: int) -> Array:
         """V with the index of one factor in its rows."""
-        return V.reshape(prod(self.sizes[:axis]), self.sizes[axis], -1).swapaxes(0, 1).reshape(self.sizes[axis], -1)
+        size = self.sizes[axis]
+        slower = prod(self.sizes[:axis])
+        return V.reshape(slower, size, -1).swapaxes(0, 1).reshape(size, -1)
 
     def _fold(self, V: Array, axis: int) -> Array:
+        """The inverse of `_unfold`, for one matrix or a stack of them."""
         stack = V.shape[:-2]
         folded = V.reshape(*stack, self.sizes[axis], prod(self.sizes[:axis]), -1).swapaxes(-2, -3)
         return folded.reshape(*stack, prod(self.sizes), -1)
@@ -207,13 +223,12 @@ class Kronecker:
 
     def apply_derivatives(self, V: Array) -> Array:
         """∂Σ V for each parameter, as (parameters, coordinates, columns of V)."""
-        return np.concatenate(
-            [
-                self._fold(shape.apply_derivatives(self._unfold(self.apply(V, skip=axis), axis)), axis)
-                for axis, shape in enumerate(self.shapes)
-                if shape.count
-            ]
-        )
+        by_factor = []
+        for axis, shape in enumerate(self.shapes):
+            if shape.count:
+                others_applied = self._unfold(self.apply(V, skip=axis), axis)
+                by_factor.append(self._fold(shape.apply_derivatives(others_applied), axis))
+        return np.concatenate(by_factor)
 
     def _by_factor(self, a: Array, b: Array) -> list[tuple[Shape, Array, Array]]:
         """Each shape, with its own levels in the coordinate pairs (a, b)."""

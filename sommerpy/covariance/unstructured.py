@@ -8,15 +8,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.base.labels import label_text
 from sommerpy.base.matrices import square
-from sommerpy.covariance.arguments import positive_definite, require_dense, require_enough_levels, with_fixed
+from sommerpy.covariance.arguments import (
+    Flags,
+    positive_definite,
+    require_dense,
+    require_enough_levels,
+    with_fixed,
+)
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import lower_root, root_curvature
 from sommerpy.covariance.shape import DenseShape, Shape
@@ -35,11 +40,11 @@ def symmetric_derivatives(rows: Array, vectors: Array) -> Array:
 
 def _entries(levels: pd.Index) -> list[tuple[str, int, int]]:
     """The lower triangle by columns."""
-    return [
-        (f"variance[{label_text(levels[i])}]" if i == j else pair("covariance", levels, i, j), i, j)
-        for j in range(len(levels))
-        for i in range(j, len(levels))
-    ]
+    entries = []
+    for j in range(len(levels)):
+        entries.append((f"variance[{label_text(levels[j])}]", j, j))
+        entries += [(pair("covariance", levels, i, j), i, j) for i in range(j + 1, len(levels))]
+    return entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +55,8 @@ class Unstructured(Factor):
 
     @classmethod
     def starting_like(cls, factor: Factor) -> Unstructured:
-        K, given = factor.at(factor.start).matrix(), any(p.given for p in factor.parameters)
+        K = factor.at(factor.start).matrix()
+        given = any(p.given for p in factor.parameters)
         parameters = tuple(
             Parameter(
                 name,
@@ -71,7 +77,8 @@ class Unstructured(Factor):
         return np.minimum(symmetric_derivatives(rows, np.eye(self.size)[columns]), 1.0)
 
     def at(self, theta: Array) -> Shape:
-        return DenseShape((theta @ self._basis.reshape(len(theta), -1)).reshape(self.size, self.size), self._basis)
+        K = theta @ self._basis.reshape(len(theta), -1)
+        return DenseShape(K.reshape(self.size, self.size), self._basis)
 
     def _nearest(self, K: Array) -> Array:
         return K[np.triu_indices(self.size)]
@@ -91,7 +98,8 @@ class UnstructuredRoot(Factor):
         return L
 
     def at(self, theta: Array) -> Shape:
-        L, (rows, columns) = self._root(theta), self._cells
+        L = self._root(theta)
+        rows, columns = self._cells
         return DenseShape(L @ L.T, symmetric_derivatives(rows, L.T[columns]))
 
     def released(self) -> Factor:
@@ -113,24 +121,25 @@ class UnstructuredRoot(Factor):
         return root_curvature(self._root(theta), *self._cells, score)
 
 
-def usm(levels: pd.Index, theta: Any = None, fixed: Any = None) -> Factor:
+def _root_entry(levels: pd.Index, i: int, j: int, start: float, given: bool) -> Parameter:
+    units = ((i, 0.5),)
+    if i != j:
+        return Parameter(pair("chol", levels, i, j), "identity", start, units=units, given=given, cap=2.0)
+    name = f"chol_diag[{label_text(levels[i])}]"
+    return Parameter(name, "exp", start, lower=0.0, units=units, given=given, reference=i == 0)
+
+
+def usm(levels: pd.Index, theta: Matrix | None = None, fixed: Flags = None) -> Factor:
     """A variance for each level and a covariance for each pair.
 
     >>> usm(pd.Index(["a", "b"]), theta=[[2, 1], [1, 2]]).released().start
     array([1. , 0.5, 1. ])
     """
-    q, given = len(levels), theta is not None
+    q = len(levels)
+    given = theta is not None
     require_enough_levels(levels, 1)
     require_dense(q, q * (q + 1) // 2)
     K = positive_definite("theta", square("theta", theta, levels)) if given else 0.9 * np.eye(q) + 0.1
     L = np.linalg.cholesky(K / K[0, 0]).tolist()
-    parameters = [
-        Parameter(
-            f"chol_diag[{label_text(levels[i])}]", "exp", L[i][i], 0.0, units=((i, 0.5),), given=given, reference=i == 0
-        )
-        if i == j
-        else Parameter(pair("chol", levels, i, j), "identity", L[i][j], units=((i, 0.5),), given=given, cap=2.0)
-        for i in range(q)
-        for j in range(i + 1)
-    ]
+    parameters = [_root_entry(levels, i, j, L[i][j], given) for i in range(q) for j in range(i + 1)]
     return UnstructuredRoot(levels, with_fixed(parameters, fixed))
