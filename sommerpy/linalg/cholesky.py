@@ -39,7 +39,8 @@ class DenseCholesky:
     def __init__(self, matrix: Matrix, overwrite: bool = False) -> None:
         C = dense(matrix)
         # LAPACK wants columns to be contiguous, and a symmetric matrix is its own transpose.
-        self.L, failed = lapack.dpotrf(C.T if C.flags.c_contiguous else C, lower=True, overwrite_a=overwrite)
+        by_columns = C.T if C.flags.c_contiguous else C
+        self.L, failed = lapack.dpotrf(by_columns, lower=True, overwrite_a=overwrite)
         self.log_det = np.nan if failed else 2 * float(np.log(self.L.diagonal()).sum())
         if not np.isfinite(self.log_det):
             raise np.linalg.LinAlgError("The matrix is not positive definite.")
@@ -83,12 +84,15 @@ def analyse(pattern: Sparse, method: str = "ldlt") -> "Analysis":
     """
     recent = _recent.get(deque())
     for solver, seen, analysis in recent:
-        if solver == method and all(
-            map(np.array_equal, (seen.indptr, seen.indices), (pattern.indptr, pattern.indices))
-        ):
+        if solver == method and _is_same_pattern(seen, pattern):
             return analysis
-    recent.append((method, pattern, _analysis(pattern, method)))
-    return recent[-1][2]
+    analysis = _analysis(pattern, method)
+    recent.append((method, pattern, analysis))
+    return analysis
+
+
+def _is_same_pattern(A: Sparse, B: Sparse) -> bool:
+    return np.array_equal(A.indptr, B.indptr) and np.array_equal(A.indices, B.indices)
 
 
 @contextmanager
@@ -120,8 +124,9 @@ def cholesky(matrix: Matrix) -> "SparseCholesky | DenseCholesky":
     array([1. , 0.5])
     """
     n = matrix.shape[0]
-    job, advice = f"Factorising a matrix of order {n:,}", "Use a sparser matrix or fewer levels."
-    if n <= SMALL_ORDER or (matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)) > MOSTLY_FULL * n**2:
+    job = f"Factorising a matrix of order {n:,}"
+    advice = "Use a sparser matrix or fewer levels."
+    if n <= SMALL_ORDER or _is_mostly_full(matrix):
         require_memory(8 * n**2, job, advice)
         return DenseCholesky(matrix, overwrite=sparse.issparse(matrix))
     # Mirroring one triangle makes the pattern symmetric, even if rounding has left an entry on one side only.
@@ -133,3 +138,8 @@ def cholesky(matrix: Matrix) -> "SparseCholesky | DenseCholesky":
     analysis = analyse(C)
     require_memory(analysis.bytes, job, advice)
     return analysis.factorise(C.data)
+
+
+def _is_mostly_full(matrix: Matrix) -> bool:
+    entries = matrix.nnz if sparse.issparse(matrix) else np.count_nonzero(matrix)
+    return entries > MOSTLY_FULL * matrix.shape[0] ** 2

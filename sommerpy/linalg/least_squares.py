@@ -40,23 +40,31 @@ def find_basis(X: Sparse, tolerance: float = 0.0) -> Basis:
     p = X.shape[1]
     T = sparse.eye_array(p, format="csc")
     original = lengths = column_lengths(columns)
-    live, spreads = original > 0, _spreads(columns)
+    live = original > 0
+    spreads = _spreads(columns)
     for _ in range(MAX_PASSES):
-        at = np.flatnonzero(live)
-        if len(at) < p:
-            Z, lengths = Z[:, at], lengths[at]
+        kept = np.flatnonzero(live)
+        if len(kept) < p:
+            Z = Z[:, kept]
+            lengths = lengths[kept]
         G = sparse.csr_array(Z.T @ Z)
         G.data /= np.repeat(lengths, np.diff(G.indptr)) * lengths[G.indices]
         elimination = Elimination(G)
-        if not len(aside := elimination.aside):
+        aside = elimination.aside
+        if not len(aside):
             return Basis(T, live, Z, lengths, elimination)
+
         B = _without_negligible(elimination.regressions(), elimination.unexplained).tocoo()
-        coefficients = B.data * lengths[aside[B.col]] / lengths[B.row]
-        T = T - T @ sparse.csc_array((coefficients, (at[B.row], at[aside[B.col]])), shape=(p, p))
+        predictors = B.row
+        responses = aside[B.col]
+        coefficients = B.data * lengths[responses] / lengths[predictors]
+        T = T - T @ sparse.csc_array((coefficients, (kept[predictors], kept[responses])), shape=(p, p))
         Z = columns @ T
+
         lengths = column_lengths(Z)
+        rounding = ROUNDING * (abs(T).T @ original)
         spread = (sparse.diags_array(spreads) @ abs(T)).max(axis=0).toarray().ravel()
-        live &= lengths > np.maximum(ROUNDING * (abs(T).T @ original), tolerance * spread)
+        live &= lengths > np.maximum(rounding, tolerance * spread)
     raise ValueError("The fixed effects are too nearly collinear to be told apart. Centre or drop some covariates.")
 
 
@@ -65,7 +73,8 @@ def column_lengths(X: sparse.csc_array) -> Array:
 
 
 def _column_sums(X: sparse.csc_array, values: Array) -> Array:
-    sums, filled = np.zeros(X.shape[1]), np.diff(X.indptr) > 0
+    filled = np.diff(X.indptr) > 0
+    sums = np.zeros(X.shape[1])
     sums[filled] = np.add.reduceat(values, X.indptr[:-1][filled])
     return sums
 
@@ -85,7 +94,8 @@ def _without_negligible(B: sparse.csc_array, unexplained: Array) -> sparse.csc_a
     for start, stop, allowance in zip(B.indptr, B.indptr[1:], np.maximum(unexplained, 1e-15)):
         coefficients = B.data[start:stop]
         order = np.argsort(abs(coefficients))
-        coefficients[order[np.cumsum(coefficients[order] ** 2) < allowance]] = 0
+        explained = np.cumsum(coefficients[order] ** 2)
+        coefficients[order[explained < allowance]] = 0
     B.eliminate_zeros()
     return B
 
@@ -118,17 +128,22 @@ class LeastSquares:
 
     def coefficients(self, B: Array) -> Array:
         basis = self._basis
-        return basis.T @ (placement(np.flatnonzero(basis.live), len(basis.live)) @ self._fit(B)[0])
+        on_Z, _ = self._fit(B)
+        live_columns = placement(np.flatnonzero(basis.live), len(basis.live))
+        return basis.T @ (live_columns @ on_Z)
 
     def residuals(self, B: Array) -> Array:
         return self._fit(B)[1]
 
     def _fit(self, B: Array) -> tuple[Array, Array]:
-        Z, lengths = self._basis.Z, self._basis.lengths[:, None]
+        Z = self._basis.Z
+        lengths = self._basis.lengths[:, None]
         residuals = np.array(B[:, None] if B.ndim == 1 else B, dtype=float)
         coefficients = np.zeros((Z.shape[1], residuals.shape[1]))
         for _ in range(2):  # the second pass recovers the digits that an offset in B costs the first
             step = self._basis.elimination.solve(Z.T @ residuals / lengths) / lengths
             coefficients += step
             residuals -= Z @ step
-        return (coefficients[:, 0], residuals[:, 0]) if B.ndim == 1 else (coefficients, residuals)
+        if B.ndim == 1:
+            return coefficients[:, 0], residuals[:, 0]
+        return coefficients, residuals

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -114,7 +113,7 @@ class FunctionOperator(Operator):
         return image
 
 
-def as_operator(A: Any, n: int | None = None, name: str = "A") -> Operator:
+def as_operator(A: Operator | Product | Matrix, n: int | None = None, name: str = "A") -> Operator:
     """Read a dense, sparse or lazy matrix, a SciPy `LinearOperator`, or a function on blocks of `n` rows."""
     if isinstance(A, Operator):
         operator = A

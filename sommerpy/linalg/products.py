@@ -12,8 +12,16 @@ def product(A: Matrix, B: Array) -> Array:
     if sparse.issparse(A) or A.size * B.shape[1] < 100_000:
         return A @ B
     # BLAS is column-major, so ask it for B'A'.
-    (b, flip_b), (a, flip_a) = ((M, True) if M.flags.f_contiguous else (M.T, False) for M in (B, A))
-    return blas.dgemm(1.0, b, a, trans_a=flip_b, trans_b=flip_a).T
+    left, flip_left = _transpose_for_blas(B)
+    right, flip_right = _transpose_for_blas(A)
+    return blas.dgemm(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
+
+
+def _transpose_for_blas(M: Array) -> tuple[Array, bool]:
+    """M' as an array to be read by columns, and whether BLAS has still to transpose it."""
+    if M.flags.f_contiguous:
+        return M, True
+    return M.T, False
 
 
 def gram(A: Array) -> Array:

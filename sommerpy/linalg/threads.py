@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller sees it)
 from threadpoolctl import ThreadpoolController
 
 WORTH_THREADS = 2e9  # flops
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @cache
@@ -34,7 +37,7 @@ def allowed_threads() -> int:
     return max((pool["num_threads"] for pool in _pools().info()), default=1)
 
 
-def share_out(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """`map` over pieces too small for BLAS to share out, so that its threads take whole pieces instead."""
     workers = min(allowed_threads(), len(items))
     if workers <= 1:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.extending import get_cython_function_address, intrinsic
 
 Address: TypeAlias = Any
@@ -25,10 +26,10 @@ TINY = 128  # multiplications
 
 
 @intrinsic
-def at(typing: Any, array: Any, offset: Any) -> Any:
+def at(typing: object, array: types.Array | types.CPointer, offset: types.Integer) -> Any:
     """The address of `array[offset]`. It is indexed like an array, without the test for a negative index."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: object, values: list[ir.Value]) -> ir.Value:
         is_address = isinstance(array, types.CPointer)
         data = values[0] if is_address else context.make_array(array)(context, builder, values[0]).data
         return builder.gep(data, [values[1]])
@@ -43,14 +44,17 @@ def _fortran(library: str, name: str, kinds: str) -> Any:
     scalars = {"c": types.uint8, "i": types.int32, "d": types.float64}
 
     @intrinsic
-    def routine(typing: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            references = [
-                cgutils.alloca_once_value(builder, context.cast(builder, value, given, scalars[kind]))
-                if kind in scalars
-                else value
-                for kind, given, value in zip(kinds, arguments, cgutils.unpack_tuple(builder, values[0]), strict=True)
-            ]
+    def routine(typing: object, arguments: types.BaseTuple) -> Any:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, signature: object, values: list[ir.Value]
+        ) -> ir.Value:
+            unpacked = cgutils.unpack_tuple(builder, values[0])
+            references = []
+            for kind, given, value in zip(kinds, arguments, unpacked, strict=True):
+                if kind in scalars:  # Fortran takes even these by reference
+                    scalar = context.cast(builder, value, given, scalars[kind])
+                    value = cgutils.alloca_once_value(builder, scalar)
+                references.append(value)
             prototype = ir.FunctionType(ir.VoidType(), [reference.type for reference in references])
             builder.call(cgutils.get_or_insert_function(builder.module, prototype, symbol), references)
             return builder.load(references[-1])  # LAPACK's status
@@ -81,6 +85,7 @@ def subtract_product(
     if m * n * k > TINY:
         _dgemm((form_a, form_b, m, n, k, -1.0, A, lda, B, ldb, keep, C, ldc))
         return
+    # The strides from one row to the next, and from one column to the next.
     a_down, a_across = (1, lda) if form_a == PLAIN else (lda, 1)
     b_down, b_across = (1, ldb) if form_b == PLAIN else (ldb, 1)
     for j in range(n):

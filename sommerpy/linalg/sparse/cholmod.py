@@ -1,6 +1,7 @@
 """CHOLMOD's ordering and factorisation. Its factor is copied into our panels, for solves and the selected inverse."""
 
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from sommerpy.linalg.sparse.symbolic import Graph, Supernodes, find_supernodes
 from sommerpy.linalg.threads import blas_threads
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         from sksparse import cholmod
     except ImportError as error:
@@ -31,8 +32,10 @@ def _analyse(indptr: Array, indices: Array) -> Any:
 
 
 def _columns(values: Array, indptr: Array, indices: Array) -> sparse.csc_matrix:
-    matrix = sparse.csc_matrix((values, indices, indptr), (len(indptr) - 1,) * 2)
-    matrix.indptr, matrix.indices = indptr.astype(np.int64), indices.astype(np.int64)
+    n = len(indptr) - 1
+    matrix = sparse.csc_matrix((values, indices, indptr), (n, n))
+    matrix.indptr = indptr.astype(np.int64)
+    matrix.indices = indices.astype(np.int64)
     return matrix
 
 
@@ -52,7 +55,7 @@ class CholmodAnalysis(Analysis):
         graph = self.supernodes.graph
         return _analyse(graph.indptr, graph.indices)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """CHOLMOD's objects do not pickle; the same analysis is made again when needed."""
         return {name: value for name, value in vars(self).items() if name != "_symbolic"}
 
@@ -68,6 +71,7 @@ class CholmodAnalysis(Analysis):
         theirs.eliminate_zeros()  # its supernodes are padded in other places than ours
         # Our order only rearranges independent branches of its elimination tree, so the entries are the same.
         order = np.argsort(self._symbolic.P())[graph.order]
+        slots = self.supernodes.slots(Graph.of(theirs.indptr, theirs.indices, order))
         L = self.zeros()
-        L[self.supernodes.slots(Graph.of(theirs.indptr, theirs.indices, order))] = theirs.data
+        L[slots] = theirs.data
         return L

@@ -35,8 +35,11 @@ class Analysis:
     def __init__(self, pattern: Sparse) -> None:
         self._mirror = _mirror_entries(pattern)
         self.supernodes = self._find_supernodes(pattern)
-        self.height, self.width = height, width = self.supernodes.panel_shapes
-        self._stored, self._strip = int(height @ width), int(height.max(initial=0) * width.max(initial=0))
+        height, width = self.supernodes.panel_shapes
+        self.height = height
+        self.width = width
+        self._stored = int(height @ width)
+        self._strip = int(height.max(initial=0) * width.max(initial=0))
         self.flops = self.supernodes.flops
         self.entries = self._stored - int(width @ (width - 1)) // 2
         self.bytes = 16 * self._stored + 8 * self._strip + 4 * int(height.sum()) + 32 * pattern.nnz
@@ -45,7 +48,8 @@ class Analysis:
         """Pivoting by fill often saves a tenth of the flops and sometimes doubles them, so it gets a second try."""
         tried = []
         for by_fill in (False, True):
-            tried.append(find_supernodes(Graph.of(pattern.indptr, pattern.indices, minimum_degree(pattern, by_fill))))
+            graph = Graph.of(pattern.indptr, pattern.indices, minimum_degree(pattern, by_fill))
+            tried.append(find_supernodes(graph))
             if tried[-1].flops <= WORTH_SECOND_ORDER * pattern.nnz:
                 break
         return min(tried, key=lambda supernodes: supernodes.flops)
@@ -60,7 +64,9 @@ class Analysis:
     def diagonal(self) -> Array:
         """Where L stores its diagonal."""
         first, offset, top, bottom, _, owner = self.supernodes.panels
-        return offset[owner] + (np.arange(len(owner)) - first[owner]) * ((bottom - top)[owner] + 1)
+        height = (bottom - top)[owner]
+        column_in_panel = np.arange(len(owner)) - first[owner]
+        return offset[owner] + column_in_panel * (height + 1)
 
     def factorise(self, values: Array) -> "SparseCholesky":
         """The factor of the matrix with these values on the pattern; `LinAlgError` unless it is positive definite."""
@@ -70,9 +76,10 @@ class Analysis:
         return SparseCholesky(self, L)
 
     def _factor(self, values: Array) -> Array | None:
-        L, scratch = self.zeros(), self.scratch()
+        L = self.zeros()
         L[self.slots] = values
-        return L if self.sweep(supernodal.eliminate, self.height**2 / 2, L, *scratch) else None
+        is_definite = self.sweep(supernodal.eliminate, self.height**2 / 2, L, *self.scratch())
+        return L if is_definite else None
 
     def zeros(self) -> Array:
         return np.zeros(self._stored)
@@ -83,10 +90,15 @@ class Analysis:
     def sweep(self, kernel: Callable[..., bool | None], touched: Array, *arrays: Array, backward: bool = False) -> bool:
         """Run a kernel over the panels, unless it fails. Each column of panel s updates `touched[s]` entries."""
         flops = 2.0 * self.width * touched
-        costs, parallel = flops + MOVE_FLOPS * touched, np.where(flops > LARGE_PANEL_FLOPS, flops, 0)
-        for start, stop in list(_batches(costs))[:: -1 if backward else 1]:
+        costs = flops + MOVE_FLOPS * touched
+        parallel = np.where(flops > LARGE_PANEL_FLOPS, flops, 0)
+        batches = list(_batches(costs))
+        if backward:
+            batches.reverse()
+        for start, stop in batches:
             shared = parallel[start:stop].sum()
-            with blas_threads(shared if 2 * shared > costs[start:stop].sum() else 0):
+            is_mostly_parallel = 2 * shared > costs[start:stop].sum()
+            with blas_threads(shared if is_mostly_parallel else 0):
                 if kernel(self.supernodes.panels, start, stop, *arrays) is False:
                     return False
         return True
@@ -96,12 +108,14 @@ class SparseCholesky:
     """A sparse factor, made by `Analysis.factorise`. `log_det` is log|C|."""
 
     def __init__(self, analysis: Analysis, L: Array) -> None:
-        self._analysis, self._L = analysis, L
+        self._analysis = analysis
+        self._L = L
         self.log_det = 2 * float(np.log(L[analysis.diagonal]).sum())
 
     def solve(self, B: Array) -> Array:
         """C⁻¹B, for a vector or a block of columns."""
-        analysis, graph = self._analysis, self._analysis.supernodes.graph
+        analysis = self._analysis
+        graph = analysis.supernodes.graph
         if len(B) != len(graph.order):
             raise ValueError(f"The right-hand side has {len(B)} rows, but the matrix has {len(graph.order)}.")
         if not B.size:
@@ -119,7 +133,8 @@ class SparseCholesky:
 
     def inverse_diagonal(self) -> Array:
         """diag(C⁻¹)."""
-        return self._inverse()[self._analysis.diagonal[self._analysis.supernodes.graph.turn]]
+        turn = self._analysis.supernodes.graph.turn
+        return self._inverse()[self._analysis.diagonal[turn]]
 
     def _inverse(self) -> Array:
         analysis = self._analysis

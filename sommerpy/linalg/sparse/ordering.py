@@ -49,11 +49,13 @@ def minimum_degree(pattern: Sparse, by_fill: bool = False) -> Array:
     n = pattern.shape[0]
     nodes, pool = _quotient_graph(pattern)
     queue, hashed = np.full((2, n + 1), NONE, np.int32)
-    free, left = int(nodes["length"].sum()), int(nodes["weight"].sum())
+    free = int(nodes["length"].sum())  # where the unused part of the pool begins
+    left = int(nodes["weight"].sum())  # variables still to eliminate
     _enqueue_all(nodes, queue)
     while left:
         if free + left > len(pool):
-            pool, crowded = np.empty_like(pool), pool
+            crowded = pool
+            pool = np.empty_like(crowded)
             free = _compact(nodes, crowded, pool)
         free, left = _eliminate(nodes, pool, queue, hashed, free, left, by_fill)
     leader = nodes["leader"]
@@ -64,7 +66,8 @@ def minimum_degree(pattern: Sparse, by_fill: bool = False) -> Array:
 
 def _quotient_graph(pattern: Sparse) -> tuple[Array, Array]:
     """The graph before any pivot. Dense rows, such as the intercept's, would be read at every pivot: they go last."""
-    n, counts = pattern.shape[0], np.diff(pattern.indptr)
+    n = pattern.shape[0]
+    counts = np.diff(pattern.indptr)
     ordinary = counts <= max(16, 10 * math.sqrt(n))
     row = np.repeat(np.arange(n, dtype=np.int32), counts)
     edge = ordinary[row] & ordinary[pattern.indices] & (row != pattern.indices)
@@ -84,7 +87,9 @@ def _quotient_graph(pattern: Sparse) -> tuple[Array, Array]:
 @step
 def _enqueue(nodes: Array, queue: Array, i: int, score: int) -> None:
     node = nodes[i]
-    node.bucket, node.next, node.previous = score, queue[score], NONE
+    node.bucket = score
+    node.next = queue[score]
+    node.previous = NONE
     if node.next != NONE:
         nodes[node.next].previous = i
     queue[score] = i
@@ -163,7 +168,8 @@ def _form_element(nodes: Array, pool: Array, queue: Array, p: int, free: int) ->
                 pool[end] = i
                 end += 1
         source.length = 0
-    pivot.start, pivot.length = free, end - free
+    pivot.start = free
+    pivot.length = end - free
 
 
 @step
@@ -172,7 +178,8 @@ def _measure_elements(nodes: Array, pool: Array, p: int) -> None:
     clique = at(pool, nodes[p].start)
     for member in range(nodes[p].length):
         node = nodes[clique[member]]
-        listed, weight = at(pool, node.start), node.weight
+        listed = at(pool, node.start)
+        weight = node.weight
         for k in range(node.elements):
             element = nodes[np.uint32(listed[k])]
             element.outside = (element.outside if element.seen == p else element.degree) - weight
@@ -185,7 +192,8 @@ def _prune_variables(nodes: Array, pool: Array, hashed: Array, p: int) -> int:
 
     A variable with no other neighbour is eliminated along with p. Returns how many are.
     """
-    clique, eliminated = at(pool, nodes[p].start), 0
+    clique = at(pool, nodes[p].start)
+    eliminated = 0
     for member in range(nodes[p].length):
         i = clique[member]
         node = nodes[i]
@@ -210,12 +218,14 @@ def _prune_variables(nodes: Array, pool: Array, hashed: Array, p: int) -> int:
                 kept += 1
         if not kept:
             eliminated += node.weight
-            node.leader, node.weight, node.length = p, 0, 0
+            node.leader = p
+            node.weight = node.length = 0
             continue
         # There is room: i came into L_p through an entry that has just been dropped.
         listed[kept] = listed[elements]
         listed[elements] = p
-        node.elements, node.length = elements + 1, kept + 1
+        node.elements = elements + 1
+        node.length = kept + 1
         node.outside = min(outside, node.degree)
         node.bucket = checksum % len(hashed)
         node.next = hashed[node.bucket]
@@ -232,7 +242,8 @@ def _merge_twins(nodes: Array, pool: Array, hashed: Array, p: int) -> None:
         if not nodes[clique[member]].weight:
             continue
         bucket = nodes[clique[member]].bucket
-        i, hashed[bucket] = hashed[bucket], NONE
+        i = hashed[bucket]
+        hashed[bucket] = NONE
         while i != NONE:
             if nodes[i].weight and nodes[i].next != NONE:
                 _absorb_twins(nodes, pool, i)
@@ -246,13 +257,15 @@ def _absorb_twins(nodes: Array, pool: Array, i: int) -> None:
     _mark_list(nodes, pool, i, i)
     j = node.next
     while j != NONE:
-        other, shared = nodes[j], 0
+        other = nodes[j]
+        shared = 0
         if other.length == node.length:
             while shared < node.length and nodes[pool[other.start + shared]].listed_by == i:
                 shared += 1
         if shared == node.length:
             node.weight += other.weight
-            other.leader, other.weight, other.length = i, 0, 0
+            other.leader = i
+            other.weight = other.length = 0
         j = other.next
     _mark_list(nodes, pool, i, np.int32(NONE))
 
@@ -266,8 +279,10 @@ def _mark_list(nodes: Array, pool: Array, i: int, mark: int) -> None:
 @step
 def _score_variables(nodes: Array, pool: Array, queue: Array, p: int, left: int, by_fill: bool) -> int:
     """Bound the degrees in L_p and put its variables back in the queue. Returns their lowest score."""
-    pivot, clique = nodes[p], at(pool, nodes[p].start)
-    kept, lowest = 0, left
+    pivot = nodes[p]
+    clique = at(pool, pivot.start)
+    kept = 0
+    lowest = left
     for member in range(pivot.length):
         i = np.int64(clique[member])
         node = nodes[i]

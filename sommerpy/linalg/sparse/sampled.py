@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, spans
 from sommerpy.linalg.sparse.blas import at, kernel, step
 
 Rows = tuple[Array, Array, Array]  # indptr, indices, data
@@ -21,7 +21,8 @@ def on_pattern(M: Sparse, pattern: Sparse) -> Array:
     if M.shape != pattern.shape:
         raise ValueError(f"A matrix of shape {M.shape} does not lie on a pattern of shape {pattern.shape}.")
     values = np.zeros(pattern.nnz)
-    if not _spread(_rows(M), _rows(pattern, values), np.full(M.shape[1], -1, np.int64)):
+    place = np.full(M.shape[1], -1, np.int64)
+    if not _spread(_rows(M), _rows(pattern, values), place):
         raise ValueError("The matrix has an entry outside the pattern.")
     return values
 
@@ -42,9 +43,9 @@ def sampled_triple(A: Sparse, S: Sparse, B: Sparse, i: Array, j: Array) -> Array
         raise ValueError(f"Cannot sample {A.shape} @ {S.shape} @ {B.shape}.T at {i.shape} rows and {j.shape} columns.")
     if i.size and (min(i.min(), j.min()) < 0 or i.max() >= A.shape[0] or j.max() >= B.shape[0]):
         raise IndexError("A sampled entry lies outside the product.")
-    matrices, out = (_rows(A), _rows(S), _rows(B)), np.empty(len(i))
-    for start in range(0, len(i), PAIRS_PER_CALL):
-        batch = slice(start, start + PAIRS_PER_CALL)
+    matrices = _rows(A), _rows(S), _rows(B)
+    out = np.empty(len(i))
+    for batch in spans(len(i), PAIRS_PER_CALL):
         if not _triples(*matrices, i[batch], j[batch], out[batch]):
             raise ValueError("The product needs an entry outside the pattern of the selected inverse.")
     return out
@@ -60,7 +61,8 @@ def _rows(M: Sparse, data: Array | None = None) -> Rows:
 
 @kernel
 def _spread(source: Rows, target: Rows, place: Array) -> bool:
-    (indptr, indices, data), (starts, columns, values) = source, target
+    indptr, indices, data = source
+    starts, columns, values = target
     for row in range(len(indptr) - 1):
         for entry in range(starts[row], starts[row + 1]):
             place[columns[entry]] = entry
@@ -77,7 +79,9 @@ def _find(indptr: Array, indices: Array, row: int, column: int) -> int:
     """Where a symmetric matrix stores an entry, or −1. The shorter of its two rows is searched."""
     if indptr[row + 1] - indptr[row] > indptr[column + 1] - indptr[column]:
         row, column = column, row
-    listed, low, count = at(indices, 0), indptr[row], indptr[row + 1] - indptr[row]
+    listed = at(indices, 0)
+    low = indptr[row]
+    count = indptr[row + 1] - indptr[row]
     while count > 1:
         half = count >> 1
         low += half if listed[low + half] <= column else 0
@@ -87,7 +91,9 @@ def _find(indptr: Array, indices: Array, row: int, column: int) -> int:
 
 @kernel
 def _triples(A: Rows, S: Rows, B: Rows, i: Array, j: Array, out: Array) -> bool:
-    (a_indptr, a_indices, a_data), (indptr, indices, data), (b_indptr, b_indices, b_data) = A, S, B
+    a_indptr, a_indices, a_data = A
+    indptr, indices, data = S
+    b_indptr, b_indices, b_data = B
     for k in range(len(out)):
         total = 0.0
         for a in range(a_indptr[i[k]], a_indptr[i[k] + 1]):

@@ -30,7 +30,9 @@ from sommerpy.linalg.sparse.symbolic import Panels
 
 @step
 def _shape(panels: Panels, s: int) -> tuple[int, int]:
-    return panels.bottom[s] - panels.top[s], panels.first[s + 1] - panels.first[s]
+    height = panels.bottom[s] - panels.top[s]
+    width = panels.first[s + 1] - panels.first[s]
+    return height, width
 
 
 @step
@@ -39,12 +41,15 @@ def _strip(panels: Panels, s: int, lead: int, places: Array) -> tuple[int, int]:
 
     `places[lead:]` receives the places of the strip's rows in `panels.rows`, within the target's list.
     """
-    (height, width), rows = _shape(panels, s), at(panels.rows, panels.top[s])
+    height, width = _shape(panels, s)
+    rows = at(panels.rows, panels.top[s])
     target = panels.owner[rows[lead]]
     end = lead
     while end < height and rows[end] < panels.first[target + 1]:
         end += 1
-    listed, low, bottom = at(panels.rows, 0), panels.top[target], panels.bottom[target]
+    listed = at(panels.rows, 0)
+    low = panels.top[target]
+    bottom = panels.bottom[target]
     if lead > width and panels.bottom[panels.owner[rows[lead - 1]]] == bottom:
         return target, end - lead  # the last target had the same list
     for k in range(lead, height):
@@ -53,7 +58,10 @@ def _strip(panels: Panels, s: int, lead: int, places: Array) -> tuple[int, int]:
         low = max(low, bottom - 1 - (listed[bottom - 1] - rows[k]))
         while low < high:
             middle = (low + high) >> 1
-            low, high = (middle + 1, high) if listed[middle] < rows[k] else (low, middle)
+            if listed[middle] < rows[k]:
+                low = middle + 1
+            else:
+                high = middle
         places[k] = low
     return target, end - lead
 
@@ -62,28 +70,35 @@ def _strip(panels: Panels, s: int, lead: int, places: Array) -> tuple[int, int]:
 def _column(panels: Panels, values: Array, target: int, place: int) -> Address:
     """The target's column whose diagonal is at `place`, to be indexed by places."""
     top = panels.top[target]
-    return at(values, panels.offset[target] + (place - top) * (panels.bottom[target] - top) - top)
+    height = panels.bottom[target] - top
+    return at(values, panels.offset[target] + (place - top) * height - top)
 
 
 @kernel
 def eliminate(panels: Panels, start: int, stop: int, L: Array, places: Array, work: Array) -> bool:
     """Turn C into L where it stands. False if C is not positive definite."""
     for s in range(start, stop):
-        (height, width), block = _shape(panels, s), at(L, panels.offset[s])
-        if not take_root(width, block, height):
+        height, width = _shape(panels, s)
+        L_SS = at(L, panels.offset[s])
+        L_RS = at(L_SS, width)
+        if not take_root(width, L_SS, height):
             return False
-        divide(height - width, width, at(block, width), height, TRANSPOSED, block, height)
+        divide(height - width, width, L_RS, height, TRANSPOSED, L_SS, height)
         lead = width
         while lead < height:
             target, n = _strip(panels, s, lead, places)
-            m, place = height - lead, at(places, lead)
+            m = height - lead
+            place = at(places, lead)
+            known = at(L_SS, lead)
             if place[m - 1] - place[0] == m - 1:
                 strip = at(_column(panels, L, target, place[0]), place[0])
-                subtract_square(m, n, width, at(block, lead), height, 1.0, strip, _shape(panels, target)[0])
+                stride, _ = _shape(panels, target)
+                subtract_square(m, n, width, known, height, 1.0, strip, stride)
             else:
-                subtract_square(m, n, width, at(block, lead), height, 0.0, at(work, 0), m)
+                subtract_square(m, n, width, known, height, 0.0, at(work, 0), m)
                 for j in range(n):
-                    column, update = _column(panels, L, target, place[j]), at(work, j * m)
+                    column = _column(panels, L, target, place[j])
+                    update = at(work, j * m)
                     for i in range(j, m):
                         column[place[i]] += update[i]
             lead += n
@@ -95,28 +110,35 @@ def invert(panels: Panels, start: int, stop: int, L: Array, Z: Array, places: Ar
     """Fill Z, which starts as zeros, with the entries of C⁻¹ in the layout of L. Its diagonal blocks are whole."""
     for s in range(stop - 1, start - 1, -1):
         height, width = _shape(panels, s)
-        factor, inverse = at(L, panels.offset[s]), at(Z, panels.offset[s])
+        L_SS = at(L, panels.offset[s])
+        Z_SS = at(Z, panels.offset[s])
         lead = width
         while lead < height:
             target, n = _strip(panels, s, lead, places)
-            m, place = height - lead, at(places, lead)
+            m = height - lead
+            place = at(places, lead)
             if place[m - 1] - place[0] == m - 1:
-                strip, stride = at(_column(panels, Z, target, place[0]), place[0]), _shape(panels, target)[0]
+                strip = at(_column(panels, Z, target, place[0]), place[0])
+                stride, _ = _shape(panels, target)
             else:
-                strip, stride = at(work, 0), m
+                strip = at(work, 0)
+                stride = m
                 for j in range(n):
-                    column, copy = _column(panels, Z, target, place[j]), at(work, j * m)
+                    column = _column(panels, Z, target, place[j])
+                    copy = at(work, j * m)
                     for i in range(m):
                         copy[i] = column[place[i]]
             # The strip stands for itself and, below its square, for its mirror image in Z_RR.
-            known, sought = at(factor, lead), at(inverse, lead)
+            known = at(L_SS, lead)
+            sought = at(Z_SS, lead)
             subtract_product(m, width, n, PLAIN, strip, stride, PLAIN, known, height, 1.0, sought, height)
             subtract_product(
                 n, width, m - n, TRANSPOSED, at(strip, n), stride, PLAIN, at(known, n), height, 1.0, sought, height
             )
             lead += n
-        divide(height - width, width, at(inverse, width), height, PLAIN, factor, height)
-        _invert_diagonal_block(height, width, factor, inverse)
+        Z_RS = at(Z_SS, width)
+        divide(height - width, width, Z_RS, height, PLAIN, L_SS, height)
+        _invert_diagonal_block(height, width, L_SS, Z_SS)
 
 
 @step
@@ -124,9 +146,9 @@ def _invert_diagonal_block(height: int, width: int, L: Address, Z: Address) -> N
     for j in range(width):
         Z[j + j * height] = 1.0
     divide(width, width, Z, height, TRANSPOSED, L, height)
-    subtract_product(
-        width, width, height - width, TRANSPOSED, at(Z, width), height, PLAIN, at(L, width), height, 1.0, Z, height
-    )
+    Z_RS = at(Z, width)
+    L_RS = at(L, width)
+    subtract_product(width, width, height - width, TRANSPOSED, Z_RS, height, PLAIN, L_RS, height, 1.0, Z, height)
     divide(width, width, Z, height, PLAIN, L, height)
     for j in range(width):  # rounding leaves a skew part, which earlier panels would amplify
         for i in range(j):
@@ -138,14 +160,16 @@ def solve_forward(panels: Panels, start: int, stop: int, L: Array, X: Array, wor
     """X ← L⁻¹X. The rows of X are contiguous, so BLAS sees X' and divides it from the right."""
     k = X.shape[1]
     for s in range(start, stop):
-        (height, width), block = _shape(panels, s), at(L, panels.offset[s])
-        own, below = at(X, panels.first[s] * k), at(panels.rows, panels.top[s] + width)
-        divide(k, width, own, k, TRANSPOSED, block, height)
-        subtract_product(
-            k, height - width, width, PLAIN, own, k, TRANSPOSED, at(block, width), height, 0.0, at(work, 0), k
-        )
+        height, width = _shape(panels, s)
+        L_SS = at(L, panels.offset[s])
+        L_RS = at(L_SS, width)
+        X_S = at(X, panels.first[s] * k)
+        R = at(panels.rows, panels.top[s] + width)
+        divide(k, width, X_S, k, TRANSPOSED, L_SS, height)
+        subtract_product(k, height - width, width, PLAIN, X_S, k, TRANSPOSED, L_RS, height, 0.0, at(work, 0), k)
         for i in range(height - width):
-            row, update = at(X, below[i] * k), at(work, i * k)
+            row = at(X, R[i] * k)
+            update = at(work, i * k)
             for j in range(k):
                 row[j] += update[j]
 
@@ -155,11 +179,15 @@ def solve_backward(panels: Panels, start: int, stop: int, L: Array, X: Array, wo
     """X ← L'⁻¹X."""
     k = X.shape[1]
     for s in range(stop - 1, start - 1, -1):
-        (height, width), block = _shape(panels, s), at(L, panels.offset[s])
-        own, below = at(X, panels.first[s] * k), at(panels.rows, panels.top[s] + width)
+        height, width = _shape(panels, s)
+        L_SS = at(L, panels.offset[s])
+        L_RS = at(L_SS, width)
+        X_S = at(X, panels.first[s] * k)
+        R = at(panels.rows, panels.top[s] + width)
         for i in range(height - width):
-            row, copy = at(X, below[i] * k), at(work, i * k)
+            row = at(X, R[i] * k)
+            copy = at(work, i * k)
             for j in range(k):
                 copy[j] = row[j]
-        subtract_product(k, width, height - width, PLAIN, at(work, 0), k, PLAIN, at(block, width), height, 1.0, own, k)
-        divide(k, width, own, k, PLAIN, block, height)
+        subtract_product(k, width, height - width, PLAIN, at(work, 0), k, PLAIN, L_RS, height, 1.0, X_S, k)
+        divide(k, width, X_S, k, PLAIN, L_SS, height)

@@ -66,7 +66,7 @@ class Supernodes:
     @cached_property
     def _cuts(self) -> tuple[Array, Array]:
         """The first column of each panel, then n; and the supernode of each panel."""
-        pieces = -(-self.width // PANEL_WIDTH)
+        pieces = (self.width + PANEL_WIDTH - 1) // PANEL_WIDTH
         supernode = np.repeat(np.arange(len(pieces)), pieces)
         piece = np.arange(len(supernode)) - _offsets(pieces)[supernode]
         first = _offsets(self.width)[supernode] + piece * self.width[supernode] // pieces[supernode]
@@ -76,7 +76,8 @@ class Supernodes:
     def panel_shapes(self) -> tuple[Array, Array]:
         """The height and the width of each panel."""
         first, supernode = self._cuts
-        return (self.height + _offsets(self.width)[:-1])[supernode] - first[:-1], np.diff(first)
+        columns_before = first[:-1] - _offsets(self.width)[supernode]  # in the same supernode
+        return self.height[supernode] - columns_before, np.diff(first)
 
     @cached_property
     def flops(self) -> float:
@@ -85,10 +86,13 @@ class Supernodes:
 
     @cached_property
     def panels(self) -> Panels:
-        (first, supernode), (height, width) = self._cuts, self.panel_shapes
-        starts, count = _offsets(self.height), len(self.width)
+        first, supernode = self._cuts
+        height, width = self.panel_shapes
+        starts = _offsets(self.height)
         rows = np.empty(starts[-1], np.int32)
-        _list_rows(self.graph, _runs(self.width), self.parent, starts[:-1].copy(), np.full(count, ROOT), rows)
+        ends = starts[:-1].copy()
+        latest = np.full(len(self.width), ROOT)
+        _list_rows(self.graph, _runs(self.width), self.parent, ends, latest, rows)
         bottom = starts[1:][supernode]
         return Panels(first, _offsets(height * width), bottom - height, bottom, rows, _runs(width))
 
@@ -102,16 +106,22 @@ class Supernodes:
 def find_supernodes(graph: Graph) -> Supernodes:
     """The supernodes of L, in an order with the same fill as the graph's."""
     n = len(graph.order)
-    parent, postorder = np.full(n, ROOT), np.empty(n, np.int64)
-    _elimination_tree(graph, parent, np.full(n, ROOT))
-    _postorder(parent, np.ones(n, np.int64), postorder)
+    parent = np.full(n, ROOT)
+    _elimination_tree(graph, parent, shortcut=np.full(n, ROOT))
+
+    postorder = np.empty(n, np.int64)
+    _postorder(parent, size=np.ones(n, np.int64), place=postorder)
     turns = np.argsort(postorder)
-    graph, parent = graph.reordered(turns), np.append(postorder, ROOT)[parent[turns]]
+    graph = graph.reordered(turns)
+    parent = np.append(postorder, ROOT)[parent[turns]]
 
     counts = np.zeros(n, np.int64)
-    _count_columns(graph, parent, np.full(n, ROOT), np.arange(n), counts)
-    width, head = np.ones(n, np.int64), np.arange(n)
-    _amalgamate(np.lexsort((-counts, parent)), parent, counts, width, np.zeros(n), head)
+    _count_columns(graph, parent, latest=np.full(n, ROOT), joined=np.arange(n), counts=counts)
+
+    children = np.lexsort((-counts, parent))  # of each parent, the tallest first
+    width = np.ones(n, np.int64)
+    head = np.arange(n)
+    _amalgamate(children, parent, counts, width, waste=np.zeros(n), head=head)
 
     heads, supernode = np.unique(head, return_inverse=True)
     return Supernodes(
@@ -137,7 +147,8 @@ def _elimination_tree(graph: Graph, parent: Array, shortcut: Array) -> None:
         for entry in range(graph.indptr[graph.order[i]], graph.indptr[graph.order[i] + 1]):
             j = graph.turn[graph.indices[entry]]
             while j != ROOT and j < i:
-                above, shortcut[j] = shortcut[j], i
+                above = shortcut[j]
+                shortcut[j] = i
                 if above == ROOT:
                     parent[j] = i
                 j = above
@@ -174,7 +185,8 @@ def _count_columns(graph: Graph, parent: Array, latest: Array, joined: Array, co
             if i < j:
                 continue
             counts[j] += 1
-            meeting, latest[i] = latest[i], j
+            meeting = latest[i]
+            latest[i] = j
             if meeting != ROOT:
                 while joined[meeting] != meeting:  # in postorder, the paths meet at the first unfinished ancestor
                     joined[meeting] = joined[joined[meeting]]
@@ -197,7 +209,8 @@ def _amalgamate(children: Array, parent: Array, counts: Array, width: Array, was
         p = parent[j]
         if p == ROOT:
             continue
-        below, padded = float(counts[j] - 1), float(counts[p] - 1 + width[p])
+        below = float(counts[j] - 1)
+        padded = float(counts[p] - 1 + width[p])
         wasted = waste[j] + width[j] * (padded - below) * (padded + below + width[j])
         if padded == below or wasted <= SCATTER_COST * below**2 + FIXED_COST:
             head[j] = p
