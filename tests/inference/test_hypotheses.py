@@ -61,6 +61,13 @@ def test_conditional_tests_do_not_depend_on_which_aliases_were_dropped(fixed):
     assert_allclose(table.loc["env"], reduction(fit, data, "x + region", "x + env"))
 
 
+def test_an_interaction_keeps_the_main_effect_that_it_stands_in_for():
+    data = trials.trial().assign(region=lambda d: np.where(d["env"] < "c", "north", "south"))
+    fit = sp.mmes("y ~ env:x + C(col):env + region:x", "id", data=data, covPar=[1.0, 1.0])
+    table = fit.wald("conditional")[["Df", "Wald"]]
+    assert_allclose(table.loc["C(col):env"], reduction(fit, data, "env:x", "env:x + C(col):env"))
+
+
 def test_a_large_offset_in_a_covariate_costs_no_accuracy():
     tables = [
         sp.mmes("y ~ x + env", "id", data=trials.trial().assign(x=lambda d, c=c: d["x"] + c), covPar=[1.0, 1.0]).wald()
