@@ -17,6 +17,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import flag, whole_number
+from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, suggestion
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
@@ -72,6 +73,7 @@ class MixedModel:
         formula : str
             The response and the fixed effects, such as ``"yield ~ env"``.
         data : DataFrame
+            Of pandas or polars, or an Arrow table.
         random : str, optional
             A sum of random terms, such as ``"~ block + vsm(usm(env), ism(id), Gu=Ai)"``.
         rcov : str, default "~ units"
@@ -240,8 +242,7 @@ def mmes(
     >>> fit.varcomp["estimate"].round(1).tolist()
     [214.5, 108.9, 165.6]
     """
-    if not isinstance(data, pd.DataFrame):
-        raise ValueError(f"mmes needs a pandas DataFrame as data=, not {type(data).__name__}.")
+    data = require_frame("mmes: data=", data)
     known = [*signature(MixedModel.from_formula).parameters, *signature(MixedModel.fit).parameters]
     for name in model.keys() - known:
         advice = suggestion(name, known) or " Settings of the engine and the optimizer go in control=."

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense, spans
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import (
     as_index,
     distinct_labels,
@@ -68,6 +69,8 @@ def symmetric(name: str, matrix: Matrix) -> Matrix:
 
 def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, pd.Index]:
     """An exactly symmetric copy with a positive diagonal, dense or sparse as the input is, and its labels."""
+    if labels is None:
+        M = as_pandas(M, labelled=True)
     if not (isinstance(M, pd.DataFrame) or sparse.issparse(M)):
         M = np.asarray(M)
     matrix, index = _labelled(M, None if labels is None else as_index(labels), who)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.checks import choice
+from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
@@ -103,8 +104,7 @@ def fit_many(
     >>> sp.fit_many("yield ~ 1", random="~ id", data=sp.datasets.load("simulated_met"), by="env")
     <6 fits: 'E1', 'E2', 'E3', 'E4', 'E5', ...>
     """
-    if not isinstance(data, pd.DataFrame):
-        raise ValueError(f"fit_many needs a pandas DataFrame as data=, not {type(data).__name__}.")
+    data = require_frame("fit_many: data=", data)
     if by is None and (isinstance(fixed, str) or overrides):
         raise ValueError("fit_many needs a column in by=, or else a list of formulas and no overrides.")
     common = {"random": random, "rcov": rcov, **options}

@@ -18,6 +18,7 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.breeding.common import require_fit
@@ -111,6 +112,7 @@ def two_stage(
     >>> sp.two_stage(sp.datasets.load("simulated_met"), "env", "id", first, second).second.nobs
     600
     """
+    data = require_frame("two_stage: data", data)
     _check(data, trial, genotype, first, second)
     trials = split(data, trial, {"context": context, **first}, overrides)
     fits, trial_means = fit_all(trials, errors, n_jobs, "trials", partial(_trial_means, genotype))
@@ -132,8 +134,6 @@ def two_stage(
 
 
 def _check(data: pd.DataFrame, trial: str, genotype: str, first: Arguments, second: Arguments) -> None:
-    if not isinstance(data, pd.DataFrame):
-        raise ValueError(f"two_stage needs a pandas DataFrame as data, not {type(data).__name__}.")
     for name in (trial, genotype):
         Table(data).series(name)  # refuses an absent column
     for stage, arguments in {"first": first, "second": second}.items():

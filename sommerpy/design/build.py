@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.fixed.formula import Response, parse_fixed
@@ -167,8 +168,7 @@ def build_design(
     >>> design.vcParams["parameter"].tolist()
     ['sigma2', 'variance_ratio[b]', 'sigma2']
     """
-    if not isinstance(data, pd.DataFrame):
-        raise ValueError(f"data must be a pandas DataFrame, not {type(data).__name__}.")
+    data = require_frame("data", data)
     if weights is not None and W is not None:
         raise ValueError("weights and W both give the precision of the records. Keep one.")
     scope = model_scope(data, context)

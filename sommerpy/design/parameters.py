@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few, suggestion
 from sommerpy.covariance.factor import Parameter
@@ -129,7 +130,7 @@ def read_ties(vcc: Any) -> pd.DataFrame | None:
         return None
     usage = "vcc must be a table with the columns 'parameter', 'group' and optionally 'scale'"
     try:
-        table = pd.DataFrame(vcc, copy=True)
+        table = pd.DataFrame(as_pandas(vcc), copy=True)
     except (TypeError, ValueError):
         raise ValueError(f"{usage}.") from None
     if sorted(map(str, table.columns)) not in (["group", "parameter"], ["group", "parameter", "scale"]):

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.table import ROW, UNITS, Table
 from sommerpy.formula.arguments import evaluate
@@ -135,7 +136,7 @@ class Scope:
         if name not in self.outside and name in CONSTANTS:
             return CONSTANTS[name]
         if name not in self.used or isinstance(self.used[name], Relationship):
-            value = self._find(name)
+            value = as_pandas(self._find(name), labelled=True)
             copyable = isinstance(value, np.ndarray | pd.DataFrame | pd.Series | list | dict) or sparse.issparse(value)
             self.used[name] = deepcopy(value) if copyable else value
         return self.used[name]
@@ -158,7 +159,7 @@ class Scope:
             value = self._find(node.name)
             if value is None:
                 raise ValueError(f"Gu={node.text} is None. For independent levels, leave Gu out.")
-            self._relationships[node.name] = as_relationship(value, who)
+            self._relationships[node.name] = as_relationship(as_pandas(value, labelled=True), who)
             self.used.setdefault(node.name, self._relationships[node.name])
         return self._relationships[node.name]
 
@@ -169,7 +170,7 @@ class Scope:
             return UNITS
         if name in self.table:
             return name
-        value: Any = self.outside.get(name)
+        value = as_pandas(self.outside.get(name), labelled=True)
         if isinstance(value, RowMatrix):
             return self.used.setdefault(name, value)
         value = np.array(value) if isinstance(value, list | tuple) else value
@@ -182,6 +183,7 @@ class Scope:
         raise self.no_column(name, built_in=["units"])
 
     def add_column(self, name: str, vector: ArrayLike, who: str) -> str:
+        vector = as_pandas(vector)
         if np.ndim(vector) != 1:
             raise ValueError(f"{who} must be a column name, or a vector with a value for each row.")
         values = pd.Series(vector).array[self.alignment(vector, who)]

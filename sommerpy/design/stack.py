@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
+from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import keys
 from sommerpy.base.messages import few
 from sommerpy.design.fixed.factors import NUMBERS
@@ -51,8 +52,7 @@ def stackTraits(
     2  a       0    mass   60.0
     3  b       1    mass    NaN
     """
-    if not isinstance(data, pd.DataFrame):
-        raise ValueError(f"stackTraits: data must be a pandas DataFrame, not {type(data).__name__}.")
+    data = require_frame("stackTraits: data", data)
     traits = _as_list(traits)
     table = Table(data)
     keep = [name for name in data.columns if name not in traits] if keep is None else _as_list(keep)

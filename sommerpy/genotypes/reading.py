@@ -13,6 +13,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice, whole_number
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import as_index, distinct_labels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
@@ -25,6 +26,7 @@ SMALL_BYTES = 2**24  # an array up to this size is copied, so that later edits d
 
 def read_counts(M: Any, labels: Any, who: str) -> Genotypes:
     """An array, a frame, a memory map, a Dask array or a PLINK file. `labels` replaces its own."""
+    M = as_pandas(M, labelled=True)
     if _library(M) == "bed_reader":
         calls: Calls = PlinkCalls(M)
         own_labels, names, alleles = _plink_names(M)
@@ -49,6 +51,7 @@ def as_table(markers: Any, who: str) -> tuple[pd.DataFrame, pd.Index | None]:
         require_memory(3.0 * markers.iid_count * markers.sid_count, f"{who}: reading the file", "Use grm_matrix.")
         labels, names, alleles = _plink_names(markers)
         return pd.DataFrame(PlinkCalls(markers).read(), labels, names, copy=False), alleles
+    markers = as_pandas(markers, labelled=True)
     if not isinstance(markers, pd.DataFrame) or markers.empty:
         raise ValueError(
             f"{who}: give a data frame with the individuals' ids in its index and one column for each marker, as in "

@@ -17,6 +17,7 @@ import pandas as pd
 from scipy import fft
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
@@ -84,7 +85,8 @@ def fields(
 def _variables(design: Design, data: pd.DataFrame | None) -> pd.DataFrame:
     variables = design.data.drop(columns=ROW, errors="ignore").reset_index(drop=True)
     if data is not None:
-        if not isinstance(data, pd.DataFrame) or not data.index.equals(design.data.index):
+        data = require_frame("data", data)
+        if not data.index.equals(design.data.index):
             raise ValueError("data must be the frame that the model was fitted to, with its rows in the same order.")
         others = data.loc[:, ~data.columns.isin(variables.columns) & ~data.columns.duplicated()]
         variables = pd.concat([variables, others.reset_index(drop=True)], axis=1)

@@ -12,6 +12,7 @@ from scipy import special
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import fraction
+from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
@@ -59,8 +60,7 @@ def _fitted_rows(design: Design, estimate: Estimate, random: bool) -> PredictedR
 
 
 def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool) -> PredictedRows:
-    if not isinstance(newdata, pd.DataFrame):
-        raise ValueError(f"newdata must be a pandas DataFrame, not {type(newdata).__name__}.")
+    newdata = require_frame("newdata", newdata)
     X, reasons = design.fixed.rows(newdata)
     offset = design.offset_of(newdata)
     Z = {}

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import in_order, keys, require_levels
 from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
@@ -26,6 +27,7 @@ def known_theta(design: Design, covPar: Any) -> Array:
     table = design.vcParams
     terms = design.random + design.residual
     identities = [term.identity for term in design.random + design.residual[:1]]
+    covPar = as_pandas(covPar)
     if isinstance(covPar, pd.DataFrame):
         theta = design.theta_from(_tabled(table, covPar, identities))
         return _checked(terms, _split(terms, theta))

@@ -9,6 +9,7 @@ from scipy import special
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import fraction
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import keys, require_levels
 from sommerpy.base.messages import few
 from sommerpy.plots.canvas import ACCENT, INK, MANY_POINTS, Target, canvas, text, title
@@ -44,6 +45,7 @@ def manhattan(scores: pd.Series, positions: pd.DataFrame | None, alpha: float, f
 
 def _along_genome(markers: pd.Index, positions: pd.DataFrame) -> tuple[Array, Array, pd.Series]:
     """Each marker's place with the chromosomes end to end, the number of its chromosome, and their midpoints."""
+    positions = as_pandas(positions, labelled=True)
     if not isinstance(positions, pd.DataFrame) or not {"chromosome", "position"} <= set(positions.columns):
         raise ValueError("positions must be a frame with the columns 'chromosome' and 'position', indexed by marker.")
     placed = positions.iloc[require_levels(markers, positions.index, "manhattan", "the index of positions")]

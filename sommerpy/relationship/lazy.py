@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array, spans
 from sommerpy.base.checks import choice, whole_number
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import distinct_labels
 from sommerpy.base.memory import require_room
 from sommerpy.genotypes.reading import read_counts
@@ -154,6 +155,7 @@ def kernel_matrix(
     [[1.0, 0.368], [0.368, 1.0]]
     """
     choice("kernel", kernel, KERNELS)
+    X = as_pandas(X, labelled=True)
     points = np.asarray(X, dtype=float)
     if points.ndim not in (1, 2) or not points.size or not np.isfinite(points).all():
         raise ValueError("kernel_matrix: X must hold one point in each row, with nothing missing.")

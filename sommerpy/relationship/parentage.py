@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import as_index, distinct_labels, joint_codes, keys, locate, near_misses, plain
 from sommerpy.base.messages import few
 
@@ -27,6 +28,7 @@ class Parentage(NamedTuple):
 
 
 def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Parentage:
+    frame = as_pandas(frame)
     ids, *parent_columns = _columns(frame)
     codes, names = joint_codes(ids, *parent_columns)
     own = codes[: len(ids)]

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.messages import suggestion
 from sommerpy.design.functions import built_in
 from sommerpy.design.scope import Scope
@@ -132,7 +133,7 @@ class Names:
         """other["x"] stands for that column alone, so that the missing values of the rest drop no record."""
         if name + key in self.scope.table or name + key in self.scope.outside:
             return self._variable(name + key, token)
-        owner = self.scope.outside[name]
+        owner = as_pandas(self.scope.outside[name])
         item = key[1:-1].strip()[1:-1]
         if item not in owner:
             raise ValueError(f"{name} has no entry {item!r}.{suggestion(item, owner)}")
@@ -143,7 +144,7 @@ class Names:
             raise ValueError(f"{name!r} is a module, not a column of the data.")
         scope = self.scope
         before = token.string[: token.start()].rstrip()
-        value = deepcopy(value)
+        value = deepcopy(as_pandas(value, labelled=True))
         scope.used[name] = value
         shape = np.shape(value) if isinstance(value, list | tuple) else getattr(value, "shape", ())
         setting = bool(re.search(r"\w\s*=$", before)) and not re.search(r"(successes|failures|trials)\s*=$", before)

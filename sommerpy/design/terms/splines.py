@@ -20,6 +20,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
+from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.arguments import vector
@@ -206,6 +207,7 @@ def spl2Dmats(
     {'x': 1, 'y': 1, 'x:y': 1, 'f(x)': 11, 'f(y)': 11, 'f(x):y': 11, 'x:f(y)': 11, 'f(x):f(y)': 121}
     """
     given = dict(zip(SETTINGS, (nsegments, penaltyord, degree, nestorder)))
+    data = as_pandas(data)
     with naming("spl2Dmats"):
         if not (isinstance(data, pd.DataFrame) and isinstance(x_coord, str) and isinstance(y_coord, str)):
             raise ValueError("give the names of two columns, and then a DataFrame.")
