@@ -28,15 +28,17 @@ from sommerpy.engines.base import Engine
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.planner import Plan
 from sommerpy.engines.sketch import Sketch
+from sommerpy.linalg.randomised.traces import trace_est
 from sommerpy.optimize.estimate import climb
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
-from sommerpy.relationship.base import Independent
+from sommerpy.relationship.base import Independent, Relationship
 from sommerpy.relationship.implicit import as_covariance
 from sommerpy.results.sketched import SketchResults
 
 RESERVED = {"residual", "h2", "iteration", "change"}
+SCALE_PRODUCTS = 200  # for the mean diagonal of a G that has no entries to read
 
 
 def reml_sketch(
@@ -98,7 +100,7 @@ def reml_sketch(
     rank = min(whole_number("rank", rank), n)
     m = whole_number("m", m, least=4, most=n)
     engine = Sketch(model.problem, True, control, rank, m, approx, estimator)
-    fit = model.fit(engine, start)
+    fit = model.fit(engine, start, seed)
     return replace(
         fit,
         approx=approx,
@@ -182,14 +184,15 @@ class ArrayModel:
         residual = Term("the residual", identity, scale, Independent(pd.RangeIndex(n)))
         self.problem = Problem(response.ravel(), sparse.csr_array(Q), random, (residual,))
 
-    def fit(self, engine: Engine, start: ArrayLike | None) -> SketchResults:
+    def fit(self, engine: Engine, start: ArrayLike | None, seed: int | None = None) -> SketchResults:
+        """Without a `seed`, nothing is left to chance."""
         theta = default_start(self.problem).theta if start is None else _numbers(start, "start")
         if theta.shape != (len(self.names),) or not (theta > 0).all():
             raise ValueError(f"start must hold a positive variance for each of {few(self.names)}.")
         likelihood = TracedLikelihood(engine)
         # Both routes bring the score to zero, so that they differ in their traces alone.
         estimate = climb(likelihood, Plan.requested(engine), theta, line_search=False)
-        fit = self._results(estimate, self._history(estimate, likelihood))
+        fit = self._results(estimate, self._history(estimate, likelihood), seed)
         if estimate.solves is not None and estimate.solves.unconverged:
             message = f"{estimate.solves.unconverged} solves stopped short of cg_tol at their step limit. Raise rank."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -209,12 +212,15 @@ class ArrayModel:
             rows.append(row | {"change": change.max()})
         return pd.DataFrame(rows)
 
-    def _results(self, estimate: Estimate, history: pd.DataFrame) -> SketchResults:
+    def _results(self, estimate: Estimate, history: pd.DataFrame, seed: int | None) -> SketchResults:
         theta = estimate.theta
         uncertainty = estimate.uncertainty
-        h2 = theta[:-1].sum() / theta.sum()
+        scales, scale_errors = np.transpose([_scale(term.relationship, seed) for term in self.problem.terms])
+        total = scales @ theta  # the variance of a record
+        h2 = scales[:-1] @ theta[:-1] / total
         is_genetic = np.arange(len(theta)) < len(theta) - 1
-        J = np.vstack([np.eye(len(theta)), (is_genetic - h2) / theta.sum()])
+        slopes = (is_genetic - h2) / total  # of h2, in each term's part of the total
+        J = np.vstack([np.eye(len(theta)), slopes * scales])
         pinned = uncertainty.status == "boundary"
         undefined = np.r_[pinned, pinned[-1] or pinned[:-1].all()]
 
@@ -222,6 +228,8 @@ class ArrayModel:
             variances = np.maximum((J * np.dot(J, covariance)).sum(axis=1), 0.0)
             return pd.Series(np.where(undefined, np.nan, np.sqrt(variances)), [*self.names, "h2"])
 
+        mc_error = errors(uncertainty.monte_carlo)
+        mc_error["h2"] = np.hypot(mc_error["h2"], linalg.norm(slopes * theta * scale_errors))
         inverse = linalg.inv(self.R)
         beta_cov = inverse @ estimate.point.evaluation.fixed_covariance(inverse.T)
         blups = pd.DataFrame(dict(zip(self.names[:-1], estimate.effects)), self.index)
@@ -229,7 +237,7 @@ class ArrayModel:
             sigma2=pd.Series(theta, self.names),
             h2=float(h2),
             se=errors(uncertainty.covariance),
-            mc_error=errors(uncertainty.monte_carlo),
+            mc_error=mc_error,
             boundary=tuple(compress(self.names, pinned)),
             beta=pd.Series(inverse @ estimate.beta, self.effect_names),
             beta_se=pd.Series(np.sqrt(beta_cov.diagonal()), self.effect_names),
@@ -242,6 +250,14 @@ class ArrayModel:
             solves=0 if estimate.solves is None else estimate.solves.solves,
             cg_iterations=0 if estimate.solves is None else estimate.solves.iterations,
         )
+
+
+def _scale(G: Relationship, seed: int | None) -> tuple[float, float]:
+    """The variance of a record for each unit of σ², and its Monte Carlo error where only products can tell it."""
+    if seed is None or G.has_entries or G.size <= SCALE_PRODUCTS:
+        return G.record_scale(np.arange(G.size)), 0.0
+    trace = trace_est(G, SCALE_PRODUCTS, seed=seed)
+    return trace.estimate / G.size, trace.std_error / G.size
 
 
 def _numbers(values: Any, name: str) -> Array:

@@ -6,6 +6,8 @@ records first, its root is the trailing block of the Cholesky factor of W.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -78,14 +80,10 @@ def weight_root(W: RowMatrix, table: Table) -> Sparse:
         raise ValueError("W needs a row of its own for each record used.")
     record = np.full(size, -1)
     record[position] = np.arange(len(position))
-    block = connected_components(W.values, directed=False)[1]
-    sizes = np.bincount(block)[block]
-    order = np.lexsort((record >= 0, block))
     entries = []
-    for width in np.unique(sizes):
-        members = order[sizes[order] == width].reshape(-1, width)
+    for members in _linked_rows(W.values, last=record >= 0):
         U = _block_roots(W.values, members)
-        i, j = np.triu_indices(width)
+        i, j = np.triu_indices(members.shape[1])
         rows, columns = record[members[:, i]], record[members[:, j]]
         keep = (rows >= 0) & (U[:, i, j] != 0)
         entries.append((U[:, i, j][keep], rows[keep], columns[keep]))
@@ -93,13 +91,39 @@ def weight_root(W: RowMatrix, table: Table) -> Sparse:
     return sparse.csr_array((values, (rows, columns)), shape=(len(table), len(table)))
 
 
-def _block_roots(W: Sparse, members: Array) -> Array:
-    """The upper Cholesky factors of blocks of one size, whose rows are listed in `members`."""
+def inverse_root(U: Sparse) -> Sparse:
+    """U⁻¹, block by block."""
+    entries = []
+    for members in _linked_rows(U, last=np.zeros(U.shape[0], dtype=bool)):
+        inverses = np.linalg.inv(_blocks(U, members))
+        block, i, j = inverses.nonzero()
+        entries.append((inverses[block, i, j], members[block, i], members[block, j]))
+    values, rows, columns = (np.concatenate(part) for part in zip(*entries))
+    return sparse.csr_array((values, (rows, columns)), shape=U.shape)
+
+
+def _linked_rows(W: Sparse, last: Array) -> Iterator[Array]:
+    """For each size of block, the rows of each block. Those marked `last` follow the others."""
+    block = connected_components(W, directed=False)[1]
+    sizes = np.bincount(block)[block]
+    order = np.lexsort((last, block))
+    for width in np.unique(sizes):
+        yield order[sizes[order] == width].reshape(-1, width)
+
+
+def _blocks(W: Sparse, members: Array) -> Array:
+    """The dense blocks of one size, whose rows are listed in `members`."""
     count, width = members.shape
     require_memory(64.0 * count * width**2, f"W, which links {width:,} records,", "Make it block diagonal, by trial.")
     entries = W[members.ravel()][:, members.ravel()].tocoo()
     blocks = np.zeros((count, width, width))
     blocks[entries.row // width, entries.row % width, entries.col % width] = entries.data
+    return blocks
+
+
+def _block_roots(W: Sparse, members: Array) -> Array:
+    """The upper Cholesky factors of `_blocks`."""
+    blocks = _blocks(W, members)
     try:
         U = np.linalg.cholesky(blocks, upper=True)
         if (U.diagonal(0, 1, 2) ** 2 > 1e-13 * blocks.diagonal(0, 1, 2)).all():

@@ -1,6 +1,6 @@
-"""Heritability at each coordinate of a random term, over the records or the levels observed there.
+"""Heritability at each coordinate of a random term, over the records or the lines observed there.
 
-    ratio    σ²_g / Σ_t σ²_t, the term's share in the variance of one record
+    ratio    v_g / Σ_t v_t, where v_t is the mean variance that term t gives those records
     Cullis   1 − (mean error variance of a difference of two BLUPs) / (mean prior variance of that difference)
     Oakey    the mean of the non-zero eigenvalues of G⁻¹Var(û) = I − G⁻¹C^uu
 
@@ -10,17 +10,23 @@ from Oakey et al. (2006). In a balanced trial both are the heritability of a lin
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, indicators
+from sommerpy.base.arrays import Array, Sparse, indicators
 from sommerpy.base.checks import choice
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
-from sommerpy.inference.combination import Combination, CoordinatePairs
+from sommerpy.inference.combination import Combination
+from sommerpy.inference.record_variance import RecordVariance
 from sommerpy.optimize.outcome import Estimate
+from sommerpy.relationship.base import Relationship
 
 NEGLIGIBLE = 1e-8  # an eigenvalue, beside the largest
 
@@ -35,57 +41,32 @@ def heritability(design: Design, estimate: Estimate, position: int, method: str,
     term = design.random[position]
     if term.shape[1] < 2:
         raise ValueError(f"{term.label} has no main factor, such as ism(id), whose levels could have a heritability.")
-    coordinates = term.structure.coordinates()
+    if term.origin.is_surface:
+        raise ValueError(f"{term.label} is part of a surface, which is a trend and has no heritability.")
+    variance = RecordVariance(design, estimate)
     if method == "ratio":
-        ratios = _ratios(design, estimate, position)
-        return pd.DataFrame(ratios, coordinates, ["estimate", "std_error"])
-    return pd.DataFrame({"estimate": _of_predictions(estimate, position, method)}, coordinates)
+        return _ratios(variance, position)
+    return pd.DataFrame({"estimate": _of_predictions(variance, position, method)}, term.structure.coordinates())
 
 
-def _ratios(design: Design, estimate: Estimate, position: int) -> list[tuple[float, float]]:
-    """Known matrices count as having a unit diagonal, and a spline surface as a trend that is removed."""
-    term = design.random[position]
-    trends = [i for i, other in enumerate(design.random) if other.origin.is_surface]
-    is_regression = term.shape[0] > 1 and np.any(term.Z.data != 1)
-    if position in trends or is_regression:
-        raise ValueError(
-            f"The variance of {term.label} changes with a covariate, so it has no one ratio. Write it at a chosen "
-            'value in vpredict, or use method="cullis".'
-        )
-    pairs = {
-        i: CoordinatePairs.of(other.Z, other.shape[0])
-        for i, other in enumerate(design.random + design.residual)
-        if i not in trends
-    }
-    own = pairs[position]
-    ratios = []
-    for coordinate in range(term.shape[0]):
-        here = (own.a == coordinate) & (own.b == coordinate)
-        if not here.any():
-            ratios.append((np.nan, np.nan))
-            continue
-        observed = np.zeros(len(design.index), dtype=bool)
-        observed[own.row[here]] = True
-        part = _summed_variance(estimate, position, own, here)
-        total = np.zeros_like(part)
-        for i, other in pairs.items():
-            total += _summed_variance(estimate, i, other, observed[other.row])
-        ratios.append(_quotient(estimate, part, total))
-    return ratios
-
-
-def _summed_variance(estimate: Estimate, position: int, pairs: CoordinatePairs, counted: Array) -> Array:
-    """The sum of weight · Σ_ab over the counted pairs of one term, followed by its gradient in θ."""
-    own = estimate.problem.slices[position]
-    sigma = estimate.problem.terms[position].structure.at(estimate.theta[own])
-    weights = np.where(counted, pairs.weight, 0.0)
-    gradient = np.zeros(len(estimate.theta))
-    gradient[own] = sigma.contract(weights, pairs.a, pairs.b)
-    return np.append(weights @ pairs.entries(sigma), gradient)
+def _ratios(variance: RecordVariance, position: int) -> pd.DataFrame:
+    """The coefficients of a random regression share a row, since each alone depends on the covariate's origin."""
+    part = variance.random[position]
+    effects = part.effects()
+    ratios = np.full((len(effects), 2), np.nan)
+    for row, coordinates in enumerate(effects):
+        records = part.records(coordinates)
+        if len(records):
+            own = variance.of_term(position, records, coordinates)
+            ratios[row] = _quotient(variance.estimate, own, variance.total(records))
+    labels = variance.design.random[position].structure.coordinates()
+    if len(effects) < len(labels):
+        labels = pd.Index([" + ".join(map(str, labels[coordinates])) for coordinates in effects])
+    return pd.DataFrame(ratios, labels, ["estimate", "std_error"])
 
 
 def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
-    """The ratio of two `_summed_variance`s, and its standard error."""
+    """The ratio of two variances of a `RecordVariance`, and its standard error."""
     ratio = part[0] / total[0]
     if not 1e-12 < ratio < 1 - 1e-5:  # on the boundary, where a residual variance stops at its floor
         return ratio, np.nan
@@ -94,53 +75,104 @@ def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, flo
     return ratio, np.sqrt(max(variance, 0.0))
 
 
-def _of_predictions(estimate: Estimate, position: int, method: str) -> list[float]:
-    """Cullis's or Oakey's heritability, over the levels that have records at each coordinate."""
-    term = estimate.problem.terms[position]
-    variances = estimate.point.covariances[position].diagonal()
-    pev = estimate.point.evaluation.pev(position) if method == "cullis" else None
-    observed = np.unique(term.Z.indices[term.Z.data != 0])
-    results = []
-    for coordinate, variance in enumerate(variances):
-        columns = observed[observed // term.shape[1] == coordinate]
-        if len(columns) < 2:
-            results.append(np.nan)
-        elif has_vanished(variance):
-            results.append(0.0)
-        elif pev is None:
-            results.append(_oakey(estimate, position, columns, variance))
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """What is predicted at one coordinate of a term: M u, where each row of M picks a level."""
+
+    estimate: Estimate
+    position: int
+    coordinate: int
+    M: Sparse
+    pev: Callable[[], Array]  # of the whole term, which is dear and serves every coordinate
+
+    @property
+    def A(self) -> Relationship:
+        return self.estimate.problem.terms[self.position].relationship
+
+    def combination(self, rows: Sparse) -> Combination:
+        """Of rows over the levels."""
+        count = self.estimate.problem.terms[self.position].shape[0]
+        L = sparse.kron(indicators(np.array([self.coordinate]), count), rows, format="csr")
+        return Combination.of_random(self.estimate, {self.position: L})
+
+    def relationship(self) -> Array:
+        """M A M'."""
+        return self.A.block(self.M.indices)
+
+    def trace(self) -> float:
+        """tr(M A M')."""
+        return float(self.A.variances[self.M.indices].sum())
+
+    def error_variances(self) -> Array:
+        return self.pev()[self.coordinate * self.A.size + self.M.indices]
+
+
+class MarkerLines(Lines):
+    """The levels are markers, and each row of M is a line's genotype."""
+
+    def relationship(self) -> Array:
+        return np.asarray(self.M @ (self.A @ self.M.T))
+
+    def trace(self) -> float:
+        return float(self.M.T.multiply(self.A @ self.M.T).sum())
+
+    def error_variances(self) -> Array:
+        return self.combination(self.M).variances()
+
+
+def _lines(variance: RecordVariance, position: int) -> Iterator[Lines]:
+    """For each coordinate, those that have records there."""
+    estimate = variance.estimate
+    part = variance.random[position]
+    pev = cache(partial(estimate.point.evaluation.pev, position))
+    for coordinate in range(estimate.problem.terms[position].shape[0]):
+        member = part.member_of(coordinate)
+        records = part.records(np.array([coordinate]))
+        if member.holds_covariates:
+            yield MarkerLines(estimate, position, coordinate, _distinct_rows(member.M[records]), pev)
         else:
-            results.append(_cullis(estimate, position, columns, variance, pev))
+            yield Lines(estimate, position, coordinate, indicators(member.levels(records), part.A.size), pev)
+
+
+def _distinct_rows(M: Sparse) -> Sparse:
+    """As seen along one direction in general position."""
+    direction = np.random.default_rng(0).uniform(1, 2, M.shape[1])
+    _, first = np.unique(M @ direction, return_index=True)
+    return M[first]
+
+
+def _of_predictions(variance: RecordVariance, position: int, method: str) -> list[float]:
+    measure = _cullis if method == "cullis" else _oakey
+    results = []
+    for lines, sigma2 in zip(_lines(variance, position), variance.estimate.point.covariances[position].diagonal()):
+        if lines.M.shape[0] < 2:
+            results.append(np.nan)
+        elif has_vanished(sigma2):
+            results.append(0.0)
+        else:
+            results.append(measure(lines, sigma2))
     return results
 
 
-def _cullis(estimate: Estimate, position: int, columns: Array, variance: float, pev: Array) -> float:
+def _cullis(lines: Lines, sigma2: float) -> float:
     """The mean variance of a difference is proportional to tr C − 1'C1 / m, so no pair is visited."""
-    m = len(columns)
-    summing_row = np.zeros((1, len(pev)))
-    summing_row[0, columns] = 1.0
-    total = Combination.of_random(estimate, {position: sparse.csr_array(summing_row)})
-    error = pev[columns].sum() - total.variances()[0] / m
-
-    A = estimate.problem.terms[position].relationship
-    ones = np.zeros(A.size)
-    ones[columns % A.size] = 1.0
-    row_sums = A.multiply(ones[:, None])[:, 0]
-    prior = variance * ones @ (A.diagonal() - row_sums / m)
+    m = lines.M.shape[0]
+    sums = lines.M.sum(axis=0)
+    total = lines.combination(sparse.csr_array(sums[None]))
+    error = lines.error_variances().sum() - total.variances()[0] / m
+    prior = sigma2 * (lines.trace() - sums @ (lines.A @ sums) / m)
     return float(np.clip(1 - error / prior, 0, 1))
 
 
-def _oakey(estimate: Estimate, position: int, columns: Array, variance: float) -> float:
-    job = f"Oakey's heritability of {len(columns):,} levels"
-    require_memory(64.0 * len(columns) ** 2, job, 'Use method="cullis", which forms no dense matrix.')
-    term = estimate.problem.terms[position]
-    levels = columns % term.shape[1]
-    values, vectors = linalg.eigh(variance * term.relationship.block(levels))
+def _oakey(lines: Lines, sigma2: float) -> float:
+    m = lines.M.shape[0]
+    advice = 'Use method="cullis", which forms no dense matrix.'
+    require_memory(64.0 * m**2, f"Oakey's heritability of {m:,} levels", advice)
+    values, vectors = linalg.eigh(sigma2 * lines.relationship())
     varying = values > NEGLIGIBLE * values.max()
     whiten = vectors[:, varying] / np.sqrt(values[varying])
 
-    L = indicators(columns, term.Z.shape[1])
-    explained = Combination.of_random(estimate, {position: L}).blup_covariance()
+    explained = lines.combination(lines.M).blup_covariance()
     shares = linalg.eigvalsh(whiten.T @ explained @ whiten)
     if shares.max() <= 0:
         return 0.0

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, panels
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_room
-from sommerpy.linalg.operators import Operator
+from sommerpy.linalg.operators import PRODUCT_BYTES, Operator
 from sommerpy.relationship.roots import CovarianceRoot, Latent, dense_latent, latent_root
 
 
@@ -59,6 +59,28 @@ class Relationship(Operator):
     def group_fractions(self) -> pd.DataFrame | None:
         """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
         return None
+
+    @property
+    def has_base(self) -> bool:
+        """Whether its scale is defined: a variance of one is that of a founder, who is not inbred."""
+        return False
+
+    def record_scale(self, levels: Array) -> float:
+        """The variance that a heritability ascribes to each of these levels."""
+        if self.has_base or self.is_identity or not len(levels):
+            return 1.0
+        return float(self.variances[levels].mean())
+
+    def relatedness(self, i: Array, j: Array) -> Array:
+        """The covariances of pairs of different levels, to go with `record_scale`."""
+        if len(np.unique(j)) < len(np.unique(i)):
+            i, j = j, i
+        distinct, row = np.unique(i, return_inverse=True)
+        entries = np.empty(len(i))
+        for run in panels(len(distinct), self.size, PRODUCT_BYTES):
+            here = (run[0] <= row) & (row <= run[-1])
+            entries[here] = self.rows(distinct[run])[row[here] - run[0], j[here]]
+        return entries
 
     def diagonal(self) -> Array:
         return self.variances.copy()

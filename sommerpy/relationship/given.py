@@ -14,7 +14,7 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense
 from sommerpy.base.matrices import read_square
 from sommerpy.base.memory import require_room
-from sommerpy.linalg.cholesky import DenseCholesky, cholesky
+from sommerpy.linalg.cholesky import DenseCholesky, analyse, cholesky
 from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.roots import NONSINGULAR, Latent, correlations, is_semidefinite, sparse_root
@@ -104,6 +104,17 @@ class GivenPrecision(Relationship):
     @cached_property
     def variances(self) -> Array:
         return self.factor.inverse_diagonal()
+
+    def relatedness(self, i: Array, j: Array) -> Array:
+        """A selected inverse gives them all at once, when the pairs join the pattern as zeros."""
+        if not sparse.issparse(self.inverse) or self.size <= SMALL:
+            return super().relatedness(i, j)
+        Q = sparse.coo_array(self.inverse)
+        rows, columns = np.append(Q.row, i), np.append(Q.col, j)
+        halves = np.append(Q.data / 2, np.zeros(len(i)))
+        padded = sparse.csr_array((np.tile(halves, 2), (np.append(rows, columns), np.append(columns, rows))), Q.shape)
+        padded.data = analyse(padded).factorise(padded.data).selected_inverse()
+        return np.asarray(padded[i, j])
 
     def latent(self) -> Latent:
         return Latent(None, sparse.csr_array(self.inverse), self.factor.log_det)

@@ -52,6 +52,24 @@ class Pedigree(Relationship):
         return self.self_relationships
 
     @property
+    def has_base(self) -> bool:
+        return True
+
+    def relatedness(self, i: Array, j: Array) -> Array:
+        """As in the base population: a half for parent and offspring, and for others Wright's correlation."""
+        links = (self.parents[:, i] == j).sum(axis=0) + (self.parents[:, j] == i).sum(axis=0)
+        result = links / 2
+        others = links == 0
+        if others.any():
+            # A_ij is twice the inbreeding of an offspring of i and j.
+            mates = np.array([i[others], j[others]])
+            parents = np.hstack([self.parents[:, self.order], mates])
+            sire, dam = np.append(self._rank, -1).astype(np.int32)[parents]
+            inbreeding = self_relationships(sire, dam)[self.size :] - 1
+            result[others] = 2 * inbreeding / np.sqrt(self.variances[mates].prod(axis=0))
+        return result
+
+    @property
     def inbreeding(self) -> pd.Series:
         """Each individual's inbreeding coefficient."""
         return pd.Series(self.variances - 1, self.labels, name="inbreeding")

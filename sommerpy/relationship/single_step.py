@@ -44,6 +44,15 @@ class SingleStep(Relationship):
     def group_fractions(self) -> pd.DataFrame | None:
         return self.pedigree.group_fractions
 
+    @cached_property
+    def has_base(self) -> bool:
+        """Whether the genotyped have the pedigree's mean variance. H₂₂ − A₂₂ is A₂₂ W A₂₂."""
+        A22 = self.pedigree.block(self.genotyped)
+        return bool(abs(np.vdot(A22 @ self.W, A22)) < 1e-3 * A22.trace())
+
+    def relatedness(self, i: Array, j: Array) -> Array:
+        return self.pedigree.relatedness(i, j) if self.has_base else super().relatedness(i, j)
+
     def _spread(self, V: Array) -> Array:
         """A.₂ V."""
         padded = np.zeros((self.size, *V.shape[1:]))

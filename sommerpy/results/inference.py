@@ -167,6 +167,8 @@ class InferenceMethods(FittedEffects):
     def heritability(self, term: TermKey, method: str = "ratio") -> pd.DataFrame:
         """The heritability of a random term, with a row for each of its coordinates.
 
+        It does not depend on the units, nor on the scale of the weights or of `Gu`. A pedigree keeps its base.
+
         Parameters
         ----------
         term : str or int

@@ -20,7 +20,7 @@ class SketchResults:
     sigma2 : Series
         The `genetic` variance, or one for each kernel, then the `residual`.
     h2 : float
-        The share of their sum that is not residual.
+        The share of a record's variance that is not residual. G counts with its mean diagonal, a pedigree as one.
     se, mc_error : Series
         For each variance and for `h2`: the standard error, and the Monte Carlo error, which it does not include.
     boundary : tuple of str

@@ -46,7 +46,9 @@ def test_by_products_are_the_textbook_ones_at_the_estimates(method):
     V = g * G + e * np.eye(N)
     P, phi = textbook.projection(V, X - [0, 2000]), np.linalg.inv(X.T @ np.linalg.solve(V, X))
     F = np.column_stack([G @ P @ Y, P @ Y])
-    omega, gradient = np.linalg.inv(F.T @ P @ F / 2), np.array([e, -g]) / (g + e) ** 2
+    omega, d = np.linalg.inv(F.T @ P @ F / 2), G.diagonal().mean()
+    gradient = d * np.array([e, -g]) / (d * g + e) ** 2
+    assert fit.h2 == pytest.approx(d * g / (d * g + e))
     assert_allclose(fit.beta, phi @ X.T @ np.linalg.solve(V, Y), rtol=1e-4)
     assert_allclose(fit.beta_cov, phi, rtol=1e-4)
     assert_allclose(fit.blups, g * G @ P @ Y, atol=1e-4)

@@ -78,13 +78,6 @@ def test_generalised_heritabilities_follow_their_definitions(engine, Gu):
     assert fit.heritability(0, "cullis").iloc[0, 0] == pytest.approx(1 - differences(G - G @ ZPZ @ G) / differences(G))
     shares = np.linalg.eigvals(ZPZ @ G).real
     assert fit.heritability(0, "oakey").iloc[0, 0] == pytest.approx(shares[shares > 1e-9].mean())
-    assert fit.heritability(0).iloc[0, 0] == pytest.approx(0.25)
-
-
-def test_a_random_regression_has_no_one_ratio():
-    fit = trials.model("vsm(usm(cbind(1, x)), ism(id))").fit(covPar=[np.eye(2), 1.0])
-    with pytest.raises(ValueError, match="changes with a covariate"):
-        fit.heritability(0)
 
 
 def test_a_residual_on_its_floor_has_no_error():

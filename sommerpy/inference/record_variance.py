@@ -1,0 +1,196 @@
+"""The variance of a record, by term, averaged over some of the records.
+
+In a random term, member k (a `strm` has several) gives record i a row s_ik over its coordinates and a row m_ik over
+the main levels. So the term's variance is linear in its Σ:
+
+    mean_i Var(z_i'u) = Σ_ab T_ab Σ_ab,        block kh of T = mean_i (m_ik' A m_ih) s_ik s_ih'
+
+The diagonal of A counts as one where A has a base population, and otherwise as its mean over the recorded levels.
+Covariates in the place of levels, such as markers, are centred: what they add to every record alike is no variance.
+The residual is U⁻¹R₀U⁻ᵀ under weights W = U'U, so its design is U⁻¹Z.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import product
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from sommerpy.base.arrays import Array, Sparse, number_rows, panels
+from sommerpy.design.build import Design
+from sommerpy.design.codings import Numeric, row_kronecker
+from sommerpy.design.table import Table
+from sommerpy.design.terms.encoder import Member
+from sommerpy.design.weights import inverse_root
+from sommerpy.linalg.operators import column_dots
+from sommerpy.optimize.outcome import Estimate
+from sommerpy.relationship.base import Relationship
+
+
+@dataclass(frozen=True, eq=False)
+class MemberRows:
+    """The rows s_i and m_i of one member."""
+
+    S: Sparse
+    M: Sparse
+    holds_covariates: bool  # M does not assign the records to levels
+
+    @classmethod
+    def of(cls, member: Member, table: Table) -> MemberRows:
+        ones = sparse.csr_array(np.ones((len(table), 1)))
+        S = reduce(row_kronecker, [coded.Z for coded in member.leading(table)], ones)
+        M = member.main.encode(table).Z
+        holds_covariates = isinstance(member.main, Numeric) and not _is_incidence(M)
+        if not holds_covariates:
+            S = sparse.diags_array(np.sign(np.diff(M.indptr)), dtype=float) @ S
+        return cls(sparse.csr_array(S), M, holds_covariates)
+
+    def levels(self, records: Array) -> Array:
+        """Those that act on these records."""
+        acting = records[np.diff(self.S.indptr)[records] > 0]
+        return np.unique(self.M[acting].indices)
+
+    def centred(self, records: Array) -> Array:
+        return np.asarray(self.M[records].toarray() - self._centre)
+
+    @cached_property
+    def _centre(self) -> Array:
+        return np.asarray(self.M.mean(axis=0))
+
+
+def _is_incidence(M: Sparse) -> bool:
+    """Whether each record is shared out among the columns, to the same total."""
+    sums = M.sum(axis=1)
+    return bool(M.min() >= 0 and np.allclose(sums, sums[0], atol=0.0))
+
+
+@dataclass(frozen=True, eq=False)
+class RandomPart:
+    """A random term over the records."""
+
+    members: tuple[MemberRows, ...]
+    A: Relationship
+
+    def moments(self, records: Array) -> Sparse:
+        """T."""
+        scales = [self.A.record_scale(member.levels(records)) for member in self.members]
+        blocks: list[list[Sparse]] = [[] for _ in self.members]
+        for (k, h), (shared, rest) in self._products.items():
+            weights = np.sqrt(scales[k] * scales[h]) * shared[records] + rest[records]
+            left, right = self.members[k].S[records], self.members[h].S[records]
+            blocks[k].append(left.T @ sparse.diags_array(weights) @ right)
+        return sparse.block_array(blocks, format="csr") / len(records)
+
+    @cached_property
+    def _products(self) -> dict[tuple[int, int], tuple[Array, Array]]:
+        """m_ik' A m_ih in two parts: the multiple of A's diagonal, and the rest."""
+        products: dict[tuple[int, int], tuple[Array, Array]] = {}
+        for (k, left), (h, right) in product(enumerate(self.members), repeat=2):
+            if h < k:
+                products[k, h] = products[h, k]
+            elif left.holds_covariates or right.holds_covariates:
+                products[k, h] = np.zeros(left.M.shape[0]), self._of_covariates(left, right)
+            else:
+                products[k, h] = left.M.multiply(right.M).sum(axis=1), self._between_levels(left.M, right.M)
+        return products
+
+    def _of_covariates(self, left: MemberRows, right: MemberRows) -> Array:
+        runs = panels(*left.M.shape)
+        return np.concatenate([column_dots(left.centred(run).T, self.A.multiply(right.centred(run).T)) for run in runs])
+
+    def _between_levels(self, left: Sparse, right: Sparse) -> Array:
+        if self.A.is_identity:
+            return np.zeros(left.shape[0])
+        pairs = row_kronecker(left, right).tocoo()
+        i, j = np.divmod(pairs.col.astype(np.int64), self.A.size)
+        differ = i != j
+        if not differ.any():
+            return np.zeros(left.shape[0])
+        products = pairs.data[differ] * self.A.relatedness(i[differ], j[differ])
+        return np.bincount(pairs.row[differ], products, left.shape[0])
+
+    @cached_property
+    def acts_on(self) -> sparse.csc_array:
+        """Records × coordinates: where each coordinate has an effect."""
+        return sparse.csc_array(sparse.hstack([member.S for member in self.members]) != 0)
+
+    def effects(self) -> list[Array]:
+        """The coordinates of each effect. Those that act together on one level, as intercept and slope do, are one."""
+        mains = [member.M for member in self.members]
+        first_alike = [next(k for k, other in enumerate(mains) if not (other != M).nnz) for M in mains]
+        main = np.repeat(first_alike, self.members[0].S.shape[1])
+        a, b = (self.acts_on.T @ self.acts_on).nonzero()
+        together = main[a] == main[b]
+        links = sparse.coo_array((np.ones(together.sum()), (a[together], b[together])), (len(main), len(main)))
+        count, effect = connected_components(links, directed=False)
+        return [np.flatnonzero(effect == number) for number in range(count)]
+
+    def member_of(self, coordinate: int) -> MemberRows:
+        return self.members[coordinate // self.members[0].S.shape[1]]
+
+    def records(self, coordinates: Array) -> Array:
+        return np.unique(self.acts_on[:, coordinates].indices)
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualPart:
+    """A section of the residual, with the design U⁻¹Z over its coordinates × independent blocks."""
+
+    design: Sparse
+    shape: tuple[int, int]
+
+    def moments(self, records: Array) -> Sparse:
+        """T."""
+        size, blocks = self.shape
+        entries = self.design[records].tocoo()
+        coordinate, block = np.divmod(entries.col, blocks)
+        row = number_rows([entries.row, block])
+        S = sparse.csr_array((entries.data, (row, coordinate)), (entries.nnz, size))
+        return sparse.csr_array(S.T @ S) / len(records)
+
+
+@dataclass(frozen=True, eq=False)
+class RecordVariance:
+    """Each variance is a vector: its value, and then its gradient in θ."""
+
+    design: Design
+    estimate: Estimate
+
+    @cached_property
+    def random(self) -> dict[int, RandomPart]:
+        """By position. A spline surface is a trend that is removed, like the polynomials that go with it."""
+        table = Table(self.design.data).take(self.design.used)
+        return {
+            position: RandomPart(tuple(MemberRows.of(member, table) for member in encoder.members), term.relationship)
+            for position, (term, encoder) in enumerate(zip(self.design.random, self.design.encoders))
+            if not term.origin.is_surface
+        }
+
+    @cached_property
+    def residual(self) -> dict[int, ResidualPart]:
+        U = self.design.weight_root
+        unweight = sparse.eye_array(len(self.design.index), format="csr") if U is None else inverse_root(U)
+        sections = enumerate(self.design.residual, start=len(self.design.random))
+        return {position: ResidualPart(unweight @ term.Z, term.shape) for position, term in sections}
+
+    def of_term(self, position: int, records: Array, coordinates: Array | None = None) -> Array:
+        """The variance that a term gives these records, or that some of its coordinates do."""
+        part = self.random[position] if position in self.random else self.residual[position]
+        T = part.moments(records).tocoo()
+        weights = T.data
+        if coordinates is not None:
+            weights = weights * (np.isin(T.row, coordinates) & np.isin(T.col, coordinates))
+        gradient = np.zeros(len(self.estimate.theta))
+        if not T.nnz:
+            return np.append(0.0, gradient)
+        sigma = self.estimate.point.covariances[position]
+        gradient[self.estimate.problem.slices[position]] = sigma.contract(weights, T.row, T.col)
+        entries = reduce(np.multiply, sigma.sample(T.row, T.col))
+        return np.append(np.sum(weights * entries), gradient)
+
+    def total(self, records: Array) -> Array:
+        return np.sum([self.of_term(position, records) for position in [*self.random, *self.residual]], axis=0)
