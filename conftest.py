@@ -5,3 +5,7 @@ import os
 # Plots need no screen, and parallel test workers should not each take every core.
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--models", type=int, default=40, help="how many random models the routes are tested on")

@@ -184,7 +184,6 @@ def test_given_distances_keep_their_order_when_rows_are_dropped(lost):
         ({"fixed": "y ~ env + (1|id)"}, "random='~ id'"),
         ({"random": "vsm(ism(col), ism(id))"}, r"C\(col\).*cbind\(col\)"),
         ({"random": "vsm(ar1m(row), ism(id:row))"}, "say nothing about 'rho'"),
-        ({"random": "vsm(usm(cbind(1, x)), ism(id))", "data": DATA.assign(x=DATA["x"] + 1e4)}, "Centre the covariate"),
         ({"random": "vsm(dsm(rep), ism(id))", "covPar": [pd.Series([3, 2], ["1", "0"]), 1]}, "matched by label"),
         ({"covPar": [{"a": None}, 1]}, "covPar for id"),
         ({"covPar": ["high", 1]}, "must hold numbers"),

@@ -32,11 +32,13 @@ def _parts():
     pedigree = pd.DataFrame([(line, *pair) for line, pair in zip(LINES, parents)], columns=["id", "sire", "dam"])
     markers = pd.DataFrame(rng.integers(0, 3, (14, 40)), LINES)
     root = rng.normal(size=(14, 30))
+    few = root[:, :9]
     return data, {
         "ped": sp.pedigree(pedigree),
         "G": sp.A_mat(markers),
         "thin": sp.A_mat(markers.iloc[:, :6]),
         "K": sp.covariance(pd.DataFrame(root @ root.T / 30, LINES, LINES)),
+        "pairwise": sp.covariance(pd.DataFrame(few @ few.T / 9 * (1 - 0.03 * np.eye(14)), LINES, LINES)),
         "path": np.eye(6, k=1) + np.eye(6, k=-1),
         "own": 0.5 * np.eye(5) + 0.5 * 0.6 ** np.abs(np.subtract.outer(range(5), range(5))),
         "decay": lambda par: np.exp(-par[0] * np.abs(np.subtract.outer(range(6), range(6)))),

@@ -30,7 +30,7 @@ from sommerpy.covariance.arguments import (
     vector,
     with_fixed,
 )
-from sommerpy.covariance.factor import Factor, Kind, Parameter, Reported
+from sommerpy.covariance.factor import Factor, Kind, Parameter, Reach, Reported
 from sommerpy.covariance.kernels import KERNELS, matern
 from sommerpy.covariance.roots import require_semidefinite
 from sommerpy.covariance.shape import DenseShape, Shape
@@ -138,7 +138,9 @@ def _released(p: Parameter) -> Parameter:
     """A range scales with the coordinates, where ρ does not; and an angle should turn past 0 and π."""
     if p.name.startswith("rho"):
         start, lower, upper = (-1 / np.log([p.start, p.lower, p.upper])).tolist()
-        return replace(p, name=p.name.replace("rho", "range"), kind="exp", start=start, lower=lower, upper=upper)
+        name = p.name.replace("rho", "range")
+        reach = p.reach and Reach(*-1 / np.log(p.reach))
+        return replace(p, name=name, kind="exp", start=start, lower=lower, upper=upper, reach=reach)
     if p.name == "angle":
         return replace(p, kind="identity", lower=-np.inf, upper=np.inf, cap=0.3)
     return p
@@ -174,6 +176,8 @@ def _ranges(model: str, start: Values, distances: Array, separations: Array, ani
     shortest = lengths[lengths > 0].min() / 50
     longest = 1e4 * distances.max()
     typical = np.median(distances[distances > 0])
+    to_nearest = np.where(distances > 0, distances, np.inf).min(axis=1)
+    reach = Reach(short=0.7 * np.median(to_nearest), long=2 * typical)
     kind: Kind
     if model != "power":
         kind = "exp"
@@ -183,11 +187,12 @@ def _ranges(model: str, start: Values, distances: Array, separations: Array, ani
         kind = "bounded_logit"
         lower = max(np.exp(-1 / shortest), 1e-100)
         upper = min(np.exp(-1 / longest), 1 - 1e-14)
+        reach = Reach(*np.clip(np.exp(-1 / np.array(reach)), lower, upper))
         starts = vector(argument, start, np.exp(-1 / typical), names, lower=0.0, upper=1.0)
     else:
         raise ValueError(f"rho is the correlation at distance 1, but the median is {typical:.3g}. Use 'exponential'.")
     return [
-        Parameter(name, kind, value, min(lower, value), max(upper, value), given=start is not None)
+        Parameter(name, kind, value, min(lower, value), max(upper, value), given=start is not None, reach=reach)
         for name, value in zip(names, starts.tolist())
     ]
 

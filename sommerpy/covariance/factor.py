@@ -20,6 +20,13 @@ MARGIN = 1e-6  # how far a correlation stops short of a value that K cannot take
 Kind = Literal["scale", "exp", "identity", "tanh", "bounded_logit"]
 
 
+class Reach(NamedTuple):
+    """Values at which a correlation dies out between neighbours, and spans the field."""
+
+    short: float
+    long: float
+
+
 @dataclass(frozen=True)
 class Parameter:
     """One coordinate of a covariance.
@@ -39,6 +46,8 @@ class Parameter:
         Held at one so that K₁₁ = 1, until the factor is released. `vcParams` leaves it out.
     cap
         The largest step of one iteration, on the scale of `kind` (log, atanh, logit) or in `units`.
+    reach
+        For the parameter that says how far a serial or spatial correlation carries. Both are tried as starts.
     """
 
     name: str
@@ -51,6 +60,7 @@ class Parameter:
     given: bool = False
     reference: bool = False
     cap: float = 1.0
+    reach: Reach | None = None
 
     @property
     def degree(self) -> float:
@@ -78,6 +88,8 @@ class Factor(ABC):
     needs_cone = False
     # What `varcomp` calls the term's scale when this factor comes first and carries no variance itself.
     scale_name = "variance"
+    # True when K comes with each evaluation, and not from the parameters.
+    is_supplied = False
 
     @abstractmethod
     def at(self, theta: Array) -> Shape:

@@ -20,7 +20,7 @@ from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import Flags, Values, require_enough_levels, scalar, with_fixed
 from sommerpy.covariance.entries import Entries, Precision
-from sommerpy.covariance.factor import MARGIN, Factor, Parameter
+from sommerpy.covariance.factor import MARGIN, Factor, Parameter, Reach
 from sommerpy.covariance.shape import LatentShape, Shape
 from sommerpy.linalg.sparse.superlu import superlu
 
@@ -113,7 +113,9 @@ def _neighbours(
 def _rho(rho: Values, fixed: Flags, lower: float, upper: float) -> tuple[Parameter, ...]:
     default = 0.1 if upper > 0.11 else upper / 2
     start = scalar("rho", rho, default, lower, upper)
-    return with_fixed([Parameter("rho", "bounded_logit", start, lower, upper, given=rho is not None)], fixed)
+    reach = Reach(short=0.2 * upper, long=0.95 * upper)
+    parameter = Parameter("rho", "bounded_logit", start, lower, upper, given=rho is not None, reach=reach)
+    return with_fixed([parameter], fixed)
 
 
 def sar(levels: pd.Index, W: Matrix, rho: Values = None, fixed: Flags = None) -> Factor:

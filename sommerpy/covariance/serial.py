@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy import linalg
+from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
@@ -24,11 +26,13 @@ from sommerpy.covariance.arguments import (
     with_fixed,
 )
 from sommerpy.covariance.entries import Entries
-from sommerpy.covariance.factor import MARGIN, Factor, Parameter
+from sommerpy.covariance.factor import MARGIN, Factor, Parameter, Reach
 from sommerpy.covariance.heterogeneous import with_variances
 from sommerpy.covariance.regressions import banded_precision
 from sommerpy.covariance.roots import standardised
 from sommerpy.covariance.shape import DenseShape, LatentShape, Shape
+
+FEW_LEVELS = 400  # up to here a dense product is quicker than Fourier transforms
 
 
 def _levinson(kappa: Array) -> tuple[Array, Array, Array, Array]:
@@ -73,11 +77,60 @@ def _partial_autocorrelations(K: Array, order: int) -> Array:
     return kappa
 
 
-class CorrelationShape(LatentShape):
-    """A precision whose inverse is known to have a unit diagonal, which spares a solve for each level."""
+def _autocorrelations(kappa: Array, size: int) -> tuple[Array, Array]:
+    """ρ at the lags from 0 to size − 1, and its jacobian. The Yule–Walker equations are a banded triangular system."""
+    phi, d_phi, _, _ = _levinson(kappa)
+    p = len(kappa)
+    order = np.minimum(np.arange(size), p)
+    band = np.zeros((p + 1, size))
+    for lag in range(1, p + 1):
+        band[lag, :-lag] = -phi[order[lag:], lag - 1]
+
+    def solve(B: Array) -> Array:
+        return lapack.dtbtrs(band, B, uplo="L", diag="U")[0]
+
+    rho = solve(np.eye(size, 1))[:, 0]
+    changes = np.zeros((p, size))
+    for lag in range(1, p + 1):
+        changes[:, lag:] += d_phi[:, order[lag:], lag - 1] * rho[:-lag]
+    return rho, solve(changes.T).T
+
+
+def _toeplitz_times(first_column: Array, V: Array) -> Array:
+    if len(V) > FEW_LEVELS:
+        return linalg.matmul_toeplitz(first_column, V, check_finite=False)
+    return linalg.toeplitz(first_column) @ V
+
+
+@dataclass(frozen=True, eq=False)
+class SerialShape(LatentShape):
+    """K[i, j] = ρ[|i − j|]. Equations take the banded precision, and all else takes ρ, which keeps its digits at ±1."""
+
+    rho: Array
+    d_rho: Array
+
+    def matrix(self) -> Array:
+        return linalg.toeplitz(self.rho)
 
     def diagonal(self) -> Array:
         return np.ones(self.size)
+
+    def apply(self, V: Array) -> Array:
+        return _toeplitz_times(self.rho, V)
+
+    def apply_derivatives(self, V: Array) -> Array:
+        return np.array([_toeplitz_times(change, V) for change in self.d_rho])
+
+    def contract(self, T: Array) -> Array:
+        levels = np.arange(self.size)
+        return self.contract_sample(T, levels[:, None], levels)
+
+    def sample(self, i: Array, j: Array) -> Array:
+        return self.rho[np.abs(i - j)]
+
+    def contract_sample(self, T: Array, i: Array, j: Array) -> Array:
+        lags = np.broadcast_to(np.abs(i - j), T.shape)
+        return self.d_rho @ np.bincount(lags.ravel(), T.ravel(), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +139,7 @@ class Autoregression(Factor):
         phi, d_phi, v, dv = _levinson(theta)
         order = np.minimum(np.arange(self.size), len(theta))
         precision = banded_precision(phi[order], d_phi[:, order], v[order], dv[:, order])
-        return CorrelationShape.of_precision(precision)
+        return SerialShape(Entries.identity(self.size, len(theta)), precision, *_autocorrelations(theta, self.size))
 
     def _nearest(self, K: Array) -> Array:
         return _partial_autocorrelations(K, len(self.parameters))
@@ -97,12 +150,7 @@ class Toeplitz(Autoregression):
     """The autoregression of order q − 1, whose precision is no longer sparse."""
 
     def at(self, theta: Array) -> Shape:
-        phi, d_phi, _, _ = _levinson(theta)
-        rho = np.ones(self.size)
-        d_rho = np.zeros((len(theta), self.size))
-        for h in range(1, self.size):  # the last Yule–Walker equation of each order
-            rho[h] = phi[h, :h] @ rho[h - 1 :: -1]
-            d_rho[:, h] = d_phi[:, h, :h] @ rho[h - 1 :: -1] + d_rho[:, h - 1 :: -1] @ phi[h, :h]
+        rho, d_rho = _autocorrelations(theta, self.size)
         lags = np.abs(np.subtract.outer(np.arange(self.size), np.arange(self.size)))
         return DenseShape(rho[lags], d_rho[:, lags])
 
@@ -132,7 +180,8 @@ def _correlations(levels: pd.Index, argument: str, value: Values, default: Value
     names = ["rho"] if argument == "rho" else [f"pacf[{h + 1}]" for h in range(order)]
     template = Parameter("", "tanh", 0.0, MARGIN - 1, 1 - MARGIN, given=value is not None)
     starts = vector(argument, value, default, names, template.lower, template.upper)
-    return tuple(replace(template, name=name, start=start) for name, start in zip(names, starts.tolist()))
+    first, *later = (replace(template, name=name, start=start) for name, start in zip(names, starts.tolist()))
+    return replace(first, reach=Reach(short=0.2, long=0.9)), *later
 
 
 def ar1m(

@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -98,6 +98,11 @@ class Engine(ABC):
         n, p = self.problem.X.shape
         return n - p if self.reml else n
 
+    @property
+    def least_rounding(self) -> float:
+        """The `Evaluation.rounding` that the route has at the best of points."""
+        return 0.0
+
     @abstractmethod
     def least_cost(self) -> Cost:
         """A lower bound of `cost` that is quick to find. Raises `Ineligible` if the model does not suit."""
@@ -132,6 +137,11 @@ class Evaluation(ABC):
     @abstractmethod
     def traces(self) -> Array:
         """tr(P ∂V/∂θ_j) for the stacked parameters of all terms."""
+
+    @cached_property
+    def rounding(self) -> float:
+        """About how far rounding can have moved `log_det`."""
+        return 0.0
 
     def trace_covariance(self) -> Array:
         """The Monte Carlo covariance of `traces`, which is zero on an exact route."""

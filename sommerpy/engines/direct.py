@@ -22,6 +22,7 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved, kernel_of
 from sommerpy.engines.krylov import krylov_variances
+from sommerpy.linalg.rounding import log_det_rounding
 
 KRYLOV_RECORDS = 1500  # below this, a Krylov pass costs as much as the iteration that it saves
 
@@ -84,6 +85,7 @@ class DirectEvaluation(Evaluation):
         V = np.zeros((n, n))
         for kernel, covariance in zip(engine.kernels, covariances):
             kernel.add_to(V, covariance)
+        self._variances = V.diagonal().copy()
         # V is symmetric, so its transpose is the column-major matrix that LAPACK overwrites without a copy.
         self.L = linalg.cholesky(V.T, lower=True, overwrite_a=True, check_finite=False)
         self.Q, self.R = linalg.qr(self._forward(X.toarray()), mode="economic", check_finite=False)
@@ -91,6 +93,10 @@ class DirectEvaluation(Evaluation):
         if engine.reml:
             half_log_det += np.log(np.abs(self.R.diagonal())).sum()
         self.log_det = 2 * half_log_det
+
+    @cached_property
+    def rounding(self) -> float:
+        return log_det_rounding(self._variances, lambda s: self._backward(self._forward(s)))
 
     def _forward(self, B: Array) -> Array:
         return linalg.solve_triangular(self.L, B, lower=True, check_finite=False)

@@ -49,10 +49,6 @@ class WeighedDesign(NamedTuple):
     traces: Callable[[Array], Array] | None  # as in `ResidualInverse`. A mere scale needs none
 
 
-def _suits_dense(size: EquationSize) -> bool:
-    return size.order <= SMALL_ORDER or size.in_C > DENSE_SHARE * size.order**2
-
-
 def _transposed(matrix: Matrix) -> Matrix:
     return matrix.T.tocsr() if sparse.issparse(matrix) else matrix.T
 
@@ -69,16 +65,20 @@ class Henderson(Engine):
     def layout(self) -> EquationLayout:
         return EquationLayout(self.problem)
 
+    def _suits_dense(self, size: EquationSize) -> bool:
+        is_full = size.in_C > DENSE_SHARE * size.order**2
+        return size.order <= SMALL_ORDER or is_full or self.layout.unknowns.is_indefinite
+
     @property
     def _is_dense(self) -> bool:
-        return _suits_dense(self.layout.expected_size(may_factorise=True))
+        return self._suits_dense(self.layout.expected_size(may_factorise=True))
 
     def _gram_flops(self, size: EquationSize) -> float:
         """What the products with R⁻¹W₀ cost in one iteration."""
         n = len(self.problem.y)
         in_R = self.layout.residual.entries
         # A design that is mostly zeros multiplies as a sparse matrix, at a far lower speed.
-        if _suits_dense(size) and size.in_design > MOSTLY_ZERO * n * size.width:
+        if self._suits_dense(size) and size.in_design > MOSTLY_ZERO * n * size.width:
             flops = 2 * n * size.width**2
         else:
             flops = SPARSE_PRODUCT * size.in_design**2 / n
@@ -92,7 +92,7 @@ class Henderson(Engine):
         in_W = size.in_design
         in_R = self.layout.residual.entries
         gram = self._gram_flops(size)
-        if _suits_dense(size):
+        if self._suits_dense(size):
             square = max(size.order, size.width) ** 2
             factor = 1.5 * size.order**3 + 1000 * square
             return Cost(
@@ -108,7 +108,7 @@ class Henderson(Engine):
     def least_cost(self) -> Cost:
         size = self.layout.expected_size(may_factorise=False)
         assembly = self._assembly_cost(size)
-        if _suits_dense(size):
+        if self._suits_dense(size):
             return assembly
         dense_blocks = size.in_dense_blocks**1.5 / 4
         return Cost(assembly.flops + dense_blocks, assembly.bytes)
@@ -129,9 +129,9 @@ class Henderson(Engine):
         unknowns = self.layout.unknowns
         if not self._is_dense:
             return SparseStorage(unknowns.prior_pattern, self._sparse_pattern(), self.solver)
-        if self.solver == "cholmod" and unknowns.terms:
+        if self.solver == "cholmod" and unknowns.terms and not unknowns.is_indefinite:
             return FullCholmodStorage(unknowns.prior_pattern)
-        return DenseStorage(unknowns.prior_pattern)
+        return unknowns.dense_storage()
 
     def _sparse_pattern(self) -> Sparse:
         """The structural pattern of C, from positive values, which cannot cancel. Λ'Λ adds what PEV needs."""
@@ -203,6 +203,10 @@ class HendersonEvaluation(Evaluation):
         data = _transposed(self.root) @ self._half_whitened
         self.system = Equations(engine, engine.storage, data, self.prior)
         self.log_det = self.system.objective.log_det + weighed.log_det_R - latent.log_det
+
+    @cached_property
+    def rounding(self) -> float:
+        return self.system.rounding()
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         n, p = self.problem.X.shape

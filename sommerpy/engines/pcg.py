@@ -26,7 +26,7 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Counters, Evaluation, SolveCounts, rough_variances, scale_of
+from sommerpy.engines.base import Cost, Counters, Evaluation, Ineligible, SolveCounts, rough_variances, scale_of
 from sommerpy.engines.equations.latent import LatentTerm
 from sommerpy.engines.equations.layout import EquationLayout
 from sommerpy.engines.equations.patterns import Pattern, kronecker_values
@@ -66,6 +66,8 @@ class PCG(IterativeEngine):
         return self._cost_of(self.control.score.traceProbes * len(self.problem.terms))
 
     def _cost_of(self, systems: int) -> Cost:
+        if self.layout.unknowns.is_indefinite:
+            raise Ineligible("pcg needs a Gu without negative eigenvalues. Build it with A_mat, or use an exact route.")
         n = len(self.problem.y)
         size = self.layout.expected_size(may_factorise=True)
         entries = size.in_design + self.layout.residual.entries + size.order

@@ -10,6 +10,7 @@ from sommerpy.control import Control
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import Cost, Determinant, Engine, Ineligible
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.guarded import Guarded
 from sommerpy.engines.henderson import Henderson
 from sommerpy.engines.pcg import PCG, SolveOnly
 from sommerpy.engines.reductions import Reduced, reductions
@@ -67,6 +68,8 @@ def plan(problem: Problem, reml: bool, control: Control, known: bool = False) ->
     choice = _cheapest(engines, control.execution.memory())
     engine = engines[choice.route]
     route = _route(choice.route, engine, choice.cost.flops)
+    if route.is_exact:
+        engine = Guarded(reduced, reml, control, engine, route.flops)
     for step in reversed(steps):
         engine = Reduced(step.problem, reml, control, engine, step)
     reason = "requested" if len(engines) == 1 else "the fewest estimated flops among the routes that fit in memory"

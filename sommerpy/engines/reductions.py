@@ -80,6 +80,10 @@ class Wrapped(Evaluation):
     def traces(self) -> Array:
         return self.inner.traces()
 
+    @cached_property
+    def rounding(self) -> float:
+        return self.inner.rounding
+
     def trace_covariance(self) -> Array:
         return self.inner.trace_covariance()
 

@@ -27,9 +27,10 @@ from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
 from sommerpy.engines.equations.patterns import Pattern, determines, split_into
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, role_of, splittable
-from sommerpy.engines.equations.storage import DenseStorage, Equations
+from sommerpy.engines.equations.storage import Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
+from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
 
 
@@ -63,6 +64,7 @@ class BlockShare(NamedTuple):
 
     factored: FactoredBlock
     log_det: float  # log|V_e|
+    rounding: float  # of that
     gram: Array  # W_e'V_e⁻¹W_e
     positions: Array  # of its entries, in the flattened border
 
@@ -204,16 +206,17 @@ class SchurEvaluation(Evaluation):
 
         latent = engine.unknowns.at(self.shared)
         self.log_det = -latent.log_det
+        self._block_rounding = 0.0
         self.blocks: list[FactoredBlock] = []
         gram = np.zeros((self.order, self.order))
         for share in share_out(partial(self._factorise, latent.root), engine.blocks):
             np.add.at(gram.ravel(), share.positions.ravel(), share.gram.ravel())
             self.log_det += share.log_det
+            self._block_rounding += share.rounding
             self.blocks.append(share.factored)
 
-        storage = DenseStorage(engine.unknowns.prior_pattern)
         data = engine.to_latent(engine.to_latent(gram).T)
-        self.system = Equations(engine, storage, data, latent.prior)
+        self.system = Equations(engine, engine.unknowns.dense_storage(), data, latent.prior)
         self.log_det += self.system.objective.log_det
 
     def _block_covariance(self, block: EnvironmentBlock, first_term: int = 0) -> Array:
@@ -226,12 +229,15 @@ class SchurEvaluation(Evaluation):
         return V
 
     def _factorise(self, root: Array, block: EnvironmentBlock) -> BlockShare:
-        factor = DenseCholesky(self._block_covariance(block), overwrite=True)
+        V = self._block_covariance(block)
+        variances = V.diagonal().copy()
+        factor = DenseCholesky(V, overwrite=True)
         inverse = factor.inverse()
         W = block.W0 @ block.root.matrix(root[block.entries])
         return BlockShare(
             factored=FactoredBlock(block, inverse, W),
             log_det=factor.log_det,
+            rounding=EPSILON * float(variances @ inverse.diagonal()),
             gram=W.T @ (W.T @ inverse).T,
             positions=block.within(self.order),
         )
@@ -239,6 +245,10 @@ class SchurEvaluation(Evaluation):
     def _over_levels(self, S: Array) -> Array:
         """A symmetric matrix over the latent effects, carried to the border's levels."""
         return self.engine.to_levels(self.engine.to_levels(S).T)
+
+    @cached_property
+    def rounding(self) -> float:
+        return self._block_rounding + self.system.rounding()
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         def right_side(factored: FactoredBlock) -> Array:

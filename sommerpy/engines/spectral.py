@@ -26,9 +26,10 @@ from sommerpy.design.problem import Problem, Term
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
 from sommerpy.engines.equations.patterns import determines, independent_groups, single_entries
-from sommerpy.engines.equations.storage import CholeskyFactor, DenseStorage, Equations
+from sommerpy.engines.equations.storage import CholeskyFactor, Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import gram, product
+from sommerpy.linalg.rounding import EPSILON
 
 EIGH = 10  # an eigendecomposition takes as long as this many times m³ flops of a product
 
@@ -151,6 +152,8 @@ class Spectral(Engine):
         return Unknowns(p + empty_cells, [LatentTerm(term, term.template) for term in terms])
 
     def least_cost(self) -> Cost:
+        if self.unknowns.is_indefinite:
+            raise Ineligible("The spectral engine allows negative eigenvalues only in the Gu that it rotates by.")
         m, t = map(float, self.layout.shape)
         p = self.problem.X.shape[1]
         widths = [max(latent.expected_size().order, latent.term.Z.shape[1]) for latent in self.unknowns.terms]
@@ -171,7 +174,7 @@ class Spectral(Engine):
     def spectrum(self) -> Spectrum:
         A = self.layout.main.relationship.block(self.layout.levels)
         d, U = linalg.eigh(A, driver="evd", check_finite=False)
-        return Spectrum(np.maximum(d, 0.0), U)
+        return Spectrum(d, U)
 
     def rotate(self, B: Array) -> Array:
         """Columns over the records, laid on the grid and rotated: levels × classes × columns."""
@@ -233,6 +236,8 @@ class SpectralEvaluation(Evaluation):
             raise np.linalg.LinAlgError("V is singular.")
         self.whitener = Theta.T / np.sqrt(variances)[:, :, None]  # one t × t matrix for each rotated level
         log_det_grid = np.log(variances).sum() + len(d) * np.linalg.slogdet(total).logabsdet
+        in_metric = len(d) * total.diagonal() @ np.square(Theta).sum(axis=1)  # ΘΘ' is its inverse
+        self._grid_rounding = EPSILON * (in_metric + np.sum((1 + d.max() * g) / variances))
 
         unknowns = engine.unknowns
         self._border = [covariances[position] for position in engine.border]
@@ -241,12 +246,16 @@ class SpectralEvaluation(Evaluation):
         self.W0 = (self.whitener @ engine.W0).reshape(variances.size, -1)
         self._half_whitened = gram(self.W0) @ self.root
         data = self.root.T @ self._half_whitened
-        self.system = Equations(engine, DenseStorage(unknowns.prior_pattern), data, latent.prior)
+        self.system = Equations(engine, unknowns.dense_storage(), data, latent.prior)
         self.log_det = log_det_grid + self.system.objective.log_det - latent.log_det
 
     def _summed(self, members: Iterable[GridTerm]) -> Array:
         """The t × t covariance that these terms give the classes of a level."""
         return reduce(np.add, (member.covariance(self.covariances[member.position]) for member in members))
+
+    @cached_property
+    def rounding(self) -> float:
+        return self._grid_rounding + self.system.rounding()
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         p = self.problem.X.shape[1]

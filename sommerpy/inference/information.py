@@ -72,7 +72,7 @@ def _average_root(estimate: Estimate) -> Array:
     errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
     divisors = np.where(errors > 0, errors, 1.0)
     values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
-    free = values > 1e-12
+    free = values > 1e-15 * len(values)
     return np.asarray(errors[:, None] * vectors[:, free] * np.sqrt(values[free]))
 
 

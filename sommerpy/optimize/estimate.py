@@ -11,21 +11,27 @@ from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
 from sommerpy.engines.planner import Plan, plan
 from sommerpy.linalg.threads import blas_threads
+from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.loop import maximise
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.pilot import piloted_start
-from sommerpy.optimize.search import best_of, spare_starts
+from sommerpy.optimize.search import best_of, may_explore, spare_starts
 from sommerpy.optimize.space import Space
-from sommerpy.optimize.starts import default_start
+from sommerpy.optimize.starts import default_space
 from sommerpy.optimize.uncertainty import Uncertainty
+from sommerpy.optimize.whitening import Whitening
 
 PILOT_ITERATIONS = 2
 
 
 def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None, starts: int = 1) -> Estimate:
     """Maximise the likelihood from θ, in which NaN means the default start, and from `starts` − 1 random ones."""
+    whitening = Whitening.find(problem)
+    if whitening is not None:
+        start = None if theta is None else whitening.forward(theta)
+        return whitening.back(estimate(whitening.whitened, reml, control, start, starts))
     chosen = plan(problem, reml, control)
     return climb(Likelihood(chosen.engine), chosen, theta, starts)
 
@@ -37,15 +43,17 @@ def climb(
     problem = likelihood.problem
     control = chosen.engine.control
     with blas_threads(chosen.route.flops), chosen.engine.running():
-        whole = _default_space(problem, control)
+        whole = default_space(problem, control.execution.inverseTol)
         absorbed = unestimable_levels(whole)
         space = _holding(whole, tuple(absorbed))
+        refuse_constant_records(space)
         exact = line_search and chosen.route.is_exact
         start = _completed(theta, whole.anchor, likelihood)
         first = maximise(likelihood, space, start, control, exact)
-        if starts == 1 and theta is None:
-            starts += spare_starts(first, control, chosen.route)
-        optimum, ascent = best_of(first, space, control, starts)
+        explore = theta is None and may_explore(first, control, chosen.route)
+        if starts == 1 and explore:
+            starts += spare_starts(first, chosen.route)
+        optimum, ascent = best_of(first, space, control, starts, explore)
     outcome = _at_point(optimum.point, chosen)
     return replace(
         outcome,
@@ -56,7 +64,7 @@ def climb(
         ascent=ascent,
         history=optimum.history,
         counters={**outcome.counters, **optimum.record.counters()},
-        notes=tuple(absorbed.values()),
+        notes=(*absorbed.values(), *exact_record_notes(optimum.model)),
     )
 
 
@@ -96,12 +104,6 @@ def _at_point(point: Point, chosen: Plan) -> Estimate:
     )
 
 
-def _default_space(problem: Problem, control: Control) -> Space:
-    """Anchored at the default start."""
-    start = default_start(problem)
-    return Space(problem, start.theta, start.units, control.execution.inverseTol)
-
-
 def _completed(theta: Array | None, default: Array, likelihood: Likelihood) -> Array:
     """θ, with the best cheap start wherever it has NaN."""
     if theta is None:
@@ -131,7 +133,7 @@ def _rough_fit(problem: Problem, main: Likelihood) -> Point:
         diagnostics=Diagnostics(),
     )
     chosen = plan(problem, main.engine.reml, control)
-    space = _default_space(problem, control)
+    space = default_space(problem, control.execution.inverseTol)
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
     with chosen.engine.running():

@@ -6,6 +6,7 @@ exactly when the matrices (I − H) ∂V_j (I − H) are linearly independent, a
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import rough_variances
 from sommerpy.optimize.space import Space
+from sommerpy.optimize.starts import default_space, without_uneven_weights
 
 
 class ProbedVariates(NamedTuple):
@@ -35,6 +37,15 @@ def unestimable_levels(space: Space) -> dict[int, str]:
     """Level variances that the fixed effects absorb, by position in θ, each with a warning. Anything worse raises."""
     if not len(space):
         return {}
+    # The answer does not depend on the weights, but under very uneven ones the light records sink into rounding.
+    unweighted = without_uneven_weights(space.problem)
+    if unweighted is not None:
+        with suppress(ValueError):
+            return _examine(default_space(unweighted, space.floor))
+    return _examine(space)
+
+
+def _examine(space: Space) -> dict[int, str]:
     problem = space.problem
     rng = np.random.default_rng(0)
     theta = _beside_start(space, rng)
@@ -50,7 +61,7 @@ def unestimable_levels(space: Space) -> dict[int, str]:
         raise ValueError(
             f"The data cannot tell these parameters apart: {_names(problem, space.leaders[confounded])}. A term may "
             "repeat another or the residual, or have more parameters than the records can show. Drop or simplify "
-            "one of the terms, or fix one of the parameters. Centre the covariate of a random slope, such as a year."
+            "one of the terms, or fix one of the parameters."
         )
     return held
 

@@ -24,6 +24,7 @@ from sommerpy.optimize.observed import differenced, observed_information
 from sommerpy.optimize.probe import revive_vanished_terms, step_along_face
 from sommerpy.optimize.proposal import FAR, QuadraticModel, Secant
 from sommerpy.optimize.record import Iterate, Record
+from sommerpy.optimize.ridge import leap_along_ridge
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.steps import Step, Stepper, attempt, blend_weight
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
@@ -31,6 +32,7 @@ from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 PATIENCE = 3
 SECANTS = 6
 SLOW = 12  # iterations, after which AI is not converging as it should
+COURSE = 4  # iterations, which show where a slow climb is heading
 LOWEST_FLOOR = 1e-10
 
 
@@ -82,6 +84,7 @@ class Climb:
     exact: bool
     observed_at: int  # the count of evaluations at the start, or when the observed information was last taken
     settled: bool = False  # without a line search: the last step was too small to matter
+    stuck: bool = False  # the last iteration found no step
     em_margin: float = 0.1  # pure EM asks for the certificate when this share of the tolerance seems left to gain
 
     @property
@@ -97,7 +100,12 @@ class Climb:
 
     @property
     def _tolerance(self) -> float:
-        return self.control.convergence.likelihoodTol
+        """Once the line search falters, no more is asked of the likelihood than its rounding allows."""
+        asked = self.control.convergence.likelihoodTol
+        rounding = self.model.point.evaluation.rounding
+        if self.stuck:
+            return max(10 * asked, rounding)
+        return max(asked, rounding) if self.record.last["line"] < 0.5 else asked
 
     @property
     def _is_flat(self) -> bool:
@@ -120,6 +128,7 @@ class Climb:
             self.model = replace(self.model, secants=(), observed=observed)
             self.observed_at = self.record.work["likelihoodEvaluations"]
         step, policy = self._step(weight)
+        self.stuck = step is None
         if step is None:
             return self._finish() if self._is_flat else "stalled"
         self._accept(step, policy, weight)
@@ -177,6 +186,14 @@ class Climb:
         falters = len(history) > SLOW or short_steps > 1
         return falters and spent >= cost
 
+    def _crawls(self) -> bool:
+        """Asked every few iterations of a slow climb: whether its gains have stopped falling fast."""
+        iteration = self.record.iteration
+        if not self._recovers or iteration < SLOW or iteration % COURSE:
+            return False
+        gains = [row["deltaLL"] for row in self.record.history[-COURSE:]]
+        return sum(gains[-2:]) > 0.03 * sum(gains[:2])
+
     def _step(self, weight: float) -> tuple[Step | None, str]:
         """The step, and the policy or trigger that chose it."""
         stepper = Stepper(self.model, self.control, self.record, self.exact)
@@ -185,6 +202,10 @@ class Climb:
         is_slow = self.record.iteration % SLOW == 0 or self.record.last["update"] == "probe"
         if is_slow and self.exact:
             point = step_along_face(self.model)
+            if point is not None:
+                return Step(point, "probe", line=np.nan), self.policy
+        if self._crawls():
+            point = leap_along_ridge(self.model, self.record.history[-COURSE]["theta"])
             if point is not None:
                 return Step(point, "probe", line=np.nan), self.policy
         if self._is_flat:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sommerpy.base.arrays import Array
-from sommerpy.control import Control
+from sommerpy.control import Control, Convergence
 from sommerpy.engines.planner import Route
 from sommerpy.optimize.loop import Optimum, maximise
 from sommerpy.optimize.outcome import Ascent, Maximum
+from sommerpy.optimize.ranges import best_by_section, range_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 
@@ -29,12 +30,41 @@ class ClimbEnd(NamedTuple):
     converged: bool
 
 
-def spare_starts(first: Optimum, control: Control, route: Route) -> int:
+class Search:
+    """The climbs of one fit. Only the best keeps its factorisation."""
+
+    def __init__(self, first: Optimum, space: Space, control: Control) -> None:
+        self.space = space
+        self.control = control
+        self.best = first
+        self.ends = [ClimbEnd(first.point.llf, first.converged)]
+        self.tops = [space.phi(first.point.theta)]
+
+    def climb_from(self, phi: Array) -> None:
+        if self.control.diagnostics.verbose:
+            print(f"start {len(self.ends) + 1}")
+        try:
+            found = maximise(self.best.point.likelihood, self.space, self.space.theta(phi), self.control)
+        except np.linalg.LinAlgError:
+            self.ends.append(ClimbEnd(np.nan, False))  # a family that the user wrote may have no covariance there
+            return
+        self.ends.append(ClimbEnd(found.point.llf, found.converged))
+        self.tops.append(self.space.phi(found.point.theta))
+        if _displaces(found, self.best):
+            self.best = found
+
+
+def may_explore(first: Optimum, control: Control, route: Route) -> bool:
+    """Whether the fit is left to find its own way, on a route that can compare maxima."""
+    steered = control.update.blendWeight is not None or any(p.given for p in first.model.space.parameters)
+    was_cut_short = first.stop == "maxIters" and control.convergence.maxIters < Convergence().maxIters
+    return route.is_exact and not steered and not was_cut_short
+
+
+def spare_starts(first: Optimum, route: Route) -> int:
     """How many more starts a default fit takes: a few, if they are cheap and other maxima are likely."""
     space = first.model.space
-    steered = control.update.blendWeight is not None or any(p.given for p in space.parameters)
-    dear = route.flops > CHEAP and len(space.problem.y) > FEW_RECORDS
-    if steered or not route.is_exact or first.stop == "maxIters" or dear:
+    if route.flops > CHEAP and len(space.problem.y) > FEW_RECORDS:
         return 0
     factors = space.problem.factors()
     has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in factors)
@@ -60,27 +90,27 @@ def _shape_errors(fit: Optimum) -> Array:
     return errors
 
 
-def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tuple[Optimum, Ascent]:
-    """The highest of a first climb and of seeded random ones, and a record of where they all ended."""
-    best = first
-    ends = [ClimbEnd(first.point.llf, first.converged)]
+def best_of(first: Optimum, space: Space, control: Control, starts: int, explore: bool) -> tuple[Optimum, Ascent]:
+    """The highest of a first climb and of further ones, and a record of where they all ended.
+
+    With `explore`, a field beside a nugget starts at a short and a long range. `starts` − 1 random starts follow.
+    """
+    search = Search(first, space, control)
+    if explore:
+        for phi in range_starts(space):
+            search.climb_from(phi)
+        crossed = best_by_section(space, search.best.point, search.tops)
+        if crossed is not None:
+            search.climb_from(crossed)
     rng = np.random.default_rng(control.execution.seed)
     # A correlation that the data pin down seldom has a second maximum, and the climb back from near ±1 is long.
     pinned = np.zeros(len(space), dtype=bool)
     if starts > 1 and first.converged:
         pinned = _shape_errors(first) < TIGHT
-    for number in range(2, starts + 1):
-        if control.diagnostics.verbose:
-            print(f"start {number} of {starts}")
-        try:
-            phi = np.where(pinned, first.model.phi, random_start(space, rng))
-            found = maximise(first.point.likelihood, space, space.theta(phi), control)
-        except np.linalg.LinAlgError:
-            ends.append(ClimbEnd(np.nan, False))  # a family that the user wrote may have no covariance there
-            continue
-        ends.append(ClimbEnd(found.point.llf, found.converged))
-        if _displaces(found, best):
-            best = found
+    for _ in range(starts - 1):
+        search.climb_from(np.where(pinned, first.model.phi, random_start(space, rng)))
+    best = search.best
+    ends = search.ends
     ascent = Ascent(
         stop=best.stop,
         iterations=len(best.history) - 1,
@@ -92,7 +122,12 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int) -> tupl
 
 
 def _displaces(found: Optimum, best: Optimum) -> bool:
-    """Convergence counts for DISTINCT in log-likelihood, and having come first for a tenth of that."""
+    """Convergence counts for DISTINCT in log-likelihood, and having come first for a tenth of that.
+
+    A climb that stalled has met rounding, so its height is no evidence against a maximum.
+    """
+    if best.converged and found.stop == "stalled":
+        return False
     credit = DISTINCT if found.converged else 0.0
     head_start = 1.1 * DISTINCT if best.converged else 0.1 * DISTINCT
     return found.point.llf + credit > best.point.llf + head_start

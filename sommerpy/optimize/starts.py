@@ -5,6 +5,7 @@ Both scale with the data, level by level, so that a fit does not depend on the u
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from sommerpy.covariance.factor import Parameter
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.space import Cone, Space
 
+UNEVEN_ROWS = 100  # a ratio of the roots of weights
+
 
 class Start(NamedTuple):
     theta: Array
@@ -22,6 +25,33 @@ class Start(NamedTuple):
 
 
 def default_start(problem: Problem) -> Start:
+    """Under very uneven weights, a heavy record makes its random effects look like a vast error. Without the weights,
+    a light record does the opposite. So each size is the lesser of the two."""
+    start = _least_squares_start(problem)
+    unweighted = without_uneven_weights(problem)
+    if unweighted is None:
+        return start
+    return Start(start.theta, np.minimum(start.units, _least_squares_start(unweighted).units))
+
+
+def default_space(problem: Problem, floor: float) -> Space:
+    """Anchored at the default start."""
+    start = default_start(problem)
+    return Space(problem, start.theta, start.units, floor)
+
+
+def without_uneven_weights(problem: Problem) -> Problem | None:
+    """The same model with its rows divided by their weights' roots, which no engine would take. None if it is even."""
+    scale = problem.row_scale
+    if scale is None or scale.max() < UNEVEN_ROWS * scale.min():
+        return None
+    D = sparse.diags_array(1 / scale, format="csr")
+    random = tuple(replace(term, Z=D @ term.Z) for term in problem.random)
+    residual = tuple(replace(term, Z=D @ term.Z) for term in problem.residual)
+    return Problem(D @ problem.y, D @ problem.X, random, residual, problem.ties)
+
+
+def _least_squares_start(problem: Problem) -> Start:
     n, p = problem.X.shape
     y = problem.y
     r = problem.least_squares.residuals(y)

@@ -25,7 +25,7 @@ class LatentSize(NamedTuple):
 
 
 class Relationship(Operator):
-    """A known positive-semidefinite covariance over labelled levels.
+    """A known covariance over labelled levels.
 
     A kind is a frozen dataclass with `labels`, a `description`, `variances` and `multiply`. All else follows from
     those, and a kind overrides what it can do more cheaply. Whatever it caches is never pickled.
@@ -54,6 +54,11 @@ class Relationship(Operator):
     @property
     def has_entries(self) -> bool:
         return True
+
+    @property
+    def is_indefinite(self) -> bool:
+        """Whether it has small negative eigenvalues. It is then fitted as it is, while V is positive definite."""
+        return False
 
     @property
     def group_fractions(self) -> pd.DataFrame | None:

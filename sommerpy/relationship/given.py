@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,17 @@ from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky, analyse, cholesky
 from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
-from sommerpy.relationship.roots import NONSINGULAR, Latent, correlations, is_semidefinite, sparse_root
+from sommerpy.relationship.roots import (
+    NONSINGULAR,
+    CovarianceRoot,
+    Latent,
+    correlations,
+    is_semidefinite,
+    latent_root,
+    pairwise_level,
+    signed_latent,
+    sparse_root,
+)
 
 if TYPE_CHECKING:
     from sommerpy.linalg.sparse.factor import SparseCholesky
@@ -28,7 +38,7 @@ SPARSE = 0.2  # the share of non-zero entries below which a matrix is worth keep
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GivenCovariance(Relationship):
-    """A dense covariance, which may be singular."""
+    """A dense covariance, which may be singular or slightly indefinite."""
 
     labels: pd.Index
     description: str
@@ -48,11 +58,22 @@ class GivenCovariance(Relationship):
         return take(self.matrix, index)
 
     @cached_property
+    def is_indefinite(self) -> bool:
+        return not is_semidefinite(self.matrix)
+
+    @cached_property
     def _latent(self) -> Latent:
-        return super().latent()
+        return signed_latent(self.matrix) if self.is_indefinite else super().latent()
 
     def latent(self) -> Latent:
         return self._latent
+
+    def root(self) -> CovarianceRoot:
+        """Negative eigenvalues count as zero, since no draw can have them."""
+        B, Q, _ = self.latent()
+        if B is None or Q is None:
+            return super().root()
+        return latent_root(self.size, B[:, Q.diagonal() > 0], None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -129,8 +150,9 @@ def covariance(M: Matrix, labels: ArrayLike | None = None) -> GivenCovariance | 
     Parameters
     ----------
     M : DataFrame, array, SciPy sparse array, or table of triplets
-        Symmetric and positive semidefinite. A singular matrix is fitted as it is, with no ridge. Triplets are rows
-        of (row, column, value) that count `labels` from 1, from either triangle or both.
+        Symmetric and positive semidefinite, but for the small negative eigenvalues of a matrix that is computed pair
+        by pair. It is fitted as it is, with no ridge. Triplets are rows of (row, column, value) that count `labels`
+        from 1, from either triangle or both.
     labels : sequence, optional
         The level of each row. Needed unless `M` is a frame with labelled rows and columns.
 
@@ -199,12 +221,15 @@ def _covariance(matrix: Matrix, labels: pd.Index, who: str) -> GivenCovariance |
             return thin
     else:
         full = dense(matrix)
-        if is_semidefinite(full):
-            full.setflags(write=False)
-            return GivenCovariance(labels, f"covariance of {size:,} levels", full)
+        full.setflags(write=False)
+        known = GivenCovariance(labels, f"covariance of {size:,} levels", full)
+        if not known.is_indefinite:
+            return known
+        if is_semidefinite(full, pairwise_level(size)):
+            return replace(known, description=f"{known.description}, with small negative eigenvalues")
     raise ValueError(
-        f"{who}: the matrix has negative eigenvalues beyond rounding error, so it is not a covariance. If it was "
-        "saved with few decimals, save six or more; if it comes from markers, build it with A_mat(markers)."
+        f"{who}: the matrix has negative eigenvalues that are too large for a covariance. If it was saved with few "
+        "decimals, save six or more; if it comes from markers, build it with A_mat(markers)."
     )
 
 

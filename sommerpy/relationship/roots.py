@@ -16,9 +16,9 @@ from sommerpy.base.arrays import Array, Matrix, Sparse, spans
 from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky, cholesky
 from sommerpy.linalg.operators import Product
+from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.sparse.superlu import superlu
 
-EPSILON = float(np.finfo(float).eps)
 WELL_CONDITIONED = 1e-7  # a reciprocal condition number above which an inverse keeps nine digits
 NONSINGULAR = 1e-12  # and one below which a matrix is singular but for rounding
 
@@ -43,12 +43,22 @@ def rounding_level(entries_in_a_row: float) -> float:
     return 2e-6 * float(np.sqrt(entries_in_a_row))
 
 
-def is_semidefinite(A: Array) -> bool:
-    """A factorisation in single precision takes half the time, and only its failure needs a second opinion."""
-    return _has_cholesky(A, np.float32) or _has_cholesky(A, np.float64)
+def pairwise_level(order: int) -> float:
+    """How far below zero an eigenvalue of a matrix computed pair by pair can fall: about the share of missing calls.
+
+    A small matrix is more likely to hold a slip of the hand.
+    """
+    return min(0.2, order / 200)
 
 
-def _has_cholesky(A: Array, dtype: type) -> bool:
+def is_semidefinite(A: Array, slack: float | None = None) -> bool:
+    """Whether no eigenvalue is below −`slack`, which is the level of rounding unless it is given."""
+    slack = slack or rounding_level(len(A))
+    # A factorisation in single precision takes half the time, and only its failure needs a second opinion.
+    return _has_cholesky(A, slack, np.float32) or _has_cholesky(A, slack, np.float64)
+
+
+def _has_cholesky(A: Array, slack: float, dtype: type) -> bool:
     scale = A.diagonal() ** -0.5
     work: Array = np.zeros(A.shape, dtype)
     for rows in spans(len(A), 32):
@@ -56,7 +66,7 @@ def _has_cholesky(A: Array, dtype: type) -> bool:
         strip *= scale[rows, None]
         # The constant keeps a fast-decaying kernel away from subnormal numbers, on which arithmetic crawls.
         np.add(strip, 1e-11, out=work[rows, rows.start :], casting="same_kind")
-    np.fill_diagonal(work, 1 + rounding_level(len(A)))
+    np.fill_diagonal(work, 1 + slack)
     potrf = lapack.get_lapack_funcs("potrf", (work,))
     L, failed = potrf(work.T, lower=True, overwrite_a=True, clean=False)
     return not failed and bool(np.isfinite(L.diagonal()).all())
@@ -78,6 +88,16 @@ def dense_latent(A: Array) -> Latent:
     kept = values > max(len(A) * EPSILON * values[-1], -2 * values[0])
     B = sd[:, None] * vectors[:, kept] * np.sqrt(values[kept])
     return Latent(B, None, 0.0)
+
+
+def signed_latent(A: Array) -> Latent:
+    """For an A with negative eigenvalues: Q is diagonal, and holds their signs."""
+    require_room(len(A), len(A), copies=5)
+    sd = np.sqrt(A.diagonal())
+    values, vectors = linalg.eigh(correlations(A), overwrite_a=True, driver="evd")
+    kept = np.abs(values) > len(A) * EPSILON * values[-1]
+    B = sd[:, None] * vectors[:, kept] * np.sqrt(np.abs(values[kept]))
+    return Latent(B, sparse.diags_array(np.sign(values[kept]), format="csr"), 0.0)
 
 
 def latent_root(size: int, B: Matrix | None, Q: Matrix | None) -> CovarianceRoot:

@@ -22,6 +22,8 @@ ROUTES = {
     "sparse cholmod": {"solve": {"method": "cholmod"}},
 }
 
+INDEFINITE = ("vsm(usm(env), ism(id), Gu=pairwise) + vsm(ar1m(row), ism(dam), Gu=pairwise)", None)
+
 
 @cache
 def witness(random, rcov, fixed="y ~ env + x", weights="w"):
@@ -80,7 +82,7 @@ def assert_matches_textbook(point, V, derivatives, reml):
 
 
 @pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
-@pytest.mark.parametrize(("random", "rcov"), trials.MODELS)
+@pytest.mark.parametrize(("random", "rcov"), [*trials.MODELS, INDEFINITE])
 def test_engine_matches_the_textbook(control, reml, random, rcov):
     problem, theta, V, derivatives = witness(random, rcov)
     assert_matches_textbook(Likelihood(plan(problem, reml, control).engine).at(theta), V, derivatives, reml)
@@ -92,8 +94,10 @@ ON_A_GRID = [
     ("vsm(usm(env), ism(id), Gu=ped) + vsm(dsm(env), ism(id))", "vsm(csm(env:rep), ism(id))"),
     ("vsm(fam(env, k=2), ism(id), Gu=G) + vsm(ism(id), Gu=G) + id", None),
     ("vsm(ar1m(col), ism(id), Gu=K) + row + vsm(ar1m(row), ism(dam), Gu=G)", "dsumm(units, by=env)"),
+    ("vsm(usm(env), ism(id), Gu=pairwise) + row", None),
 ]
 IN_BLOCKS = [
+    ("vsm(fam(env), ism(id), Gu=pairwise)", None),
     ("vsm(dsm(env), ism(id), Gu=K)", None),
     ("vsm(fam(env, k=2), ism(id), Gu=G) + env:col + row", "vsm(dsm(env), ism(units))"),
     ("vsm(rrm(env, k=2), ism(id), Gu=ped) + vsm(dsm(env), ism(id), Gu=ped)", None),

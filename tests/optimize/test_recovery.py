@@ -12,7 +12,7 @@ import pytest
 import trials
 
 import sommerpy as sp
-from sommerpy.engines import planner
+from sommerpy.engines import guarded, planner
 from sommerpy.engines.base import Engine
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.reductions import Wrapped
@@ -212,6 +212,7 @@ def fail_after(monkeypatch, points, error):
             return super().at(covariances)
 
     monkeypatch.setitem(planner.ROUTES, "direct", Failing)
+    monkeypatch.setattr(guarded, "SPARES", ())
 
 
 def test_a_stall_returns_the_last_accepted_point(model, best, monkeypatch):

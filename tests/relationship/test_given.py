@@ -106,9 +106,14 @@ def test_asymmetry_at_rounding_level_is_averaged():
     assert_allclose(K, G, atol=1e-6)
 
 
-def test_a_slightly_indefinite_matrix_is_not_a_covariance():
+def test_small_negative_eigenvalues_are_kept_and_large_ones_refused():
+    shifted = G - 1e-3 * np.eye(len(G))
+    known = covariance(shifted)
+    assert known.is_indefinite and "negative eigenvalues" in known.description
+    B, signs, _ = known.latent()
+    assert_allclose(B @ signs @ B.T, shifted, atol=1e-12)
     with pytest.raises(ValueError, match="negative eigenvalues"):
-        covariance(G - 1e-3 * np.eye(len(G)))
+        covariance(G - 0.3 * np.diag(np.diag(G)))
 
 
 @pytest.mark.parametrize("size", range(5, 25))

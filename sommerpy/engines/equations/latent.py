@@ -21,6 +21,7 @@ from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.equations.patterns import Pattern, kronecker_gradient, kronecker_values, split_into
+from sommerpy.engines.equations.storage import DenseStorage
 from sommerpy.relationship.base import Latent
 
 
@@ -133,6 +134,11 @@ class LatentTerm:
         known = Pattern(Q_A.row, Q_A.col, Q_A.shape)
         return Pattern.kronecker([*_cores(self.template), known])
 
+    @property
+    def is_negative(self) -> Array:
+        """Marks the latent effects that stand for a negative eigenvalue of A."""
+        return np.tile(self._known_precision.diagonal() < 0, self.rank)
+
     def _copies(self) -> list[float]:
         """How often each factor's determinant enters that of the prior."""
         return [self.prior_pattern.shape[0] / root.shape[1] for root in _roots(self.template)]
@@ -181,6 +187,16 @@ class Unknowns:
     def prior_pattern(self) -> Pattern:
         priors = [term.prior_pattern for term in self.terms]
         return Pattern.block_diagonal([Pattern.empty(self.flat), *priors])
+
+    @property
+    def is_indefinite(self) -> bool:
+        return any(latent.term.relationship.is_indefinite for latent in self.terms)
+
+    def dense_storage(self) -> DenseStorage:
+        if not self.is_indefinite:
+            return DenseStorage(self.prior_pattern)
+        is_negative = np.concatenate([np.zeros(self.flat, dtype=bool), *(term.is_negative for term in self.terms)])
+        return DenseStorage(self.prior_pattern, is_negative)
 
     @property
     def varying(self) -> tuple[Array, Array]:

@@ -122,10 +122,13 @@ class BlockPrecision:
         blocks = self._by_batch(sigma)
         copies = [np.bincount(batch.pattern_of) for batch in self._batches]
         half_log_det = 0.0
+        inverses = []
         for count, block in zip(copies, blocks):
-            pivots = np.linalg.cholesky(block).diagonal(axis1=1, axis2=2)
-            half_log_det += count @ np.log(pivots).sum(axis=1)
-        inverses = [np.linalg.inv(block) for block in blocks]
+            L = np.linalg.cholesky(block)
+            half_log_det += count @ np.log(L.diagonal(axis1=1, axis2=2)).sum(axis=1)
+            # Only an inverse made from the same factor agrees with its determinant when a block is nearly singular.
+            whitener = np.linalg.inv(L)
+            inverses.append(whitener.mT @ whitener)
 
         def traces(S: Array) -> Array:
             totals = self._by_batch(np.bincount(cells.of_entry, S))
@@ -211,7 +214,9 @@ class ResidualPrecision:
     @property
     def is_scaled_constant(self) -> bool:
         """Whether R = σ² R₀ with R₀ known, so that products with R₀⁻¹ can be kept."""
-        return len(self.terms) == 1 and len(self.terms[0].structure.parameters) == 1
+        structure = self.terms[0].structure
+        is_supplied = any(factor.is_supplied for factor in structure.factors)
+        return len(self.terms) == 1 and len(structure.parameters) == 1 and not is_supplied
 
     @cached_property
     def pattern(self) -> Pattern:

@@ -18,11 +18,13 @@ from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels
 from sommerpy.engines.base import Engine
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO, Pattern
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
+from sommerpy.linalg.rounding import log_det_rounding
+from sommerpy.linalg.signed import SignedCholesky
 
 if TYPE_CHECKING:
     from sommerpy.linalg.sparse.factor import Analysis, SparseCholesky
 
-CholeskyFactor: TypeAlias = "DenseCholesky | SparseCholesky"
+CholeskyFactor: TypeAlias = "DenseCholesky | SignedCholesky | SparseCholesky"
 
 
 class Factorised(NamedTuple):
@@ -34,9 +36,13 @@ class Factorised(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DenseStorage:
-    """A single supernode, straight through LAPACK. Small models come here, and compile nothing."""
+    """A single supernode, straight through LAPACK. Small models come here, and compile nothing.
+
+    `is_negative` marks the effects whose prior variance is negative, where a known matrix is indefinite.
+    """
 
     prior: Pattern
+    is_negative: Array | None = None
 
     def operand(self, matrix: Sparse) -> Matrix:
         """The form in which this matrix multiplies fastest."""
@@ -51,13 +57,17 @@ class DenseStorage:
         return C
 
     def factorise(self, C: Array, first: int = 0) -> Factorised:
-        factor = DenseCholesky(C[first:, first:])
+        kept = C[first:, first:]
+        factor = DenseCholesky(kept) if self.is_negative is None else SignedCholesky(kept, self.is_negative[first:])
 
         def invert() -> Array:
             S = factor.inverse()
             return np.pad(S, (first, 0)) if first else S
 
         return Factorised(factor, invert)
+
+    def diagonal(self, C: Array) -> Array:
+        return C.diagonal().copy()
 
     def at_prior(self, S: Array) -> Array:
         return S[self.prior.rows, self.prior.columns]
@@ -146,6 +156,14 @@ class SparseStorage:
 
         return Factorised(factor, invert)
 
+    @cached_property
+    def _diagonal_positions(self) -> Array:
+        rows = np.repeat(np.arange(self.pattern.shape[0]), np.diff(self.pattern.indptr))
+        return np.flatnonzero(rows == self.pattern.indices)
+
+    def diagonal(self, C: Array) -> Array:
+        return C[self._diagonal_positions]
+
     def at_prior(self, S: Sparse) -> Array:
         return S.data[self._prior_positions]
 
@@ -168,6 +186,11 @@ class Equations:
         self._part = storage.factorise(C, self.left_out) if self.left_out else self._whole
         self.factor = self._whole.factor
         self.objective = self._part.factor
+        self._diagonal = storage.diagonal(C)
+        self._diagonal[: engine.problem.X.shape[1]] = 0.0  # collinear fixed effects cost every route the same
+
+    def rounding(self) -> float:
+        return log_det_rounding(self._diagonal, self.factor.solve)
 
     def solve(self, right: Array, F: Array | None) -> Array:
         """C⁻¹(right − [F; 0]), overwriting `right`."""
