@@ -152,6 +152,8 @@ def _trial_means(genotype: str, fit: MixedModelResults) -> TrialMeans:
             f"C({genotype}) if it holds numbers."
         )
     means = fit.means([genotype])
+    if genotype in means.nesting:  # a mean that held the effect of its block would pass it on as genetic
+        means = fit.means([genotype], nested=False)
     response = fit.design.response.name.strip("`")
     values = means.table["estimate"].rename(response)
     confounded = values.index[values.isna()]

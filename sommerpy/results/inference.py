@@ -30,12 +30,18 @@ class InferenceMethods(FittedEffects):
     # Means and predictions
 
     def means(
-        self, classify: Any, levels: Mapping[str, Any] | None = None, Dtable: Any = None, observed: bool = False
+        self,
+        classify: Any,
+        levels: Mapping[str, Any] | None = None,
+        Dtable: Any = None,
+        observed: bool = False,
+        nested: bool = True,
     ) -> Means:
         """Predicted means by any factors, fixed or random, on the scale of the linear predictor.
 
         Other fixed factors are averaged with equal weights, covariates sit at their means, and random terms count if
-        they are made of the classifying factors. A mean that is not estimable is NaN, with its reason.
+        they are made of the classifying factors and their parents. A nested factor is averaged over the levels that
+        exist. A mean that is not estimable is NaN, with its reason.
 
         Parameters
         ----------
@@ -47,11 +53,13 @@ class InferenceMethods(FittedEffects):
             By term, the flags ``(include, average)`` that replace the defaults shown in the result's `Dtable`.
         observed : bool
             Average the fixed effects over the records of each combination that occurs, and not over a grid.
+        nested : bool
+            False crosses all factors, whatever nesting the data show.
 
         Returns
         -------
         Means
-            With `table`, `vcov`, `sed`, `avsed` and `pairwise()`.
+            With `table`, `vcov`, `sed`, `avsed`, `nesting` and `pairwise()`.
 
         Examples
         --------
@@ -63,7 +71,7 @@ class InferenceMethods(FittedEffects):
         if isinstance(classify, str) or (
             isinstance(classify, list | tuple) and classify and all(isinstance(name, str) for name in classify)
         ):
-            grid = MeansGrid.create(self.design, classify, levels, observed)
+            grid = MeansGrid.create(self.design, classify, levels, observed, nested)
             return classified_means(self.design, self._denominators, grid, Dtable)
         if levels is not None or Dtable is not None or observed:
             raise ValueError("levels, Dtable and observed build a matrix of weights, so they cannot go with one.")

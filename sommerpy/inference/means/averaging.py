@@ -6,6 +6,7 @@
     no       yes      equal over all cells
     no       no       zero
 
+Cells match a row if they can go with it, and under nesting they are weighted as in `grid`.
 A fixed term's weights average its design rows over all columns, aliased or not, so they do not depend on the coding.
 A spline surface has no cells, and is averaged over the plots: its polynomials and its smooth parts alike, since only
 their sum has a meaning. Unknown-parent groups go with their term, and where it is left out, average over the records.
@@ -14,7 +15,7 @@ their sum has a meaning. Unknown-parent groups go with their term, and where it 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import permutations
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,7 +25,7 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse, indicators
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
-from sommerpy.design.codings import Groups
+from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import Implied
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.formula.identity import TermIdentity, TermKey, find
@@ -96,19 +97,26 @@ def _read_changes(changes: RuleChanges) -> Iterator[tuple[TermKey, str | None, A
         yield label, kind, AveragingRule(*map(bool, flags))
 
 
+def variables_in_use(design: Design, table: pd.DataFrame) -> set[str]:
+    """Those of the fixed terms, and of the random terms that the rules let in."""
+    enters = table.loc[table["type"] == "random", list(AveragingRule._fields)].any(axis=1)
+    random = (encoder.variables for encoder in compress(design.encoders, enters))
+    return {*design.fixed.factors, *design.fixed.covariates}.union(*random)
+
+
 def _fixed_rule(grid: MeansGrid, variables: frozenset[str]) -> AveragingRule:
-    others = variables - set(grid.classify)
-    return AveragingRule(not variables or others != variables, bool(others))
+    include = not variables or grid.depends_on_row(variables)
+    return AveragingRule(include, average=not variables <= grid.always_settled)
 
 
 def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
-    classify = set(grid.classify)
     encoders = grid.design.encoders
-    touched = [set() if encoder.is_by_record else classify & set(encoder.variables) for encoder in encoders]
-    whole = [bool(names) and _keys(encoder) <= classify for encoder, names in zip(encoders, touched)]
+    touched = [set() if encoder.is_by_record else grid.settled & set(encoder.variables) for encoder in encoders]
+    whole = [bool(names) and _keys(encoder) <= grid.settled for encoder, names in zip(encoders, touched)]
     in_fixed = set(grid.design.fixed.factors) | set(grid.design.fixed.covariates)
     in_whole_terms = [names for names, is_whole in zip(touched, whole) if is_whole]
-    without_a_term = classify.difference(in_fixed, *in_whole_terms)
+    with_a_term = in_fixed.union(*in_whole_terms)
+    without_a_term = set(grid.nesting.with_ancestors(set(grid.classify) - with_a_term)) - with_a_term
     rules = []
     for term, encoder, names, is_whole in zip(grid.design.random, encoders, touched, whole):
         main = set(encoder.main_variables)
@@ -116,9 +124,9 @@ def _random_rules(grid: MeansGrid) -> list[AveragingRule]:
         holds_main = bool(main) and main <= names - in_fixed and not term.template.is_diagonal
         include = is_whole or holds_main or bool(names & without_a_term)
         if term.origin.is_surface:
-            rules.append(AveragingRule(include=bool(names), average=True))
+            rules.append(AveragingRule(include=grid.depends_on_row(encoder.variables), average=True))
         else:
-            rules.append(AveragingRule(include=include, average=include and not is_whole))
+            rules.append(AveragingRule(include=include, average=include and not _keys(encoder) <= grid.always_settled))
     return rules
 
 
@@ -177,15 +185,8 @@ def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule) -> Cel
     elif encoder.coordinates & set(free):
         carried = free
     else:
-        carried = [] if rule.average and _is_nested(grid, encoder) else None
+        carried = None
     return _require_one_cell(grid.cells(encoder.variables, factors, rule.include, carried), rule, encoder.label)
-
-
-def _is_nested(grid: MeansGrid, encoder: Encoder) -> bool:
-    """Whether an interaction's absent cells cannot exist, as when no block's name recurs in another trial."""
-    main = encoder.members[0].main
-    names = [name for name in main.members[0] if name in main.factors] if isinstance(main, Groups) else []
-    return any(grid.records[[a, b]].drop_duplicates()[a].is_unique for a, b in permutations(names, 2))
 
 
 def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, Sparse, Array]:

@@ -1,14 +1,17 @@
 """The rows of a table of means, and the cells over which a term is averaged for each of them.
 
-Each term is averaged over its own variables alone, so the grid of all factors is never formed.
+Each term is averaged over its own variables alone, so the grid of all factors is never formed. A row settles its
+classifying factors and their parents. A cell's weight is a product over the other factors and their ancestors:
+
+    weight = Π_f 1 / (the number of levels of f that exist within the cell's levels of f's parents)
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +19,18 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators, number_rows
+from sommerpy.base.checks import flag
 from sommerpy.base.labels import as_index, locate, require_levels
-from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.codings import Groups
 from sommerpy.design.table import Table, as_column, recode, union
+from sommerpy.inference.means.joins import join
+from sommerpy.inference.means.nesting import Nesting, find_nesting
 
 KEY = "(key)"
 RECORD = "(record)"
-BYTES_PER_CELL = 300
+WEIGHT = "(weight)"
 
 
 class Cells(NamedTuple):
@@ -53,10 +58,16 @@ class MeansGrid:
     classify: tuple[str, ...]
     given: Mapping[str, Any]
     observed: bool
+    nesting: Nesting = field(default_factory=Nesting)
 
     @classmethod
     def create(
-        cls, design: Design, classify: str | Sequence[str], levels: Mapping[str, Any] | None, observed: bool
+        cls,
+        design: Design,
+        classify: str | Sequence[str],
+        levels: Mapping[str, Any] | None,
+        observed: bool,
+        nested: bool,
     ) -> MeansGrid:
         known = [*design.fixed.factors, *design.fixed.covariates]
         known += [name for encoder in design.encoders for name in encoder.variables]
@@ -70,7 +81,24 @@ class MeansGrid:
             if name not in known:
                 variables = few(dict.fromkeys(known), 12) or "none"
                 raise ValueError(f"The model has no variable {name!r}.{suggestion(name, known)} It has {variables}.")
-        return cls(design, tuple(dict.fromkeys(classify)), dict(levels or {}), observed)
+        crossed = cls(design, tuple(dict.fromkeys(classify)), dict(levels or {}), observed)
+        return replace(crossed, nesting=crossed._find_nesting(known)) if flag("nested", nested) else crossed
+
+    def _find_nesting(self, variables: Sequence[str]) -> Nesting:
+        names = [name for name in dict.fromkeys(variables) if name in self.factors or self._is_indicator(name)]
+        codes = pd.DataFrame({name: self._codes(name) for name in names}, pd.RangeIndex(len(self.design.data)))
+        averaged = [name for name in names if name in self.given and name not in self.classify]
+        recorded = codes[self.design.used]
+        free = [name for name in averaged if not np.isin(range(len(self.chosen[name])), recorded[name]).all()]
+        return find_nesting(self.design, codes, [name for name in self.classify if name in names], self.chosen, free)
+
+    def _is_indicator(self, name: str) -> bool:
+        """A covariate of zeros and ones marks a kind, as a factor does."""
+        return name not in self.chosen and bool(self.records[name].isin([0, 1]).all())
+
+    def among(self, variables: Collection[str]) -> MeansGrid:
+        """With the nesting of the variables that the means depend on. The others must not sway the weights."""
+        return replace(self, nesting=self.nesting.among({*variables, *self.chosen, *self.settled}))
 
     @cached_property
     def records(self) -> pd.DataFrame:
@@ -126,25 +154,70 @@ class MeansGrid:
             return self._levels(name)
         return pd.Index([np.nanmean(Table(self.records).numbers(name))])
 
+    def _labels(self, name: str) -> pd.Index:
+        """What its codes stand for: the `values`, and then any other level of the data."""
+        values = self.values(name, True)
+        if name in self.chosen and name not in self.factors:
+            return values
+        levels = as_column(self.design.data[name]).levels()
+        others = levels[locate(levels, values) < 0]
+        return values.append(others) if len(others) else values
+
     def _codes(self, name: str) -> Array:
-        """Each record's position among the variable's levels, or −1."""
-        column = as_column(self.records[name])
-        return recode(column.codes, locate(column.values, self.values(name, True)))
+        """For each row of the data, its position among the `_labels`, or −1."""
+        column = as_column(self.design.data[name])
+        return recode(column.codes, locate(column.values, self._labels(name)))
+
+    def _as_chosen(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Without the cells at levels that were not chosen."""
+        inside = [cells[name].between(0, len(self.chosen[name]) - 1) for name in cells if name in self.chosen]
+        return cells[np.all(inside, axis=0)] if inside else cells
+
+    # The rows
+
+    @cached_property
+    def settled(self) -> set[str]:
+        """The classifying variables, and the factors in which they are nested."""
+        return set(self.nesting.with_ancestors(self.classify))
+
+    @cached_property
+    def always_settled(self) -> set[str]:
+        """Less the parents of a level that no row of the data places, such as one that only `Gu` has."""
+        return self.settled.intersection(*(set(rows) for rows in self._row_groups))
+
+    def depends_on_row(self, variables: Collection[str]) -> bool:
+        return not self.settled.isdisjoint(self.nesting.with_ancestors(variables))
+
+    @cached_property
+    def _row_groups(self) -> list[pd.DataFrame]:
+        """The codes of all that each row settles, in a frame for each set of such variables, indexed by row."""
+        start = self._observed[list(self.classify)].drop_duplicates() if self.observed else pd.DataFrame(index=[0])
+        groups = [join(start, tables) for tables in product(*map(self._places, self.classify))]
+        groups = [rows for rows in groups if len(rows)]
+        if not groups:
+            advice = "observed=True has nothing to average" if self.observed else "they need nested=False"
+            raise ValueError(f"No record has these levels, so {advice}.")
+        order = number_rows(pd.concat(groups)[list(self.classify)].to_numpy(dtype=int).T, sort=True)
+        stops = np.cumsum([len(rows) for rows in groups])
+        return [rows.set_axis(positions) for rows, positions in zip(groups, np.split(order, stops))]
+
+    def _places(self, name: str) -> list[pd.DataFrame]:
+        """The chosen levels with their parents, and apart from them those whose parents are unknown."""
+        levels = pd.DataFrame({name: np.arange(len(self.chosen[name]))})
+        if name not in self.nesting.above:
+            return [levels]
+        places = self.nesting.places(name)
+        return [self._as_chosen(places), levels[~levels[name].isin(places[name])]]
 
     @cached_property
     def rows(self) -> pd.DataFrame:
         """The positions among `chosen` of each row's levels."""
-        if not self.observed:
-            return _product({name: len(self.chosen[name]) for name in self.classify})
-        rows = self._observed[list(self.classify)].drop_duplicates().sort_values(list(self.classify))
-        if rows.empty:
-            raise ValueError("No record has these levels, so observed=True has nothing to average.")
-        return rows.reset_index(drop=True)
+        return pd.concat([rows[list(self.classify)] for rows in self._row_groups]).sort_index()
 
     @cached_property
     def _observed(self) -> pd.DataFrame:
-        codes = pd.DataFrame({name: self._codes(name) for name in self.chosen if name in self.factors})
-        return codes[(codes >= 0).all(axis=1)]
+        codes = {name: self._codes(name)[self.design.used] for name in self.chosen if name in self.factors}
+        return self._as_chosen(pd.DataFrame(codes))
 
     @property
     def index(self) -> pd.Index:
@@ -157,53 +230,85 @@ class MeansGrid:
         entries = 1 / np.bincount(keys)[keys], (keys, self._observed.index)
         return sparse.csr_array(entries, shape=(len(self.rows), len(self.records)))
 
+    # The cells
+
     def cells(
         self, variables: Sequence[str], factors: Collection[str], match: bool, carried: Sequence[str] | None = None
     ) -> Cells:
-        """All combinations of the variables, or with `match` those that agree with each row.
+        """The combinations of the variables that can exist, or with `match` those that can go with each row.
 
         With `carried`, only combinations that the records have count, and those variables are averaged over them.
         """
         varied = [name for name in variables if name not in (carried or ())]
-        values = {name: self.values(name, name in factors) for name in varied}
-        matched = [name for name in self.classify if match and name in values]
-        strata = [] if carried is None else [name for name in varied if name in factors]
-        codes = [self.rows[name].to_numpy() for name in matched]
-        keys = number_rows(codes, sort=True) if matched else np.zeros(len(self.rows), int)
-        cells = self.rows[matched].assign(**{KEY: keys}).drop_duplicates(KEY)
-        if carried is not None:
-            records = pd.DataFrame(
-                {RECORD: np.arange(len(self.records))} | {name: self._codes(name) for name in strata}
-            )
-            cells = _join(cells, records[(records >= 0).all(axis=1)])
-        cells = _join(cells, _product({name: len(values[name]) for name in varied if name not in cells}))
+        strata = [name for name in varied if name in factors]
+        records = [] if carried is None else [self._records_by(strata)]
+        keys = np.empty(len(self.rows), dtype=int)
+        parts = []
+        count = 0
+        for rows in self._row_groups if match else [self.rows[[]]]:
+            running = [name for name in varied if name in (*factors, *self.design.fixed.factors, *self.chosen, *rows)]
+            own_keys, part = self._weigh(rows, running, records)
+            columns = {name: self._decode(name, part[name].to_numpy()) for name in running}
+            columns |= {name: self.values(name, False)[0] for name in varied if name not in running}
+            keys[rows.index] = count + own_keys
+            parts.append(part.assign(**columns, **{KEY: count + part[KEY]}))
+            count += own_keys.max() + 1
 
-        key = cells[KEY].to_numpy()
-        stratum = number_rows([key, *(cells[name].to_numpy() for name in strata)])
-        shares = 1 / np.bincount(stratum)[stratum]
-        weights = indicators(key, keys.max() + 1, shares / np.bincount(key, shares)[key]).T.tocsr()
-        columns = {name: values[name].take(cells[name]) for name in varied}
-        columns |= {name: self.records[name].array.take(cells[RECORD].to_numpy()) for name in carried or ()}
+        cells = pd.concat(parts, ignore_index=True)
+        weights = indicators(cells[KEY].to_numpy(), count, cells[WEIGHT].to_numpy()).T.tocsr()
+        frame = cells[varied].assign(**{name: self.records[name].array.take(cells[RECORD]) for name in carried or ()})
         unchanged = carried is not None and strata == varied
-        frame = pd.DataFrame(columns, pd.RangeIndex(len(cells)))
         return Cells(keys, weights, frame, cells[RECORD].to_numpy() if unchanged else None)
 
+    def _decode(self, name: str, codes: Array) -> pd.Index:
+        labels = self._labels(name)
+        if (codes < 0).any():
+            labels = labels.astype(object).insert(len(labels), None)
+        return labels.take(codes)
 
-def _require_cells(count: float) -> None:
-    advice = "Choose fewer with levels=, or use observed=True."
-    require_memory(BYTES_PER_CELL * count, f"Averaging over {count:,.0f} combinations of levels", advice)
+    def _weigh(
+        self, rows: pd.DataFrame, variables: list[str], records: list[pd.DataFrame]
+    ) -> tuple[Array, pd.DataFrame]:
+        """Number the rows that differ in what these variables depend on, and weigh the cells of each number."""
+        unsettled = [name for name in variables if name not in rows]
+        pairings = self._pairings(self.nesting.with_ancestors(unsettled))
+        needed = self.nesting.with_ancestors([*unsettled, *(name for table in pairings for name in table)])
+        matched = [name for name in rows if name in variables or name in needed]
+        keys = number_rows(rows[matched].to_numpy().T, sort=True) if matched else np.zeros(len(rows), dtype=int)
+        distinct = rows[matched].assign(**{KEY: keys}).drop_duplicates(KEY)
+
+        shares = [self._shares(name) for name in needed if name not in rows]
+        cells = join(distinct, [*records, *pairings, *shares])
+        cells[WEIGHT] = cells[[table.columns[-1] for table in (*records, *shares)]].prod(axis=1)
+        identity = [KEY, *variables, RECORD] if records else [KEY, *variables]
+        cells = cells.groupby(identity, as_index=False, sort=False)[WEIGHT].sum()
+        cells[WEIGHT] /= cells.groupby(KEY)[WEIGHT].transform("sum")
+        return keys, cells
+
+    def _records_by(self, strata: list[str]) -> pd.DataFrame:
+        records = pd.DataFrame({RECORD: np.arange(len(self.records))})
+        return _with_shares(records.assign(**{name: self._codes(name)[self.design.used] for name in strata}), RECORD)
+
+    def _shares(self, name: str) -> pd.DataFrame:
+        """A variable's levels within its ancestors, and each one's share. Levels chosen below it leave out others."""
+        if name in self.nesting.above or name in self.nesting.unnamed:
+            cells = self._as_chosen(self.nesting.cells(name))
+        else:
+            cells = pd.DataFrame({name: np.arange(len(self.values(name, True)))})
+        below = [other for other in self.given if name in self.nesting.above.get(other, ())]
+        for other in set(below) - self.settled:
+            cells = cells[cells[name].isin(self._as_chosen(self.nesting.cells(other))[name])]
+        return _with_shares(cells, name)
+
+    def _pairings(self, names: list[str]) -> list[pd.DataFrame]:
+        """Where a factor is nested in several that are all averaged out, the combinations of those that hold it."""
+        in_several = [name for name, parents in self.nesting.parents.items() if len(parents) > 1]
+        averaged = [name for name in in_several if not self.depends_on_row([name])]
+        tables = [self._as_chosen(self.nesting.cells(name)).drop(columns=name).drop_duplicates() for name in averaged]
+        return tables if any(name in table for table in tables for name in names) else []
 
 
-def _product(sizes: Mapping[str, int]) -> pd.DataFrame:
-    count = prod(sizes.values())
-    _require_cells(count)
-    codes = np.unravel_index(np.arange(count), tuple(sizes.values())) if sizes else ()
-    return pd.DataFrame(dict(zip(sizes, codes)), pd.RangeIndex(count))
-
-
-def _join(left: pd.DataFrame, right: pd.DataFrame) -> pd.DataFrame:
-    if shared := [name for name in left if name in right]:
-        _require_cells(len(right) * len(left) / len(left.drop_duplicates(shared)))
-        return left.merge(right, on=shared)
-    _require_cells(len(left) * len(right))
-    return left.merge(right, how="cross")
+def _with_shares(cells: pd.DataFrame, name: str) -> pd.DataFrame:
+    """With a last column, which shares one out equally among the cells that agree in all but `name`."""
+    within = number_rows([np.zeros(len(cells)), *cells.drop(columns=name).to_numpy().T])
+    return cells.assign(**{f"(share of {name})": 1 / np.bincount(within)[within]})

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -51,6 +52,8 @@ class Means:
         The rule by which each term entered. None for a contrast matrix.
     levels : dict
         The levels or values of the variables that classify or were given.
+    nesting : dict
+        For each factor that was found to be nested, the factors that it is nested in.
     """
 
     _design: Design
@@ -62,12 +65,17 @@ class Means:
     _full_basis: Sparse | None = None  # over the aliased columns too
     Dtable: pd.DataFrame | None = None
     levels: Mapping[str, pd.Index] = field(default_factory=dict)
+    nesting: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return repr(self.table)
+        return "\n".join([repr(self.table), *self._notes])
 
     def _repr_html_(self) -> str:
-        return str(self.table._repr_html_())
+        return "".join([str(self.table._repr_html_()), *(f"<p>{escape(note)}</p>" for note in self._notes)])
+
+    @property
+    def _notes(self) -> list[str]:
+        return [f"{name} is nested in {' and '.join(parents)}." for name, parents in self.nesting.items()]
 
     @cached_property
     def _variances(self) -> Array:
@@ -248,6 +256,7 @@ def classified_means(
     design: Design, denominators: Denominators, grid: MeansGrid, changes: averaging.RuleChanges
 ) -> Means:
     rules = averaging.rules_table(grid, changes)
+    grid = grid.among(averaging.variables_in_use(design, rules))
     mix, basis, random, unseen, reasons = averaging.weights(grid, rules)
     full_basis = None if grid.observed else basis
     if full_basis is not None:
@@ -259,7 +268,18 @@ def classified_means(
         message = f"{lost.sum():,} of the {len(lost):,} means are NaN: {few(pd.unique(reasons[lost]), 3)}.{advice}"
         warnings.warn(message, ModelWarning, stacklevel=3)
     combination = Combination(denominators.estimate, mix, basis, random, unseen)
-    return Means(design, denominators, combination, grid.index, reasons, _offset(grid), full_basis, rules, grid.chosen)
+    return Means(
+        design,
+        denominators,
+        combination,
+        grid.index,
+        reasons,
+        _offset(grid),
+        full_basis,
+        rules,
+        grid.chosen,
+        grid.nesting.parents,
+    )
 
 
 def _offset(grid: MeansGrid) -> Array | float:

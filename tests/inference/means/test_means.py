@@ -98,7 +98,7 @@ def test_means_that_are_not_estimable():
     data = trials.trial().assign(block=lambda d: d["env"] + (d["col"] > 2).astype(str))
     fit = sp.mmes("y ~ env:block + C(rep)", "id", data=data, covPar=[1.0, 1.0])
     with pytest.warns(sp.ModelWarning, match="2 of the 2 means are NaN: 'not estimable"):
-        means = fit.means("rep")
+        means = fit.means("rep", nested=False)
     assert means.table[["estimate", "std_error"]].isna().all(axis=None) and means.vcov.isna().all(axis=None)
     name = fit.params.index[fit.params.index.str.startswith("C(rep)")][0]
     assert_allclose(means.pairwise().loc[0, ["difference", "SED"]].tolist(), [-fit.params[name], fit.bse[name]])
