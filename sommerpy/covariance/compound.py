@@ -102,8 +102,15 @@ class CompoundShape(Shape):
 
 @dataclass(frozen=True, eq=False)
 class CompoundSymmetry(Factor):
+    is_exchangeable = True
+
     def at(self, theta: Array) -> Shape:
         return CompoundShape(self.size, theta[0])
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        """A negative ρ cannot hold among any number of levels, so under it a new one is independent."""
+        are_fitted = np.maximum(a, b.T) < self.size
+        return np.where(a == b.T, 1.0, np.where(are_fitted, theta[0], max(theta[0], 0.0)))
 
     def _nearest(self, K: Array) -> Array:
         covariance = K[np.tril_indices(self.size, -1)].mean()

@@ -18,8 +18,13 @@ from sommerpy.covariance.shape import DiagonalShape, Shape
 
 @dataclass(frozen=True, eq=False)
 class IdentityFactor(Factor):
+    is_exchangeable = True
+
     def at(self, theta: Array) -> Shape:
         return DiagonalShape(np.ones(self.size), np.zeros((0, self.size)))
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        return np.where(a == b.T, 1.0, 0.0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,29 +44,49 @@ class Distance(Factor):
 
     Attributes
     ----------
+    points
+        The coordinates of the levels.
     separations, index
         The distinct separations, as rows of (distance) or (Δx, Δy), and the row for each pair of levels.
-    always_semidefinite
-        The distances are our own, so K is positive semidefinite at every parameter value.
+    metric
+        None if the distances are the user's. They then say nothing of new points, and K may be indefinite.
     """
 
     model: str
     anisotropy: str
+    points: Array
     separations: Array
     index: Array
-    always_semidefinite: bool
+    metric: str | None
 
     def at(self, theta: Array) -> Shape:
-        if self.anisotropy == "product":
-            K, derivatives = self._product(theta)
-        elif self.anisotropy == "geometric":
-            K, derivatives = self._geometric(theta[:-2], angle=theta[-2], ratio=theta[-1])
-        else:
-            K, derivatives = self._kernel(self.separations[:, 0], theta)
+        K, derivatives = self._correlations(theta, self.separations)
         shape = DenseShape(K[self.index], np.take(derivatives, self.index, axis=1))
-        if not self.always_semidefinite:
+        if self.metric is None:
             require_semidefinite(shape.K)
         return shape
+
+    def places(self, new: pd.Index) -> Array:
+        """The label of a new point is the tuple of its coordinates."""
+        if self.metric is None:
+            return super().places(new)
+        points = np.vstack([self.points, new.tolist()])
+        return np.where(np.isnan(points).any(axis=1, keepdims=True), np.nan, points)
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        if self.metric is None:
+            return super().between(theta, a, b)
+        separations, index = _separations(a, b, _distances(a, b, self.metric), self.anisotropy)
+        K, _ = self._correlations(theta, separations)
+        return np.asarray(K[index])
+
+    def _correlations(self, theta: Array, separations: Array) -> tuple[Array, list[Array]]:
+        """One for each separation, and their derivatives."""
+        if self.anisotropy == "product":
+            return self._product(theta, *separations.T)
+        if self.anisotropy == "geometric":
+            return self._geometric(theta, *separations.T)
+        return self._kernel(separations[:, 0], theta)
 
     @property
     def _in_rho(self) -> bool:
@@ -91,14 +111,13 @@ class Distance(Factor):
         below, _ = matern(h, nu - step)
         return K, [-slope * d_log_reach, (above - below) / (2 * step)]
 
-    def _product(self, theta: Array) -> tuple[Array, list[Array]]:
-        dx, dy = self.separations.T
+    def _product(self, theta: Array, dx: Array, dy: Array) -> tuple[Array, list[Array]]:
         Kx, (dKx,) = self._kernel(np.abs(dx), theta[:1])
         Ky, (dKy,) = self._kernel(np.abs(dy), theta[1:])
         return Kx * Ky, [dKx * Ky, Kx * dKy]
 
-    def _geometric(self, theta: Array, angle: float, ratio: float) -> tuple[Array, list[Array]]:
-        dx, dy = self.separations.T
+    def _geometric(self, theta: Array, dx: Array, dy: Array) -> tuple[Array, list[Array]]:
+        angle, ratio = theta[-2:]
         u = dx * np.cos(angle) + dy * np.sin(angle)
         v = dy * np.cos(angle) - dx * np.sin(angle)
         squares = u**2 + (v / ratio) ** 2
@@ -146,24 +165,24 @@ def _released(p: Parameter) -> Parameter:
     return p
 
 
-def _distances(points: Array, levels: pd.Index, distance: Matrix | None, metric: str) -> Array:
-    if distance is None:
-        power = 1 if metric == "manhattan" else 2
-        return sum(np.abs(np.subtract.outer(axis, axis)) ** power for axis in points.T) ** (1 / power)
+def _distances(a: Array, b: Array, metric: str) -> Array:
+    power = 1 if metric == "manhattan" else 2
+    by_axis = (np.abs(np.subtract.outer(x, y)) ** power for x, y in zip(a.T, b.T))
+    return np.asarray(sum(by_axis) ** (1 / power))
+
+
+def _given_distances(distance: Matrix, levels: pd.Index) -> Array:
     matrix = symmetric("distance", square("distance", distance, levels))
     if matrix.min() < 0 or matrix.diagonal().any() or not matrix.any():
         raise ValueError("distance must have a zero diagonal, no negative entry, and some that are positive.")
     return matrix
 
 
-def _separations(points: Array, distances: Array, anisotropy: str) -> tuple[Array, Array]:
+def _separations(a: Array, b: Array, distances: Array, anisotropy: str) -> tuple[Array, Array]:
     if anisotropy == "none":
         distinct, index = np.unique(distances, return_inverse=True)
         return distinct[:, None], index.reshape(distances.shape)
-    if points.shape[1] != 2 or not np.ptp(points, axis=0).all():
-        raise ValueError(f"anisotropy={anisotropy!r} needs exactly two coordinates, both of which vary.")
-    plane = points @ [1, 1j]
-    lags = np.subtract.outer(plane, plane)
+    lags = np.subtract.outer(a @ [1, 1j], b @ [1, 1j])
     distinct, index = np.unique(np.maximum(lags, -lags), return_inverse=True)  # a lag and its opposite are one
     return np.column_stack([distinct.real, distinct.imag]), index.reshape(distances.shape)
 
@@ -235,11 +254,14 @@ def _build(
         raise ValueError(f"the {model} model is valid in up to {MOST_DIMENSIONS[model]} dimensions. Use 'exponential'.")
     if distance is not None and (anisotropy != "none" or metric != "euclidean"):
         raise ValueError("distance replaces the coordinates, so it takes no anisotropy and no metric. Keep one.")
-    distances = _distances(points, levels, distance, metric)
-    separations, index = _separations(points, distances, anisotropy)
+    if anisotropy != "none" and (points.shape[1] != 2 or not np.ptp(points, axis=0).all()):
+        raise ValueError(f"anisotropy={anisotropy!r} needs exactly two coordinates, both of which vary.")
+    distances = _distances(points, points, metric) if distance is None else _given_distances(distance, levels)
+    separations, index = _separations(points, points, distances, anisotropy)
     ranges = _ranges(model, start, distances, separations, anisotropy)
     parameters = with_fixed(ranges + others, fixed)
-    factor = Distance(levels, parameters, model, anisotropy, separations, index, always_semidefinite=distance is None)
+    own_metric = metric if distance is None else None
+    factor = Distance(levels, parameters, model, anisotropy, points, separations, index, own_metric)
     try:
         K = factor.at(factor.start).matrix()
     except linalg.LinAlgError:

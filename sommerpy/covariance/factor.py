@@ -76,6 +76,11 @@ class Reported(NamedTuple):
     degree: float = 0.0
 
 
+def numbered_places(size: int, new: Array) -> Array:
+    """`Factor.places`, for levels that lie at 0, 1, 2, …"""
+    return np.append(np.arange(size), new)[:, None]
+
+
 @dataclass(frozen=True, eq=False)
 class Factor(ABC):
     """A family of covariance shapes over `levels`. A subclass needs `at`; the rest have defaults."""
@@ -90,6 +95,8 @@ class Factor(ABC):
     scale_name = "variance"
     # True when K comes with each evaluation, and not from the parameters.
     is_supplied = False
+    # True when K does not tell the levels apart, so that any label could be one more.
+    is_exchangeable = False
 
     @abstractmethod
     def at(self, theta: Array) -> Shape:
@@ -157,6 +164,19 @@ class Factor(ABC):
 
     def _nearest(self, K: Array) -> Array:
         return self.start
+
+    def corner(self, theta: Array) -> float:
+        """What the user's own matrix was divided by, to make K₁₁ = 1."""
+        return 1.0
+
+    def places(self, new: pd.Index) -> Array:
+        """Where its own levels and then these new ones lie: a row for each, which is NaN if K does not define it."""
+        beyond = self.size + np.arange(len(new)) if self.is_exchangeable else np.full(len(new), np.nan)
+        return numbered_places(self.size, beyond)
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        """K between two sets of `places`, on the scale of `at`. A family that defines new levels overrides it."""
+        return self.at(theta).sample(a.astype(int), b.astype(int).T)
 
     def loadings(self, theta: Array) -> tuple[Array, Array] | None:
         """(Λ, ψ) with K = ΛΛ' + diag(ψ) and Λ lower triangular, for a factor-analytic family."""

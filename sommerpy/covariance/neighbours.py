@@ -89,6 +89,12 @@ class Neighbours(Factor):
     constant: float
 
     def at(self, theta: Array) -> Shape:
+        return self._unscaled(theta).normalised()
+
+    def corner(self, theta: Array) -> float:
+        return float(self._unscaled(theta).apply(np.eye(self.size, 1))[0, 0])
+
+    def _unscaled(self, theta: Array) -> Shape:
         (rho,) = theta
         degree = len(self.coefficients) - 1
         powers = rho ** np.arange(degree + 1)
@@ -96,7 +102,7 @@ class Neighbours(Factor):
         Q = Entries((self.size, self.size), self.rows, self.columns, powers @ self.coefficients, slopes[None])
         log_det, gradient = self.pencil.log_det(rho)
         precision = Precision(Q, self.constant + degree * log_det, np.array([degree * gradient]))
-        return LatentShape.of_precision(precision).normalised()
+        return LatentShape.of_precision(precision)
 
 
 def _neighbours(

@@ -1,4 +1,7 @@
-"""The user's own covariance (`ownm`): a known matrix, or a function of parameters. Either is divided by its corner."""
+"""The user's own covariance (`ownm`): a known matrix, or a function of parameters. Either is divided by its corner.
+
+Labels that have no record stay outside the fit, and are reached when they are to be predicted.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from sommerpy.base.arrays import Array, Matrix, dense
-from sommerpy.base.matrices import numbers, square
+from sommerpy.base.arrays import Array, Matrix, dense, panels
+from sommerpy.base.labels import is_numbering, locate, require_levels
+from sommerpy.base.matrices import numbers, square, symmetric
 from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import Flags, Values, positive_definite, require_dense, vector, with_fixed
 from sommerpy.covariance.factor import Factor, Parameter, Reported
-from sommerpy.covariance.roots import require_semidefinite
+from sommerpy.covariance.roots import lower_root, require_semidefinite, standardised
 from sommerpy.covariance.shape import DenseShape, Shape
+from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.roots import is_semidefinite
 
 MatrixFunction = Callable[..., Matrix]  # of the parameters and, for a derivative, the position of one
 ReportFunction = Callable[[Array], Mapping[str, float]]
@@ -24,10 +30,95 @@ ReportFunction = Callable[[Array], Mapping[str, float]]
 
 @dataclass(frozen=True, eq=False)
 class OwnMatrix(Factor):
+    """K is the block of `whole` over the levels, divided by `divisor`."""
+
     K: Array
+    divisor: float
+    whole: Relationship | pd.DataFrame | None  # None without labels
 
     def at(self, theta: Array) -> Shape:
         return DenseShape(self.K, np.zeros((0, self.size, self.size)))
+
+    def corner(self, theta: Array) -> float:
+        return self.divisor
+
+    def places(self, new: pd.Index) -> Array:
+        if self.whole is None:
+            return super().places(new)
+        return _places_in("K", self.whole, self.levels.append(new))
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        if self.whole is None:
+            return super().between(theta, a, b)
+        return _block(self.whole, a, b) / self.divisor
+
+
+def _labelled(matrix: object) -> pd.DataFrame | None:
+    """A frame over the labels that both its axes have, in one order. One labelled axis serves for both."""
+    if not isinstance(matrix, pd.DataFrame):
+        return None
+    labelled = [axis for axis in matrix.axes if not is_numbering(axis)]
+    if len(labelled) == 2:
+        columns = locate(matrix.index, matrix.columns)
+        return matrix.iloc[columns >= 0, columns[columns >= 0]]
+    if not labelled or matrix.shape[0] != matrix.shape[1]:
+        return None
+    return matrix.set_axis(labelled[0], axis=0).set_axis(labelled[0], axis=1)
+
+
+def _places_in(name: str, whole: Relationship | pd.DataFrame, labels: pd.Index) -> Array:
+    """The row of each label. The fit has checked a frame over its own levels only."""
+    rows = locate(labels, whole.index if isinstance(whole, pd.DataFrame) else whole.labels)
+    if isinstance(whole, pd.DataFrame):
+        found = rows[rows >= 0]
+        _checked(f"{name}, with the new levels,", numbers(name, whole.iloc[found, found]))
+    return np.where(rows >= 0, rows, np.nan)[:, None]
+
+
+def _block(whole: Relationship | pd.DataFrame, a: Array, b: Array) -> Array:
+    rows, columns = (places.ravel().astype(int) for places in (a, b))
+    if isinstance(whole, pd.DataFrame):
+        return np.asarray(whole.iloc[rows, columns], dtype=float)
+    if len(rows) > len(columns):
+        return _block(whole, b, a).T
+    return np.vstack([whole.rows(rows[part])[:, columns] for part in panels(len(rows), whole.size)])
+
+
+def _checked(name: str, matrix: Array) -> Array:
+    matrix = symmetric(name, matrix)
+    varies = matrix.diagonal() > 0
+    if not varies.any() or matrix[~varies].any() or not is_semidefinite(matrix[varies][:, varies]):
+        smallest = linalg.eigvalsh(matrix)[0]
+        raise ValueError(
+            f"{name} must be positive semidefinite and not zero, but its smallest eigenvalue is {smallest:.3g}. If it "
+            "was saved with few decimals, save six or more; if it comes from markers, build it with A_mat(markers)."
+        )
+    return matrix
+
+
+def _without_rounding(matrix: Array) -> Array:
+    """A singular matrix that was rounded has negative eigenvalues, which some routes would keep and others drop."""
+    if linalg.eigvalsh(standardised(matrix)[0])[0] > -1e-12:
+        return matrix
+    root = lower_root(matrix)
+    return np.asarray(root @ root.T)
+
+
+def _known(levels: pd.Index, K: Relationship | Matrix) -> OwnMatrix:
+    whole: Relationship | pd.DataFrame | None
+    if isinstance(K, Relationship):
+        if K.group_fractions is not None and not K.group_fractions.empty:
+            raise ValueError("K has unknown-parent groups, whose effects only Gu fits. Put ism(x) last, with it as Gu.")
+        require_dense(len(levels), 0)
+        whole = K
+        matrix = K.block(require_levels(levels, K, "K", "the matrix"))
+    else:
+        matrix = square("K", K, levels, allow_extra=True)
+        whole = _labelled(K)
+    matrix = _without_rounding(_checked("K", matrix))
+    variances = matrix.diagonal()
+    corner = variances[np.argmax(variances > 1e-24 * variances.max())]  # a linear kernel is zero at the origin
+    return OwnMatrix(levels, (), matrix / corner, corner, whole)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +159,19 @@ class OwnFunction(Factor):
         M = self._matrix(theta)
         require_semidefinite(M)
         return DenseShape(M, self._derivatives(theta)).normalised()
+
+    def corner(self, theta: Array) -> float:
+        return float(self._matrix(theta)[0, 0])
+
+    def places(self, new: pd.Index) -> Array:
+        whole = _labelled(self.fun(self.start))
+        return super().places(new) if whole is None else _places_in("fun(par)", whole, self.levels.append(new))
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        whole = _labelled(self.fun(theta.copy()))
+        if whole is None:
+            return super().between(theta, a, b)
+        return (_block(whole, a, b) + _block(whole, b, a).T) / (2 * self.corner(theta))
 
     def report(self, theta: Array) -> list[Reported]:
         if self.native_report is None:
@@ -119,17 +223,16 @@ def ownm(
     dfun: MatrixFunction | None = None,
     par_names: ArrayLike | None = None,
     native_report: ReportFunction | None = None,
-    K: Matrix | None = None,
+    K: Relationship | Matrix | None = None,
 ) -> Factor:
-    """A known matrix `K`, or the matrix `fun(par)`.
+    """A known matrix `K`, which may be singular, or the matrix `fun(par)`.
 
     `dfun(par, k)` is the derivative in ``par[k]``, and `native_report(par)` a dict of the values to report.
     """
     if K is not None:
         if any(other is not None for other in (fun, par, fixed, dfun, par_names, native_report)):
             raise ValueError("K is a known matrix, and takes no other argument. Give either K, or fun with par.")
-        matrix = positive_definite("K", square("K", K, levels, allow_extra=True))
-        return OwnMatrix(levels, (), matrix / matrix[0, 0])
+        return _known(levels, K)
     if not callable(fun) or par is None:
         raise ValueError("give a known matrix as K=..., or a function as fun=... with its starting values as par=...")
     for name, function in {"dfun": dfun, "native_report": native_report}.items():

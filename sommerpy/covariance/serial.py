@@ -8,6 +8,7 @@ gives the regression φ on the last h values, its residual variance v, and the a
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
+from sommerpy.base.labels import keys
 from sommerpy.covariance.arguments import (
     Flags,
     Values,
@@ -26,13 +28,14 @@ from sommerpy.covariance.arguments import (
     with_fixed,
 )
 from sommerpy.covariance.entries import Entries
-from sommerpy.covariance.factor import MARGIN, Factor, Parameter, Reach
+from sommerpy.covariance.factor import MARGIN, Factor, Parameter, Reach, numbered_places
 from sommerpy.covariance.heterogeneous import with_variances
 from sommerpy.covariance.regressions import banded_precision
 from sommerpy.covariance.roots import standardised
 from sommerpy.covariance.shape import DenseShape, LatentShape, Shape
 
 FEW_LEVELS = 400  # up to here a dense product is quicker than Fourier transforms
+FARTHEST = 1_000_000  # steps from the first level, up to which a new position is predicted
 
 
 def _levinson(kappa: Array) -> tuple[Array, Array, Array, Array]:
@@ -134,7 +137,36 @@ class SerialShape(LatentShape):
 
 
 @dataclass(frozen=True, eq=False)
-class Autoregression(Factor):
+class Stationary(Factor):
+    """K depends on the lag alone, so it defines every position that is a whole number of steps away."""
+
+    @abstractmethod
+    def autocorrelations(self, theta: Array, count: int) -> Array:
+        """At the lags from zero to count − 1."""
+
+    def steps(self, labels: pd.Index) -> Array:
+        """How far each label is from the first level. It is NaN unless the levels are equally spaced numbers."""
+        own, other = (pd.to_numeric(keys(x), errors="coerce").to_numpy(float) for x in (self.levels, labels))
+        step = (own[-1] - own[0]) / (self.size - 1)
+        if not (step and np.allclose(np.diff(own), step, rtol=1e-3, atol=0.0)):
+            return np.full(len(labels), np.nan)
+        return np.asarray((other - own[0]) / step)
+
+    def places(self, new: pd.Index) -> Array:
+        steps = self.steps(new)
+        is_position = np.isclose(steps, steps.round(), rtol=0.0, atol=0.01) & (np.abs(steps) <= FARTHEST)
+        return numbered_places(self.size, np.where(is_position, steps.round(), np.nan))
+
+    def between(self, theta: Array, a: Array, b: Array) -> Array:
+        lags = np.abs(a - b.T).astype(int)
+        return np.asarray(self.autocorrelations(theta, max(lags.max() + 1, self.size))[lags])
+
+
+@dataclass(frozen=True, eq=False)
+class Autoregression(Stationary):
+    def autocorrelations(self, theta: Array, count: int) -> Array:
+        return _autocorrelations(theta, count)[0]
+
     def at(self, theta: Array) -> Shape:
         phi, d_phi, v, dv = _levinson(theta)
         order = np.minimum(np.arange(self.size), len(theta))
@@ -154,9 +186,13 @@ class Toeplitz(Autoregression):
         lags = np.abs(np.subtract.outer(np.arange(self.size), np.arange(self.size)))
         return DenseShape(rho[lags], d_rho[:, lags])
 
+    def places(self, new: pd.Index) -> Array:
+        """A new position has a lag that no record has."""
+        return Factor.places(self, new)
+
 
 @dataclass(frozen=True, eq=False)
-class MovingAverage(Factor):
+class MovingAverage(Stationary):
     """x_t ∝ e_t + Σ_h θ_h e_(t−h): the root is a band of the weights (1, θ), scaled to unit length."""
 
     def at(self, theta: Array) -> Shape:
@@ -169,6 +205,11 @@ class MovingAverage(Factor):
         columns = rows + order - lags
         root = Entries((self.size, self.size + order), rows, columns, weights[lags], jacobian[:, lags])
         return LatentShape.of_root(root)
+
+    def autocorrelations(self, theta: Array, count: int) -> Array:
+        weights = np.concatenate([[1.0], theta])
+        products = np.correlate(weights, weights, "full")[len(theta) :]
+        return np.pad(products / products[0], (0, count - len(products)))
 
     def _nearest(self, K: Array) -> Array:
         # To first order, θ_h = ρ_h.

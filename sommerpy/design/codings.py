@@ -318,7 +318,7 @@ class Points(Coding):
         known, wanted = np.split(numbers, [len(self.points)])
         codes = pd.Index(known).get_indexer(wanted)
         new = np.flatnonzero(codes < 0)
-        labels = pd.Index([str(tuple(row)) for row in rows[new].tolist()])
+        labels = pd.MultiIndex.from_arrays(rows[new].T).to_flat_index()
         unseen_levels = (UnseenLevels(new, labels, np.ones(len(new))),) if len(new) else ()
         return Coded(indicators(codes, len(self.points)), unseen_levels)
 

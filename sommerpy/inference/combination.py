@@ -5,14 +5,15 @@ With B = ZGL_u', the solution of [V X; X' 0][r; b] = [B; L_b'] gives
     Var(D[β̂; û] − D[β; u]) = DC⁻¹D' = L_u G L_u' − B'r − L_b b
     Var(L_u û) = B'PB
 
-Levels that the fit has not seen are independent of all else, and add their prior covariance.
+Weights L_n on effects that the fit does not hold add G_fn L_n' to GL_u', and L_n G_nn L_n' to the prior. The error
+then includes the part of those effects that the fitted ones do not explain.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -24,32 +25,37 @@ from sommerpy.base.memory import require_memory
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
 from sommerpy.design.implied import GroupEffects
+from sommerpy.design.terms.new_levels import Unseen
 from sommerpy.inference.terms import effect_labels
+from sommerpy.inference.unseen import UnseenPrior
 from sommerpy.optimize.outcome import Estimate
 
 MANY_ROWS = 200  # from here on, all of a term's PEV costs less than a solve for each row
 
 
 class EffectColumns(NamedTuple):
-    """Columns over all effects, in blocks. The random and the unseen ones go by the position of their term."""
+    """Columns over all effects, in blocks by the position of the term.
+
+    Those over the unseen effects are G_nf S + G_nn L_n', and are held as S and L_n.
+    """
 
     fixed: Array
     random: Mapping[int, Array]
-    unseen: Mapping[int, Array]
+    unseen: Mapping[int, tuple[Array, UnseenPrior]]
 
 
 @dataclass(frozen=True, eq=False)
 class Combination:
     """L_b is ``mix @ basis``, so that many rows can share one average over many fixed levels.
 
-    `random` holds L_u by the position of the term, and `unseen` the weights on its coordinates × new levels.
+    `random` holds L_u by the position of the term, and `unseen` L_n, for some of those terms.
     """
 
     estimate: Estimate
     mix: Sparse
     basis: Sparse
     random: Mapping[int, Sparse] = field(default_factory=dict)
-    unseen: Mapping[int, Sparse] = field(default_factory=dict)
+    unseen: Mapping[int, Unseen] = field(default_factory=dict)
 
     @classmethod
     def of(cls, estimate: Estimate, fixed: Sparse, random: Mapping[int, Sparse] | None = None) -> Combination:
@@ -84,7 +90,11 @@ class Combination:
         effects = self.estimate.effects
         fixed = self.mix @ (self.basis @ self.estimate.beta)
         random = sum(L @ effects[i] for i, L in self.random.items())
-        return np.asarray(fixed + random)
+        unseen = np.zeros(len(self))
+        for i, prior in self._unseen_priors.items():
+            if not prior.unseen.is_independent:
+                unseen += prior.fitted_times(self._on_effects(i, self.estimate.point.r[:, None]))[:, 0]
+        return np.asarray(fixed + random + unseen)
 
     def covariance(self) -> Array:
         """DC⁻¹D'."""
@@ -117,6 +127,8 @@ class Combination:
             PB, _ = self.estimate.point.evaluation.solve(B)
             for i, L in self.random.items():
                 result[:, part] += L @ self._regress(i, PB)
+            for i, prior in self._unseen_priors.items():
+                result[:, part] += prior.fitted_times(self._on_effects(i, PB))
         return (result + result.T) / 2
 
     def _zero_covariance(self) -> Array:
@@ -129,8 +141,12 @@ class Combination:
         """Of the tallest array that has a column for each row of a panel."""
         problem = self.estimate.problem
         random = [term.Z.shape[1] for term in problem.random]
-        unseen = [L.shape[1] for L in self.unseen.values()]
+        unseen = [prior.height for prior in self._unseen_priors.values()]
         return max(len(self), len(problem.y), self.basis.shape[0], *random, *unseen)
+
+    @cached_property
+    def _unseen_priors(self) -> dict[int, UnseenPrior]:
+        return {i: UnseenPrior(self.estimate, i, unseen) for i, unseen in self.unseen.items()}
 
     def _prior_times(self, position: int, U: Array) -> Array:
         """G U."""
@@ -138,37 +154,38 @@ class Combination:
         sigma = self.estimate.point.covariances[position]
         return term.prior_times(sigma, U)
 
-    def _unseen_prior_times(self, position: int, U: Array) -> Array:
-        """(Σ ⊗ aI) U, where a is the variance of a typical level."""
-        term = self.estimate.problem.terms[position]
-        sigma = self.estimate.point.covariances[position]
-        by_coordinate = U.reshape(term.shape[0], -1)
-        return term.relationship.typical_variance() * sigma.apply(by_coordinate).reshape(U.shape)
-
     def _prior_columns(self) -> dict[int, Array]:
-        """G L_u'."""
-        return {i: self._prior_times(i, L.T.toarray()) for i, L in self.random.items()}
+        """G L_u' + G_fn L_n'."""
+        columns = {i: self._prior_times(i, L.T.toarray()) for i, L in self.random.items()}
+        for i, prior in self._unseen_priors.items():
+            columns[i] = columns[i] + prior.with_fitted()
+        return columns
 
     def _on_records(self, effects: Mapping[int, Array]) -> Array:
         """Z U."""
         terms = self.estimate.problem.terms
         return np.asarray(sum(terms[i].Z @ U for i, U in effects.items()))
 
+    def _on_effects(self, position: int, r: Array) -> Array:
+        """Z' r."""
+        return np.asarray(self.estimate.problem.terms[position].Z.T @ r)
+
     def _regress(self, position: int, r: Array) -> Array:
         """G Z' r."""
-        Z = self.estimate.problem.terms[position].Z
-        return self._prior_times(position, Z.T @ r)
+        return self._prior_times(position, self._on_effects(position, r))
 
     def _error_columns(self) -> EffectColumns:
         """C⁻¹D'."""
         evaluation = self.estimate.point.evaluation
         F = self.fixed_rows().T
-        unseen = {i: self._unseen_prior_times(i, L.T.toarray()) for i, L in self.unseen.items()}
         if not self.random:
-            return EffectColumns(evaluation.fixed_covariance(F), {}, unseen)
+            return EffectColumns(evaluation.fixed_covariance(F), {}, {})
         priors = self._prior_columns()
         r, b = evaluation.solve(self._on_records(priors), F)
         random = {i: prior - self._regress(i, r) for i, prior in priors.items()}
+        unseen = {
+            i: (self.random[i].T.toarray() - self._on_effects(i, r), prior) for i, prior in self._unseen_priors.items()
+        }
         return EffectColumns(-b, random, unseen)
 
     def _times(self, columns: EffectColumns) -> Array:
@@ -176,13 +193,14 @@ class Combination:
         product = self.mix @ (self.basis @ columns.fixed)
         for i, U in columns.random.items():
             product += self.random[i] @ U
-        for i, U in columns.unseen.items():
-            product += self.unseen[i] @ U
+        for i, (S, others) in columns.unseen.items():
+            prior = self._unseen_priors[i]
+            product += prior.fitted_times(S) + prior.with_rows(others)
         return np.asarray(product)
 
     def _is_cheaper_by_basis(self) -> bool:
         """Whether `_variances_by_basis` applies, and beats a solve for each row."""
-        if self.basis.shape[0] >= len(self):
+        if self.basis.shape[0] >= len(self) or not all(unseen.is_independent for unseen in self.unseen.values()):
             return False
         if not self.random:
             return True
@@ -214,7 +232,7 @@ class Combination:
     def _unseen_variances(self, position: int) -> Array:
         term = self.estimate.problem.terms[position]
         sigma = self.estimate.point.covariances[position]
-        pairs = CoordinatePairs.of(self.unseen[position], term.shape[0])
+        pairs = CoordinatePairs.of(self.unseen[position].weights, term.shape[0])
         products = pairs.weight * pairs.entries(sigma)
         variances = np.bincount(pairs.row, products, len(self))
         return term.relationship.typical_variance() * variances

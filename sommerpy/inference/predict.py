@@ -69,7 +69,7 @@ def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random:
     for i, encoder in enumerate(encoders):
         encoded = encoder.rows(newdata)
         Z[i] = encoded.Z
-        if encoded.unseen.nnz:
+        if encoded.unseen.weights.nnz:
             unseen[i] = encoded.unseen
         reasons = np.where(pd.isna(reasons), encoded.missing, reasons)
     reasons[pd.isna(reasons) & np.isnan(offset)] = "the offset is missing"

@@ -191,7 +191,8 @@ class FittedEffects:
     def predict(self, newdata: pd.DataFrame | None = None, random: bool = True) -> pd.Series:
         """Xβ̂ + Zû, or Xβ̂ alone if `random` is false, for `newdata` or the rows used.
 
-        An unseen level of a random term adds zero. A row whose fixed part is not estimable is NaN, with a warning.
+        A new level is predicted if a known kernel or a distance defines it, and an unrelated one adds zero.
+        A row whose fixed part is not estimable is NaN, with a warning.
         """
         if newdata is None:
             return predict.fitted_predictor(self.design, self.estimate, random)

@@ -123,7 +123,7 @@ def power(par):
         ("ownm", {}, "K="),
         ("ownm", {"fun": K}, "K="),
         ("ownm", {"K": K, "par": [1]}, "no other argument"),
-        ("ownm", {"K": -K}, "positive definite"),
+        ("ownm", {"K": -K}, "positive semidefinite"),
         ("ownm", {"fun": power, "par": [2]}, "positive definite"),
         ("ownm", {"fun": lambda par: K / par[0], "par": [0]}, "not finite"),
         ("ownm", {"fun": lambda par: np.eye(2), "par": [0]}, "3 × 3"),

@@ -15,24 +15,24 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.labels import locate, near_misses
 from sommerpy.base.messages import ModelWarning
+from sommerpy.covariance.factor import Factor
 from sommerpy.design.codings import Coded, Coding, row_kronecker
 from sommerpy.design.scope import naming
-from sommerpy.design.table import Table, union
+from sommerpy.design.table import Table
+from sommerpy.design.terms.new_levels import Unseen, defined_labels, new_labels, widened
 
 
 class Encoded(NamedTuple):
     """Attributes
     ----------
-    Z
-        The design on the term's columns. A main level that the fit has not seen has no entry.
-    unseen
-        The design over coordinates × those new levels, which are independent of each other and of the rest.
+    Z, unseen
+        The design on the term's columns, and that on the effects which the fit does not have.
     missing
         For each row, None or the reason why it has no prediction.
     """
 
     Z: Sparse
-    unseen: Sparse
+    unseen: Unseen
     missing: Array
 
 
@@ -50,11 +50,15 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """One member, or those of a ``strm`` side by side. A missing value in an `optional` variable gives no entry."""
+    """One member, or those of a ``strm`` side by side. A missing value in an `optional` variable gives no entry.
+
+    `shapes` are the members' shaping factors, which may define new levels.
+    """
 
     label: str
     members: tuple[Member, ...]
     optional: frozenset[str] = frozenset()
+    shapes: tuple[Factor, ...] = ()
 
     @property
     def main_variables(self) -> tuple[str, ...]:
@@ -90,11 +94,7 @@ class Encoder:
             shaping = [member.leading(table) for member in self.members]
             mains = [member.main.encode(table) for member in self.members]
             Z = _product(shaping, [main.Z for main in mains])
-            unseen = _product(shaping, _new_levels(mains, len(table)))
-        for member, main in zip(self.members, mains):
-            for part in main.unseen_levels:
-                if near := near_misses(part.labels.unique(), member.main.levels):
-                    warnings.warn(f"{self.label}: new levels are predicted as zero. {near}", ModelWarning, stacklevel=2)
+            unseen, shaping = self._unseen(shaping, mains)
         missing = np.full(len(table), None, dtype=object)
         for member, coded in zip(self.members, shaping):
             for coding, partial, (_, unseen_levels) in zip(member.shaping, member.partial, coded):
@@ -107,6 +107,43 @@ class Encoder:
                 missing[table.missing(name)] = f"{name} is missing"
         return Encoded(Z, unseen, missing)
 
+    def defines(self, name: str, labels: pd.Index) -> pd.Index:
+        """Those of a variable's labels that are no level, but that a known kernel or a distance reaches."""
+        for coding, factor in zip(self.members[0].shaping, self.shapes):
+            if coding.factors == (name,) and not factor.is_exchangeable:
+                return defined_labels(factor, labels[locate(labels, factor.levels) < 0])[0]
+        return labels[:0]
+
+    def _unseen(self, shaping: list[list[Coded]], mains: list[Coded]) -> tuple[Unseen, list[list[Coded]]]:
+        """And `shaping`, with a column for each new level that its factor defines."""
+        shaping = [list(designs) for designs in shaping]
+        fitted = [len(self.members)] if len(self.members) > 1 else []  # strm leads with a factor over its members
+        added = [0] * len(fitted)
+        places = {}
+        for i, coding in enumerate(self.members[0].shaping):
+            new = pd.Index([])
+            if self.shapes:
+                new, found = defined_labels(self.shapes[i], new_labels([designs[i] for designs in shaping]))
+            if len(new):
+                places[len(fitted)] = found
+                if coding.factors:
+                    self._warn_of_near_misses(new, coding, "some levels are taken as new")
+            fitted.append(shaping[0][i].Z.shape[1])
+            added.append(len(new))
+            for designs in shaping:
+                designs[i] = widened(designs[i], new)
+
+        new = new_labels(mains)
+        if not places and new.empty:
+            return Unseen.none(mains[0].Z.shape[0]), shaping
+        self._warn_of_near_misses(new, self.members[0].main, "new levels are predicted as zero")
+        design = _product(shaping, [widened(main, new).Z for main in mains])
+        return Unseen.of(design, [*fitted, mains[0].Z.shape[1]], [*added, len(new)], places), shaping
+
+    def _warn_of_near_misses(self, new: pd.Index, coding: Coding, consequence: str) -> None:
+        if len(new) and (near := near_misses(new, coding.levels)):
+            warnings.warn(f"{self.label}: {consequence}. {near}", ModelWarning, stacklevel=4)
+
 
 def variables_of(codings: Iterable[Coding]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for coding in codings for name in coding.variables))
@@ -115,16 +152,3 @@ def variables_of(codings: Iterable[Coding]) -> tuple[str, ...]:
 def _product(shaping: list[list[Coded]], mains: list[Sparse]) -> Sparse:
     parts = [reduce(row_kronecker, [*(coded.Z for coded in factors), main]) for factors, main in zip(shaping, mains)]
     return parts[0] if len(parts) == 1 else sparse.hstack(parts, format="csr")
-
-
-def _new_levels(mains: list[Coded], count: int) -> list[Sparse]:
-    """Each member's design over the levels that are new to any of them."""
-    labels = union([part.labels.unique() for main in mains for part in main.unseen_levels] or [pd.Index([])])
-    shape = (count, len(labels))
-    designs = []
-    for main in mains:
-        Z = sparse.csr_array(shape)
-        for rows, new, values in main.unseen_levels:
-            Z = Z + sparse.csr_array((values, (rows, locate(new, labels))), shape)
-        designs.append(Z)
-    return designs

@@ -74,7 +74,10 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
         )
         for product, parts, main in zip(products, shaped, mains)
     )
-    encoder = Encoder(recipe.label, members, records.optional)
+    # A new coordinate would need effects of its own for any unknown-parent groups.
+    has_groups = relationship.group_fractions is not None and not relationship.group_fractions.empty
+    shapes = () if has_groups else tuple(part.factor for part in shaped[0])
+    encoder = Encoder(recipe.label, members, records.optional, shapes)
     term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=recipe.origin)
     return RandomTerm(term, encoder)
 

@@ -11,6 +11,7 @@ import pandas as pd
 from sommerpy.base.arrays import Array, count_within, indicators
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
+from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.codings import Coding, Groups, Points
 from sommerpy.design.problem import Origin, Term
@@ -70,6 +71,7 @@ def _section(product: Product, records: Table, inside: Array, section: str | Non
     shaped = [shape(factor, table) for factor in product.shaping]
     factors = [part.factor for part in shaped]
     require_room(factors, 1)
+    _require_inverses(factors)
     coordinate = np.zeros(len(table), dtype=np.intp)
     for part in shaped:
         coordinate = coordinate * part.factor.size + _codes(part.coding, table)
@@ -81,6 +83,15 @@ def _section(product: Product, records: Table, inside: Array, section: str | Non
     columns[inside] = coordinate * count + block
     Z = indicators(columns, structure.size * count)
     return Term(product.label, Z, structure, Independent(pd.RangeIndex(count)), section, origin)
+
+
+def _require_inverses(factors: list[Factor]) -> None:
+    for factor in factors:
+        try:
+            if not factor.parameters:
+                factor.at(factor.start).precision()
+        except np.linalg.LinAlgError:
+            raise ValueError(f"{factor.name} is singular, which a residual cannot be. Move it to random.") from None
 
 
 def _codes(coding: Coding, table: Table) -> Array:

@@ -28,6 +28,7 @@ from sommerpy.base.messages import few
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import Implied
 from sommerpy.design.terms.encoder import Encoder
+from sommerpy.design.terms.new_levels import Unseen
 from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.means.grid import Cells, MeansGrid
 
@@ -45,7 +46,7 @@ class Weights(NamedTuple):
     mix: Sparse
     basis: Sparse
     random: dict[int, Sparse]
-    unseen: dict[int, Sparse]
+    unseen: dict[int, Unseen]
     reasons: Array
 
 
@@ -163,7 +164,7 @@ def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
         reasons += [part.reasons(why) for part, _, why in parts]
     first = pd.notna(reasons).argmax(axis=0)
     first_reasons = np.asarray(reasons)[first, np.arange(len(grid.rows))]
-    unseen = {i: new for i, new in unseen.items() if new.nnz}
+    unseen = {i: new for i, new in unseen.items() if new.weights.nnz}
     return Weights(mix, basis, random, unseen, first_reasons)
 
 
@@ -189,18 +190,19 @@ def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule) -> Cel
     return _require_one_cell(grid.cells(encoder.variables, factors, rule.include, carried), rule, encoder.label)
 
 
-def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, Sparse, Array]:
+def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, Unseen, Array]:
     if cells.records is None:
         rows, unseen, missing = encoder.rows(cells.frame)
     else:
         count = len(cells.records)
         rows = Z[cells.records]
-        unseen = sparse.csr_array((count, 0))
+        unseen = Unseen.none(count)
         missing = np.full(count, None)
-    averages = cells.weights @ rows, cells.weights @ unseen
-    size = 32.0 * sum(np.diff(part.indptr)[cells.keys].sum() for part in averages)
+    rows = cells.weights @ rows
+    unseen = unseen.averaged(cells.weights)
+    size = 32.0 * sum(np.diff(part.indptr)[cells.keys].sum() for part in (rows, unseen.weights))
     require_memory(size, f"Averaging {encoder.label}", "Choose fewer levels, or leave the term out with Dtable.")
-    return averages[0][cells.keys], averages[1][cells.keys], cells.reasons(missing)
+    return rows[cells.keys], unseen[cells.keys], cells.reasons(missing)
 
 
 def _fixed_parts(

@@ -125,7 +125,9 @@ class MeansGrid:
             raise ValueError(f"levels[{name!r}] must name at least one level, and none twice.")
         if name in self.factors:
             fixed = self.design.fixed.factors
-            known = fixed[name] if name in fixed else union([self._levels(name), *self._predicted_levels(name)])
+            defined = [encoder.defines(name, wanted) for encoder in self.design.encoders]
+            random = [*self._predicted_levels(name), *filter(len, defined)]
+            known = fixed[name] if name in fixed else union([self._levels(name), *random])
             return known[require_levels(wanted, known, "levels", f"the fit's {name!r}")]
         if self.observed and name != self.design.arguments["offset"]:
             raise ValueError(f"observed=True takes {name!r} from the records, so levels cannot set it.")

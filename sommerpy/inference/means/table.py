@@ -219,7 +219,7 @@ class Means:
     def _is_fixed(self, i: Array, j: Array) -> Array:
         """Whether the random weights of two rows cancel, as seen along one direction in general position."""
         rng = np.random.default_rng(0)
-        parts = [*self._combination.random.values(), *self._combination.unseen.values()]
+        parts = [*self._combination.random.values(), *(new.weights for new in self._combination.unseen.values())]
         seen = sum((L @ rng.uniform(1, 2, L.shape[1]) for L in parts), np.zeros(len(self._index)))
         return np.asarray(np.isclose(seen[i], seen[j], rtol=1e-13, atol=0))
 

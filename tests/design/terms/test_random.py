@@ -65,7 +65,7 @@ def test_the_design_matches_one_built_by_hand(data, random, expected):
     if random != "units":
         again = encoder.rows(data.iloc[:4:-1])
         np.testing.assert_allclose(again.Z.toarray(), np.asarray(expected(data))[:4:-1])
-        assert again.unseen.shape[1] == 0 and pd.isna(again.missing).all()
+        assert again.unseen.weights.nnz == 0 and pd.isna(again.missing).all()
         assert encoder.rows(data.iloc[:0]).Z.shape == (0, term.Z.shape[1])
 
 
@@ -93,7 +93,7 @@ def test_cells_whose_labels_hold_colons_never_merge(data):
     for i in range(3):
         np.testing.assert_array_equal(built.encoders[0].rows(data.iloc[[i]]).Z.toarray(), term.Z[[i]].toarray())
     stranger = built.encoders[0].rows(pd.DataFrame({"a": ["r"], "b": ["s:t"]}))
-    assert stranger.Z.nnz == 0 and stranger.unseen.nnz == 1
+    assert stranger.Z.nnz == 0 and stranger.unseen.weights.nnz == 1
 
 
 def test_awkward_names_and_columns_before_variables(data):
@@ -140,7 +140,8 @@ def test_new_data_with_unseen_and_missing_values(data):
     encoder = built.encoders[0]
     new = encoder.rows(pd.DataFrame({"env": ["e2", "e2", "e3", "e9", None], "id": ["b", "n", "n", "a", "a"]}))
     assert new.Z.toarray()[0, 5] == 1 and new.Z.nnz == 1
-    np.testing.assert_array_equal(new.unseen.toarray(), [[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]])
+    on_new_id = new.unseen.weights.toarray().reshape(5, *new.unseen.sizes)[:, :, -1]
+    np.testing.assert_array_equal(on_new_id, [[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]])
     assert list(new.missing[:3]) == [None] * 3 and "e9" in new.missing[3] and new.missing[4] == "env is missing"
     assert (encoder.main_variables, built.random[0].origin.shaping) == (("id",), (("env",),))
     with pytest.raises(ValueError, match="no column 'id'"):
