@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from inspect import signature
 from os import PathLike
@@ -18,10 +18,11 @@ import pandas as pd
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import flag, whole_number
 from sommerpy.base.frames import require_frame
-from sommerpy.base.messages import ConvergenceWarning, ModelWarning, suggestion
+from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
+from sommerpy.formula.pasted import require_known
 from sommerpy.glmm.family import check_response, held_dispersion, read_family
 from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
 from sommerpy.inference.inverse import require_inverse
@@ -90,7 +91,7 @@ class MixedModel:
             The residual's σ². The default is 1 for binomial, Poisson and negative binomial data, and else estimated.
         offset : str or array, optional
             A known part of the linear predictor.
-        naMethodY, naMethodX, naMethodRandom, naMethodR : {"exclude", "fail", "include"}
+        naMethodY, naMethodX, naMethodRandom, naMethodR : {"exclude", "complete", "fail", "include"}
             What a missing response, fixed, random or residual variable does to its row.
         context : mapping, optional
             Objects that the formulas name. Columns come first, then these, then the caller's variables.
@@ -243,11 +244,15 @@ def mmes(
     [214.5, 108.9, 165.6]
     """
     data = require_frame("mmes: data=", data)
-    known = [*signature(MixedModel.from_formula).parameters, *signature(MixedModel.fit).parameters]
-    for name in model.keys() - known:
-        advice = suggestion(name, known) or " Settings of the engine and the optimizer go in control=."
-        raise ValueError(f"mmes has no argument {name!r}.{advice}")
+    check_arguments("mmes", model)
     return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, starts, covPar)
+
+
+def check_arguments(who: str, given: Iterable[str]) -> None:
+    """Refuse any name that is not an argument of `mmes`."""
+    methods = (MixedModel.from_formula, MixedModel.fit)
+    known = {name for method in methods for name in signature(method).parameters}
+    require_known(who, given, known - {"self", "formula"} | {"fixed"})
 
 
 def load(

@@ -1,5 +1,7 @@
 """Messy input, from the data frame to the fit: the clean input's result, a warning, or an error that says why."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,7 +86,7 @@ def test_an_unused_category_gets_no_parameter():
     [
         (edited("id", "nan"), "id", r"look like missing values \('nan'\)"),
         (edited("env", "."), "id", r"look like missing values \('.'\)"),
-        (edited("env", "a "), "id", "differ only by spaces"),
+        (edited("env", "a "), "id", "differ only by case, spaces"),
         (DATA.assign(x=DATA["east"].astype(str).str.replace(".", ",")), "id", "holds numbers as text"),
         (DATA.assign(row=10 * DATA["row"]), "vsm(ar1m(row), ism(id))", "steps of 10"),
         (DATA.assign(x=DATA["col"]), "x:id", r"slope on 'x'.*C\(x\)"),
@@ -353,3 +355,24 @@ def test_a_fit_changes_no_input_and_leaves_no_state():
     assert first.llf == second.llf
     assert data.equals(DATA)
     assert Gu.equals(before)
+
+
+@pytest.mark.parametrize("call", [{}, {"fixed": "y ~ id", "random": None}, {"random": "vsm(dsm(id), ism(env))"}])
+def test_a_factor_in_the_index_is_named(call):
+    indexed = DATA.set_index(["id", "rep"])
+    with pytest.raises(ValueError, match=r"'id'.* in the index.*reset_index\(\)"):
+        fit(data=indexed, **call)
+    result = fit(data=indexed.reset_index(), **call)
+    with pytest.raises(ValueError, match=r"'id'.* in the index"):
+        result.predict(indexed)
+
+
+def test_the_ids_of_a_pedigree_in_the_index_are_named():
+    with pytest.raises(ValueError, match="'id' is the index"):
+        sp.pedigree(PARENTS.assign(weight=range(14)).set_index("id"))
+
+
+@pytest.mark.parametrize("name", ["blups", "pev", "reliability", "VarU"])
+def test_the_tables_of_terms_pickle(name):
+    tables = getattr(fit(), name)
+    assert pickle.loads(pickle.dumps(tables))["id"].equals(tables[0])

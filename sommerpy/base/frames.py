@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import pandas as pd
@@ -45,6 +46,14 @@ def require_frame(name: str, value: object) -> pd.DataFrame:
             f"{name} must be a DataFrame of pandas or polars, or an Arrow table, not {type(value).__name__}."
         )
     return frame
+
+
+def layout_advice(name: object, frame: pd.DataFrame) -> str:
+    """A sentence on why the frame lacks a column, where its layout tells, or nothing."""
+    if name in frame.index.names:
+        return f" {name!r} is in the index. Make it a column with reset_index()."
+    separator = re.search("[;\t|]", str(frame.columns[0])) if frame.shape[1] == 1 else None
+    return f" The whole header is one column, so read the file with sep={separator[0]!r}." if separator else ""
 
 
 def _begins_with_ids(frame: pd.DataFrame) -> bool:

@@ -6,6 +6,8 @@ Ids match by value: 7, 7.0 and "7" are one id. Text is never altered, so "07", "
 from __future__ import annotations
 
 import re
+import string
+import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -18,6 +20,47 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 
 Labels: TypeAlias = ArrayLike | Iterable[object]
+
+# What files hold for a missing number, and in lower case for an unknown id.
+NINES = tuple(
+    float(f"{sign}{'9' * digits}{decimals}")
+    for sign in "-+"
+    for digits in range(1, 10)
+    for decimals in ("", ".9", ".99")
+    if sign == "-" or digits > 1
+)
+PLACEHOLDERS = frozenset(
+    [
+        "",
+        ".",
+        "-",
+        "--",
+        "?",
+        "*",
+        "_",
+        "0.0",
+        "-1",
+        "-1.0",
+        "na",
+        "<na>",
+        "n/a",
+        "nan",
+        "none",
+        "null",
+        "unk",
+        "unknown",
+        "missing",
+    ]
+    + [spelling for n in range(1, 16) for spelling in ("0" * n, "-" + "9" * n, f"-{'9' * n}.0")]
+)
+IF_UNKNOWN = (
+    'If it stands for "unknown", set it to NaN; in a random term, naMethodRandom="include" then keeps these records '
+    "without that effect."
+)
+SCIENTIFIC = re.compile(r"\d(?:\.\d+)?[eE]\+\d\d")  # as R and spreadsheets write a long number
+INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+NO_SPACES = str.maketrans("", "", string.whitespace)
+DASHES = re.compile("[\u2010-\u2015\u2212]")
 
 
 def label_text(label: object) -> str:
@@ -114,6 +157,8 @@ def require_levels(values: Labels, labels: Any, who: str, what: str) -> Array:
     absent = as_index(values)[positions < 0].unique()
     if keys(absent).isin(keys(_marker_names(labels))).mean() > 0.5:
         advice = "They name columns of the marker table, which looks transposed: individuals belong in its rows."
+    elif what == "Gu" and keys(absent).str.strip().str.lower().isin(PLACEHOLDERS).all():
+        advice = near_misses(absent, known) or IF_UNKNOWN
     else:
         advice = near_misses(absent, known) or f"It has {few(known, 3)}. Check the spelling, or add what it lacks."
     count = "1 level is" if len(absent) == 1 else f"{len(absent):,} levels are"
@@ -172,10 +217,12 @@ def near_misses(absent: Labels, labels: Labels) -> str:
     known = keys(labels).dropna().tolist()
     spelling = dict(zip(_loosely(known), known))
     nearest = ((key, spelling.get(near, key)) for key, near in zip(wanted, _loosely(wanted)))
-    pairs = [f"{key!r} and {label!r}" for key, label in nearest if label != key]
+    pairs = [f"{key!a} and {label!a}" for key, label in nearest if label != key]
     if not pairs:
         return ""
-    return f"Ids that differ in case, spaces or zeros are not merged, so spell these alike: {'; '.join(pairs[:3])}."
+    return (
+        f"Ids that differ in case, spaces, zeros or form are not merged, so spell these alike: {'; '.join(pairs[:3])}."
+    )
 
 
 def distinct_labels(labels: Labels, size: int, who: str, what: str = "labels") -> pd.Index:
@@ -251,10 +298,38 @@ def _require_exact(numbers: Array) -> None:
         )
 
 
+def folded(texts: list[str]) -> list[str]:
+    """Without what the eye passes over: case, spaces, a final dot and Unicode form.
+
+    >>> folded(["Golden\\u00a0Rain ", "VICTORY."])
+    ['goldenrain', 'victory']
+    """
+    return _folded_together(texts).split("\0")[:-1]
+
+
+def _folded_together(texts: list[str]) -> str:
+    """One long string is much quicker than many short ones."""
+    joined = "\0".join(texts) + "\0"
+    if not joined.isascii():
+        joined = unicodedata.normalize("NFKC", INVISIBLE.sub("", joined))
+        joined = DASHES.sub("-", joined).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return joined.casefold().translate(NO_SPACES).replace(".\0", "\0")
+
+
+def in_full(text: str) -> str:
+    """A number in scientific notation with its digits written out.
+
+    >>> in_full("1e+05")
+    '100000'
+    """
+    return f"{Decimal(text):f}"
+
+
 def _loosely(texts: list[str]) -> list[str]:
-    """Without case, spaces, leading zeros or a final ".0". One long string is much quicker than many short ones."""
-    joined = ("\0".join(texts) + "\0").casefold()
-    without_spaces = "".join(joined.split())
-    without_decimals = without_spaces.replace(".0\0", "\0")
+    """Folded, and without scientific notation, leading zeros or a final ".0"."""
+    joined = _folded_together(texts)
+    if "e+" in joined:
+        joined = SCIENTIFIC.sub(lambda number: in_full(number[0]), joined)
+    without_decimals = joined.replace(".0\0", "\0")
     without_zeros = re.sub(r"0(?<![\d.]0)0*(?=\d)", "", without_decimals)
     return without_zeros.split("\0")

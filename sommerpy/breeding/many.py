@@ -18,7 +18,7 @@ from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
 from sommerpy.design.table import Table
-from sommerpy.model import MixedModel
+from sommerpy.model import MixedModel, check_arguments
 from sommerpy.results.mixed import MixedModelResults
 
 Arguments = Mapping[str, Any]  # of `mmes`
@@ -195,6 +195,7 @@ def fit_all(
 
 def _build(arguments: Arguments) -> tuple[MixedModel, Arguments]:
     """The model, and the arguments that are for its `fit`."""
+    check_arguments("mmes", arguments)
     of_fit = inspect.signature(MixedModel.fit).parameters
     fitting = {name: value for name, value in arguments.items() if name in of_fit}
     building = {name: value for name, value in arguments.items() if name not in of_fit}

@@ -33,12 +33,18 @@ class Constructor(NamedTuple):
         It has no shape, so it can give a term's main levels, or a slope.
     is_singular
         It cannot be a residual's.
+    is_diagonal
+        Its levels are independent.
+    has_level_parameters
+        Each level has parameters of its own.
     """
 
     build: Callable[..., Factor]
     argument: Literal["levels", "chosen", "neighbours", "serial", "coordinates"]
     is_identity: bool = False
     is_singular: bool = False
+    is_diagonal: bool = False
+    has_level_parameters: bool = False
 
     @property
     def is_spatial(self) -> bool:
@@ -51,20 +57,20 @@ class Constructor(NamedTuple):
 
 
 CONSTRUCTORS: dict[str, Constructor] = {
-    "ism": Constructor(ism, "levels", is_identity=True),
-    "dsm": Constructor(dsm, "levels"),
-    "atm": Constructor(atm, "chosen"),
-    "usm": Constructor(usm, "levels"),
+    "ism": Constructor(ism, "levels", is_identity=True, is_diagonal=True),
+    "dsm": Constructor(dsm, "levels", is_diagonal=True, has_level_parameters=True),
+    "atm": Constructor(atm, "chosen", is_diagonal=True),
+    "usm": Constructor(usm, "levels", has_level_parameters=True),
     "csm": Constructor(csm, "levels"),
-    "corgm": Constructor(corgm, "levels"),
+    "corgm": Constructor(corgm, "levels", has_level_parameters=True),
     "ar1m": Constructor(ar1m, "serial"),
     "ar2m": Constructor(ar2m, "serial"),
     "ar3m": Constructor(ar3m, "serial"),
     "toeplitzm": Constructor(toeplitzm, "serial"),
     "mam": Constructor(mam, "serial"),
     "antem": Constructor(antem, "serial"),
-    "fam": Constructor(fam, "levels"),
-    "rrm": Constructor(rrm, "levels", is_singular=True),
+    "fam": Constructor(fam, "levels", has_level_parameters=True),
+    "rrm": Constructor(rrm, "levels", is_singular=True, has_level_parameters=True),
     "sar": Constructor(sar, "neighbours"),
     "car": Constructor(car, "neighbours"),
     "ownm": Constructor(ownm, "levels"),

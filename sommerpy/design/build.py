@@ -24,11 +24,13 @@ from sommerpy.design.implied import GroupEffects, add_implied
 from sommerpy.design.parameters import Parameters, declare, read_ties
 from sommerpy.design.problem import Problem, Subset, Term
 from sommerpy.design.records import MissingRule, Records, select_records
+from sommerpy.design.roles import Roles
 from sommerpy.design.scope import RowMatrix, naming
-from sommerpy.design.slips import likely_slips
+from sommerpy.design.slips.report import likely_slips
 from sommerpy.design.table import ROW, Table
 from sommerpy.design.terms.encoder import Encoder, variables_of
 from sommerpy.design.terms.random import RandomTerm, random_terms
+from sommerpy.design.terms.reach import needless_rows
 from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, Sections, read_terms
 from sommerpy.design.terms.residual import residual_terms
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
@@ -179,11 +181,19 @@ def build_design(
     weights = vector_column("weights", weights, scope)
     offset = vector_column("offset", offset, scope)
 
+    needless = needless_rows([residual], scope.table)
+    needless.pop(weights or "", None)
     rules = [
         MissingRule("naMethodY", naMethodY, formula.response_columns),
         MissingRule("naMethodX", naMethodX, _and_column(formula.predictor_columns, offset)),
-        MissingRule("naMethodRandom", naMethodRandom, _variables(recipes), _only_factors(recipes)),
-        MissingRule("naMethodR", naMethodR, _and_column(_variables([residual]), weights)),
+        MissingRule(
+            "naMethodRandom",
+            naMethodRandom,
+            _variables(recipes),
+            _only_factors(recipes),
+            needless_rows(recipes, scope.table),
+        ),
+        MissingRule("naMethodR", naMethodR, _and_column(_variables([residual]), weights), needless=needless),
     ]
     weightless = None if weights is None else zero_weights(weights, scope.table)
     records = select_records(scope.table, rules[0], rules[1:], weightless)
@@ -192,6 +202,8 @@ def build_design(
     frame = (kept if records.used.all() else kept[records.used]).reset_index(drop=True)
     response = formula.response(frame)
     fixed_design = formula.design(frame)
+    roles = Roles(fixed_design, recipes, residual)
+    roles.refuse_ambiguous(records.table)
 
     built = [part for recipe in recipes for part in _random_terms(recipe, records)]
     with naming(residual.label):
@@ -203,7 +215,8 @@ def build_design(
     terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
 
     diagonal, U = _weights_and_root(weights, W, records.table)
-    notes = (*records.notes, *likely_slips([*recipes, residual], fixed_design, records.table))
+    has_counts = dispersion is not None or response.trials is not None
+    notes = (*records.notes, *likely_slips(roles, formula.left, terms, records.table, has_counts))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
     # A relationship gave its warnings when it was built.
@@ -278,8 +291,7 @@ def _variables(recipes: Sequence[Recipe]) -> tuple[str, ...]:
 
 def _only_factors(recipes: Sequence[Recipe]) -> frozenset[str]:
     """The variables that are never read as numbers."""
-    codings = [coding for recipe in recipes for coding in recipe.codings]
-    numeric = {name for coding in codings for name in coding.variables if name not in coding.factors}
+    numeric = {name for recipe in recipes for coding in recipe.codings for name in coding.covariates}
     return frozenset(_variables(recipes)) - numeric
 
 

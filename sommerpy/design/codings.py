@@ -50,10 +50,14 @@ def row_kronecker(left: Sparse, right: Sparse) -> Sparse:
 
 @dataclass(frozen=True, eq=False)
 class Coding(ABC):
-    """`levels` label the columns of the design. They are set by `trained`, and may be replaced through `over`."""
+    """`levels` label the columns of the design. They are set by `trained`, and may be replaced through `over`.
+
+    `undeclared` are the fractional columns that stand, without C() or cbind(), where either could be meant.
+    """
 
     text: str
     levels: pd.Index = field(default_factory=lambda: pd.RangeIndex(0), kw_only=True)
+    undeclared: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     @abstractmethod
@@ -64,6 +68,16 @@ class Coding(ABC):
     def factors(self) -> tuple[str, ...]:
         """Those of the variables that it treats as groupings."""
         return ()
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """Those of the variables that it reads as numbers."""
+        return tuple(name for name in self.variables if name not in self.factors)
+
+    @property
+    def confined_to(self) -> Groups | None:
+        """The levels outside which the design is zero."""
+        return None
 
     @property
     def coordinates(self) -> tuple[str, ...]:
@@ -151,6 +165,10 @@ class Groups(Coding):
         at = locate(column.exact, levels)
         return recode(column.codes, np.where(at >= 0, at, locate(column.values, levels)))
 
+    def outside(self, table: Table) -> Array:
+        """Marks the rows that are known to be at none of the levels."""
+        return np.all([(column.codes >= 0) & (self.codes(column) < 0) for column in self.columns(table)], axis=0)
+
     def encode(self, table: Table) -> Coded:
         slope = np.ones(len(table))
         for name in self.slopes:
@@ -200,6 +218,11 @@ class Covariates(Numeric):
             elif isinstance(part, tuple):
                 names += part
         return tuple(names)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        is_one_column = len(self.parts) == 1 and len(self.variables) == 1 and isinstance(self.parts[0], tuple)
+        return (self.text, *self.variables) if is_one_column else (self.text,)
 
     @property
     def is_by_record(self) -> bool:

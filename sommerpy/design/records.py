@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,16 +14,27 @@ from sommerpy.base.checks import choice
 from sommerpy.base.messages import few
 from sommerpy.design.table import Table
 
-METHODS = {"exclude": "exclude", "omit": "exclude", "fail": "fail", "include": "include", "pass": "include"}
+METHODS = {
+    "exclude": "exclude",
+    "omit": "exclude",
+    "complete": "exclude",
+    "fail": "fail",
+    "include": "include",
+    "pass": "include",
+}
 
 
 class MissingRule(NamedTuple):
-    """What a missing value in one of `variables` does. Under "include", only the `optional` ones may be missing."""
+    """What a missing value in one of `variables` does. Under "include", only the `optional` ones may be missing.
+
+    `needless` marks the rows in which no term reads a variable. Only "complete" minds a value that is missing there.
+    """
 
     argument: str
     method: str
     variables: Sequence[str]
     optional: frozenset[str] = frozenset()
+    needless: Mapping[str, Array] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +65,8 @@ def select_records(
     no_response = _missing(table, response)
     causes = dict(no_response)
     for rule in others:
-        causes |= _missing(table, rule)
+        for reason, rows in _missing(table, rule).items():
+            causes[reason] = rows | causes.get(reason, False)
     if weightless is not None and weightless.any():
         causes["the weight is zero"] = weightless
     first = np.full(len(table), -1)
@@ -84,6 +96,8 @@ def _missing(table: Table, rule: MissingRule) -> dict[str, Array]:
     found = {}
     for name in rule.variables:
         rows = table.missing(name)
+        if name in rule.needless and rule.method != "complete":
+            rows = rows & ~rule.needless[name]
         if not rows.any() or (method == "include" and name in rule.optional):
             continue
         if method != "exclude":

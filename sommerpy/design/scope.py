@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix
-from sommerpy.base.frames import as_pandas
+from sommerpy.base.frames import as_pandas, layout_advice
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.table import ROW, UNITS, Table
 from sommerpy.formula.arguments import evaluate
@@ -78,6 +78,11 @@ class RowMatrix:
         return self.ids.get_indexer(pd.Index(table.select(table.series(ROW).to_numpy())))
 
 
+def by_record_key(name: str) -> str:
+    """Where the context keeps a matrix that follows its rows. Another formula may need it as it was given."""
+    return f"({name} by record)"
+
+
 @dataclass(frozen=True, eq=False)
 class Scope:
     """`used` collects the outside values that the formulas name, in the form in which they can be used again."""
@@ -122,7 +127,8 @@ class Scope:
 
     def no_column(self, name: str, built_in: Iterable[str] = ()) -> ValueError:
         columns = self.table.frame.columns
-        advice = suggestion(name, [*built_in, *columns]) or f" They have {few(columns, 12)}."
+        advice = layout_advice(name, self.table.frame) or suggestion(name, [*built_in, *columns])
+        advice = advice or f" They have {few(columns, 12)}."
         return ValueError(f"the data have no column {name!r}.{advice}")
 
     def value(self, node: Node) -> Any:
@@ -170,16 +176,17 @@ class Scope:
             return UNITS
         if name in self.table:
             return name
+        key = by_record_key(name)
+        if key in self.outside:
+            return self.used.setdefault(key, self.outside[key])
         value = as_pandas(self.outside.get(name), labelled=True)
-        if isinstance(value, RowMatrix):
-            return self.used.setdefault(name, value)
         value = np.array(value) if isinstance(value, list | tuple) else value
         if getattr(value, "ndim", 0) == 1:
             return self.add_column(name, value, name)
         if getattr(value, "ndim", 0) == 2:
-            if not isinstance(self.used.get(name), RowMatrix):
-                self.used[name] = self._matrix(name, value)
-            return self.used[name]
+            if key not in self.used:
+                self.used[key] = self._matrix(name, value)
+            return self.used[key]
         raise self.no_column(name, built_in=["units"])
 
     def add_column(self, name: str, vector: ArrayLike, who: str) -> str:

@@ -11,9 +11,8 @@ from pandas.api.types import infer_dtype
 from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import keys
 from sommerpy.base.messages import few
-from sommerpy.design.fixed.factors import NUMBERS
 from sommerpy.design.scope import naming
-from sommerpy.design.table import Table, text_among
+from sommerpy.design.table import NUMBERS, Table, not_numbers
 
 
 def stackTraits(
@@ -79,10 +78,7 @@ def _as_list(names: Sequence[str]) -> list[str]:
 def _numbers(series: pd.Series) -> np.ndarray:
     present = series.dropna()
     if len(present) and infer_dtype(present) not in (*NUMBERS, "boolean"):
-        raise ValueError(
-            f"the trait {series.name!r} must hold numbers, but has {few(text_among(present))}. Convert it with "
-            "pd.to_numeric, marking missing values as NaN."
-        )
+        raise not_numbers(series, "the trait ")
     return series.to_numpy(dtype=float, na_value=np.nan)
 
 

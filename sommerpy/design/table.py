@@ -9,14 +9,18 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_complex_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype
 
 from sommerpy.base.arrays import Array, number_rows
+from sommerpy.base.frames import layout_advice
 from sommerpy.base.labels import coded, comparable, keys
 from sommerpy.base.messages import few, suggestion
 
 UNITS = "(units)"  # the built-in factor with a level for each row
 ROW = "(row)"  # a column of a design's own data, by which matrices follow their rows into a subset
+NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
+DATES = ("datetime64", "datetime", "date")
+DURATIONS = ("timedelta64", "timedelta")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +82,47 @@ def _is_whole(numbers: Array) -> bool:
     return bool(np.isfinite(numbers).all() and (numbers == np.rint(numbers)).all())
 
 
-def text_among(series: pd.Series) -> pd.Series:
+def holds_numbers(values: pd.Series) -> bool:
+    return infer_dtype(values) in NUMBERS
+
+
+def text_among(series: pd.Series | pd.Index) -> pd.Series:
     """The distinct values that do not read as numbers, or all of them if they all do."""
     distinct = pd.Series(series.dropna().astype(str).unique(), dtype=object)
     unreadable = pd.to_numeric(distinct, errors="coerce").isna()
     return distinct[unreadable] if unreadable.any() else distinct
+
+
+def conversion_advice(name: object, values: pd.Series | pd.Index) -> str:
+    """How to make numbers of a column of text. Coercing would silently lose every value of the first two kinds."""
+    text = text_among(values).str.strip()
+    if text.str.fullmatch(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?").mean() > 0.5:
+        return f"If they are dates, convert them with pd.to_datetime(data[{name!r}])."
+    if text.str.fullmatch(r"[-+]?[\d. ]*\d,[\d,.]+").mean() > 0.5:
+        return 'If the commas are the file\'s way to write numbers, read it with decimal="," or thousands=",".'
+    return f'Correct them, or convert with pd.to_numeric(data[{name!r}], errors="coerce"), which makes text missing.'
+
+
+def not_numbers(series: pd.Series, what: str = "") -> ValueError:
+    """The error for a column that should hold numbers. `what` is its part in the model, as in "The response "."""
+    text = text_among(series)
+    kind = "numbers as text" if pd.to_numeric(text, errors="coerce").notna().all() else "values"
+    return ValueError(
+        f"{what}{series.name!r} must hold numbers, but is of type {series.dtype}, with {kind} such as {few(text)}. "
+        f"{conversion_advice(series.name, series)}"
+    )
+
+
+def as_days(series: pd.Series) -> pd.Series:
+    """Dates as days since 1970, and durations as days. Anything else stays as it is."""
+    kind = infer_dtype(series)
+    if kind == "period":
+        return as_days(series.dt.start_time)
+    if kind in DATES:
+        series = pd.to_datetime(series, utc=True) - pd.Timestamp(0, tz="UTC")
+    elif kind not in DURATIONS:
+        return series
+    return pd.to_timedelta(series) / pd.Timedelta(days=1)
 
 
 def union(levels: Sequence[pd.Index]) -> pd.Index:
@@ -139,6 +179,10 @@ class Table:
     def take(self, mask: Array) -> Table:
         return self if mask.all() else replace(self, rows=self.select(np.arange(len(self.frame)))[mask])
 
+    def complete(self, names: Sequence[str]) -> Table:
+        """The rows that have a value in each of these columns."""
+        return self.take(~np.any([self.missing(name) for name in names], axis=0)) if names else self
+
     def select(self, values: Array) -> Array:
         """This table's part of an array over all the rows of the frame."""
         return values if self.rows is None else values[self.rows]
@@ -148,7 +192,8 @@ class Table:
         if name in self.added:
             return self.added[name]
         if name not in self.frame.columns:
-            raise ValueError(f"the data have no column {name!r}.{suggestion(name, self.frame.columns)}")
+            advice = layout_advice(name, self.frame) or suggestion(name, self.frame.columns)
+            raise ValueError(f"the data have no column {name!r}.{advice}")
         series = self.frame[name]
         if isinstance(series, pd.DataFrame):
             raise ValueError(f"the data have {series.shape[1]} columns named {name!r}. Keep one.")
@@ -182,15 +227,10 @@ class Table:
         return self.select(self.series(name).isna().to_numpy())
 
     def numbers(self, name: str) -> Array:
-        """A numeric column as floats, with NaN where it is missing."""
-        series = self.series(name)
-        if series.dtype == object:
-            series = series.where(series.notna(), np.nan).infer_objects()
-        if not is_numeric_dtype(series.dtype) or is_complex_dtype(series.dtype):
-            raise ValueError(
-                f"{name!r} must hold numbers, but is of type {series.dtype} ({few(text_among(series), 3)}). "
-                "Convert it with astype(float)."
-            )
+        """A column of numbers or of dates as floats, with NaN where it is missing."""
+        series = as_days(self.series(name))
+        if infer_dtype(series) not in (*NUMBERS, "boolean") and series.notna().any():
+            raise not_numbers(series)
         values = self.select(series.to_numpy(dtype=float, na_value=np.nan))
         if count := np.isinf(values).sum():
             raise ValueError(f"{name!r} has {count} infinite values. Correct them, or set them to NaN.")

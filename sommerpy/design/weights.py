@@ -29,6 +29,8 @@ def vector_column(argument: str, value: str | ArrayLike | None, scope: Scope) ->
     name = value if isinstance(value, str) else scope.add_column(f"({argument})", value, argument)
     with naming(argument):
         scope.table.numbers(name)
+        if scope.table.series(name).dtype.kind == "M":
+            raise ValueError(f"{name!r} holds dates. Give numbers.")
     return name
 
 

@@ -52,7 +52,10 @@ class Field(NamedTuple):
 def fields(
     design: Design, row: str | None, column: str | None, by: str | Sequence[str] | None, data: pd.DataFrame | None
 ) -> list[Field]:
-    """The records by field. What is not named is read from the model."""
+    """The records by field, less those without a place, as in a trial that has no map.
+
+    What is not named is read from the model.
+    """
     variables = _variables(design, data)
     if row is None and column is None:
         row, column = _axes(design, variables)
@@ -63,6 +66,10 @@ def fields(
         names = list(by) if isinstance(by, list | tuple) else [by]
     for name in (row, column, *names):
         _require_column(variables, name)
+    placed = np.flatnonzero(variables[[row, column, *names]].notna().all(axis=1))
+    if not len(placed):
+        raise ValueError(f"No record used has all of {few([row, column, *names])}, so none has a place in the field.")
+    variables = variables.iloc[placed]
     y, x = _numbers(variables[row]), _numbers(variables[column])
     cells = pd.DataFrame({"y": y, "x": x}).groupby(["y", "x"]).ngroup().to_numpy()
     if by is None:
@@ -78,7 +85,7 @@ def fields(
     found = []
     for key, at in groups.items():
         label = ", ".join(map(str, as_list(key)))
-        found.append(Field(label, at, _axis(row, y[at]), _axis(column, x[at])))
+        found.append(Field(label, placed[at], _axis(row, y[at]), _axis(column, x[at])))
     return found
 
 
@@ -100,8 +107,6 @@ def _require_column(variables: pd.DataFrame, name: object) -> None:
             f"There is no column {shown}.{suggestion(name, variables.columns)} A fit keeps only the columns that its "
             "model uses: pass the whole frame as data=."
         )
-    if lost := variables[name].isna().sum():
-        raise ValueError(f"{name} is missing for {lost:,} of the records used, so they have no place in the field.")
 
 
 def _axes(design: Design, variables: pd.DataFrame) -> tuple[str, str]:

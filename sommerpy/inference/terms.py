@@ -59,6 +59,11 @@ class TermTables(Mapping[TermKey, pd.DataFrame]):
         position = find_random_term(self._problem, key)
         return effect_table(self._problem.random[position], self._values(position).copy())
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """With the values themselves, since the function that computes them need not pickle."""
+        values = [self._values(position) for position in range(len(self))]
+        return TermTables, (self._problem, values.__getitem__)
+
     def __iter__(self) -> Iterator[str]:
         return (term.label for term in self._problem.random)
 

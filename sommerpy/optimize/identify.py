@@ -140,7 +140,8 @@ def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
             continue
         term = problem.terms[position]
         in_term = space.term_of == position
-        if absorbed[in_term].all() and space.degrees[in_term].any():
+        is_section = term.section is not None  # which, like a level of dsm, is no term that the user could drop
+        if absorbed[in_term].all() and space.degrees[in_term].any() and not is_section:
             raise ValueError(
                 f"{term.label} lies wholly within the fixed effects, so the data say nothing about its variance. "
                 "Drop it, or drop the fixed term that it repeats."

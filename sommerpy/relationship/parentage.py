@@ -11,11 +11,22 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.frames import as_pandas
-from sommerpy.base.labels import as_index, distinct_labels, joint_codes, keys, locate, near_misses, plain
+from sommerpy.base.frames import layout_advice, require_frame
+from sommerpy.base.labels import (
+    PLACEHOLDERS,
+    SCIENTIFIC,
+    as_index,
+    distinct_labels,
+    in_full,
+    joint_codes,
+    keys,
+    locate,
+    near_misses,
+    plain,
+)
 from sommerpy.base.messages import few
 
-PLACEHOLDER = r"[\W_]*|0+(\.0*)?|-(1|9+)(\.0*)?|<?na>?|n/a|nan|none|null|unk|unknown|missing"
+SPREADSHEET_DIGITS = 6  # all that a spreadsheet keeps of a number from 10¹¹ on, when it writes text
 
 
 class Parentage(NamedTuple):
@@ -28,7 +39,7 @@ class Parentage(NamedTuple):
 
 
 def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Parentage:
-    frame = as_pandas(frame)
+    frame = require_frame("pedigree: the table of id, sire and dam", frame)
     ids, *parent_columns = _columns(frame)
     codes, names = joint_codes(ids, *parent_columns)
     own = codes[: len(ids)]
@@ -39,8 +50,11 @@ def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Pare
             f"pedigree: the column names {few(header)} hold an id, so a row or the header is out of place. For a file "
             "without a header, use pd.read_csv(..., header=None)."
         )
+    _refuse_scientific_twins(names)
     group_labels = _group_labels(groups, names, own)
     unknown = _unknown(names, own, parents)
+    if (locate(["sire", "dam"], names[parents[:, 0]].unique()) >= 0).all():
+        raise ValueError("pedigree: the first row is a second header. Read the file with header=1.")
     group_of = np.full(len(names) + 1, -1)
     if len(group_labels):
         group_of[locate(group_labels, names)] = np.arange(len(group_labels))
@@ -66,13 +80,13 @@ def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Pare
 
 def _columns(frame: pd.DataFrame) -> list[pd.Index]:
     """By name where the names say so, and otherwise by position."""
-    if not isinstance(frame, pd.DataFrame) or frame.shape[1] < 3 or frame.empty:
-        raise ValueError(
-            "pedigree: give a data frame with one or more rows and the columns id, sire and dam. If the ids are in "
-            "the index, call reset_index() first."
-        )
+    if frame.shape[1] < 3 or frame.empty:
+        advice = layout_advice("id", frame) or f" This has {len(frame):,} rows, and the columns {few(frame.columns)}."
+        raise ValueError(f"pedigree: give a data frame with one or more rows and the columns id, sire and dam.{advice}")
     names = [str(name).strip().lower() for name in frame.columns]
     named = {role: names.index(role) for role in ("id", "sire", "dam") if role in names}
+    if "id" not in named and str(frame.index.name).lower() in ("id", "animal"):
+        raise ValueError(f"pedigree: {frame.index.name!r} is the index, not a column. Call reset_index() first.")
     rest = (k for k in range(len(names)) if k not in named.values())
     chosen = [named[role] if role in named else next(rest) for role in ("id", "sire", "dam")]
     # A file's row numbers come first, under no name, and would pass for ids.
@@ -82,7 +96,10 @@ def _columns(frame: pd.DataFrame) -> list[pd.Index]:
             f"pedigree: it is unclear which of {few(frame.columns, 9)} are the individual and its parents. Name them "
             "id, sire and dam, or pass only these three, in that order."
         )
-    return [as_index(frame.iloc[:, k]) for k in chosen]
+    table = frame.iloc[:, chosen]
+    if table.iloc[:, 0].hasnans and table.notna().to_numpy().any():
+        table = table.dropna(how="all")  # the empty rows of a spreadsheet
+    return [as_index(column) for _, column in table.items()]
 
 
 def _group_labels(groups: Iterable[object] | None, names: pd.Index, own: Array) -> pd.Index:
@@ -122,17 +139,48 @@ def _unknown(names: pd.Index, own: Array, parents: Array) -> Array:
     return zero | blank
 
 
+def _in_scientific_notation(names: pd.Index) -> pd.Index:
+    if names.dtype.kind == "i" or "+" not in "".join(names.tolist()):
+        return names[:0]
+    return names[names.str.fullmatch(SCIENTIFIC.pattern)]
+
+
+def _refuse_scientific_twins(names: pd.Index) -> None:
+    """R writes 100000 as 1e+05 in a column of floats, and in full in one of integers."""
+    short = _in_scientific_notation(names)
+    twins = short[locate([in_full(name) for name in short], names) >= 0] if len(short) else short
+    if len(twins):
+        raise ValueError(
+            f"pedigree: {few(twins)} and {few(map(in_full, twins))} are the same numbers, but would be different "
+            "individuals. Write the ids in full, or read the columns as numbers."
+        )
+
+
+def _are_rounded(ids: pd.Index) -> Array:
+    if ids.dtype.kind != "i":
+        return np.asarray(ids.isin(_in_scientific_notation(ids)))
+    numbers = ids.to_numpy()
+    digits = np.log10(np.maximum(numbers, 1)).astype(int) + 1
+    return np.asarray((digits > 11) & (numbers % 10 ** np.maximum(digits - SPREADSHEET_DIGITS, 0) == 0))
+
+
 def _suspicious_founders(added: pd.Index, listed: pd.Index) -> tuple[str, ...]:
     """Parents without a row that may not be founders at all."""
     if not len(added):
         return ()
     notes = []
     text = keys(added)
-    placeholders = text[text.str.strip().str.fullmatch(PLACEHOLDER, case=False)]
+    placeholders = text[text.str.strip().str.lower().isin(PLACEHOLDERS) | text.str.fullmatch(r"[\W_]*")]
     if len(placeholders):
         notes.append(
             f"pedigree: the parents {few(placeholders)} look like placeholders, but are taken as real founders, which "
             "makes their offspring relatives. Write an unknown parent as missing or 0."
+        )
+    rounded = added[_are_rounded(added)]
+    if len(rounded):
+        notes.append(
+            f"pedigree: the parents {few(rounded)} have no row, and look like long ids that scientific notation has "
+            "cut short. They are taken as founders. Write the file again with the ids as text."
         )
     near = "" if added.dtype.kind == "i" else near_misses(added, listed)
     if near:

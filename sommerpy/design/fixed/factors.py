@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
@@ -18,14 +17,9 @@ from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.design.fixed.names import ALIAS, Meaning
 from sommerpy.design.functions import Binomial, Categorised
-from sommerpy.design.table import Column, as_column, recode, text_among
+from sommerpy.design.table import Column, as_column, holds_numbers, not_numbers, recode, text_among
 
-NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 PLAIN_SPELLING = re.compile(r"[^\W\d][\w.]*(\[.*\])?")
-
-
-def holds_numbers(values: pd.Series) -> bool:
-    return infer_dtype(values) in NUMBERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +44,11 @@ class Expression:
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(column for meaning in self.meanings.values() for column in meaning.columns))
+
+    @property
+    def is_column(self) -> bool:
+        """Whether this is a single column, with nothing done to it."""
+        return self.code in self.meanings and self.meanings[self.code].labels is None
 
     @property
     def categorises(self) -> bool:
@@ -87,7 +86,9 @@ class Expression:
         except Exception as error:  # the user's own code may raise anything
             cause = ALIAS.sub(lambda alias: self.meanings[alias[0]].spelling, str(error))
             text = [name for name in self.columns if not holds_numbers(frame[name])]
-            note = f" Note that {few(text)} does not hold numbers." if text and not self.categorises else ""
+            note = ""
+            if text and not self.categorises:
+                note = f" Note that {text[0]!r} does not hold numbers, but {few(text_among(frame[text[0]]), 3)}."
             raise ValueError(f"{self.label} cannot be evaluated: {cause.rstrip('.')}.{note}") from error
 
 
@@ -95,7 +96,7 @@ def _floats(series: pd.Series) -> pd.Series:
     try:
         return series.astype(float)
     except (TypeError, ValueError):
-        raise ValueError(f"{series.name!r} must hold numbers, but has {few(text_among(series))}.") from None
+        raise not_numbers(series) from None
 
 
 def per_record(value: Any, count: int, label: str) -> pd.Series:

@@ -11,13 +11,12 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.messages import few
-from sommerpy.design.fixed.factors import Expression, holds_numbers, per_record, require_finite
+from sommerpy.design.fixed.factors import Expression, per_record, require_finite
 from sommerpy.design.fixed.matrix import FixedDesign, build_fixed
 from sommerpy.design.fixed.names import ALIAS, Names
 from sommerpy.design.functions import Binomial
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import ROW, text_among
+from sommerpy.design.table import ROW, holds_numbers, not_numbers
 from sommerpy.formula.terms import from_bar
 
 QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
@@ -66,10 +65,7 @@ class FixedFormula:
     def _numbers(self, value: object, frame: pd.DataFrame) -> Array:
         series = per_record(value, len(frame), f"The response {self.left.label}")
         if not holds_numbers(series) and infer_dtype(series) != "boolean":
-            raise ValueError(
-                f"The response {self.left.label} must hold numbers, but is of type {series.dtype}, with "
-                f"{few(text_among(series))}. Convert it with pd.to_numeric, marking missing values as NaN."
-            )
+            raise not_numbers(series.rename(self.left.label), "The response ")
         values = series.to_numpy(dtype=float, copy=True)
         require_finite(values, self.left, frame)
         return values

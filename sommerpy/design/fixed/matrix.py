@@ -18,6 +18,7 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.frames import layout_advice
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.aliasing import Aliasing, find_aliasing
 from sommerpy.design.codings import row_kronecker
@@ -165,7 +166,8 @@ class FixedDesign:
     def _complete_records(self, newdata: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
         names = [*self.factors, *self.covariates]
         if absent := [name for name in names if name not in newdata.columns]:
-            advice = suggestion(absent[0], newdata.columns.difference(names, sort=False))
+            unused = newdata.columns.difference(names, sort=False)
+            advice = layout_advice(absent[0], newdata) or suggestion(absent[0], unused)
             raise ValueError(f"The fixed formula needs {few(absent)}, which the new data lack.{advice}")
         table = Table(newdata)
         reasons = np.full(len(newdata), None)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.labels import locate, near_misses
 from sommerpy.base.messages import ModelWarning
 from sommerpy.covariance.factor import Factor
-from sommerpy.design.codings import Coded, Coding, row_kronecker
+from sommerpy.design.codings import Coded, Coding, Groups, row_kronecker
 from sommerpy.design.scope import naming
 from sommerpy.design.table import Table
 from sommerpy.design.terms.new_levels import Unseen, defined_labels, new_labels, widened
@@ -46,6 +47,12 @@ class Member(NamedTuple):
 
     def leading(self, table: Table) -> list[Coded]:
         return [coding.encode(table) for coding in (*self.shaping, *self.slopes)]
+
+    def outside(self, table: Table) -> Array:
+        """Marks the rows that it does not reach, whatever they hold or lack."""
+        limits = [*compress(self.shaping, self.partial), self.main.confined_to]
+        masks = [coding.outside(table) for coding in limits if isinstance(coding, Groups)]
+        return np.any([np.zeros(len(table), dtype=bool), *masks], axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +112,7 @@ class Encoder:
         for name in self.variables:
             if name not in self.optional:
                 missing[table.missing(name)] = f"{name} is missing"
+        missing[np.all([member.outside(table) for member in self.members], axis=0)] = None
         return Encoded(Z, unseen, missing)
 
     def defines(self, name: str, labels: pd.Index) -> pd.Index:

@@ -18,7 +18,7 @@ from sommerpy.design.problem import Origin, Term
 from sommerpy.design.records import Records
 from sommerpy.design.table import Table, union
 from sommerpy.design.terms.encoder import Encoder, Member
-from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe
+from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe, products_of
 from sommerpy.design.terms.shaping import Shaped, shape
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.relationship.base import Independent, Relationship
@@ -56,13 +56,13 @@ def require_room(factors: Sequence[Factor], levels: int) -> None:
 
 def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     table = records.table
-    products = recipe.members if isinstance(recipe, Joint) else (recipe,)
+    products = products_of(recipe)
     shaped = [[shape(factor, table, records.wider) for factor in product.shaping] for product in products]
     factors = [recipe.scale, *(part.factor for part in shaped[0])]
     if isinstance(recipe, Joint):
         _require_alike(shaped)
         factors.insert(1, recipe.between.factor(recipe.between.coding.levels))
-    mains = [(product.main or constant()).trained(table) for product in products]
+    mains = [_trained(product.main or constant(), table) for product in products]
     relationship = _relationship(recipe, mains, records)
     require_room(factors, relationship.size)
     members = tuple(
@@ -70,7 +70,7 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
             tuple(part.coding for part in parts),
             tuple(part.partial for part in parts),
             main if main.levels is relationship.labels else main.over(relationship.labels, table),
-            tuple(slope.trained(table) for slope in product.slopes),
+            tuple(_trained(slope, table) for slope in product.slopes),
         )
         for product, parts, main in zip(products, shaped, mains)
     )
@@ -80,6 +80,10 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     encoder = Encoder(recipe.label, members, records.optional, shapes)
     term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=recipe.origin)
     return RandomTerm(term, encoder)
+
+
+def _trained(coding: Coding, table: Table) -> Coding:
+    return coding.trained(table.complete(coding.covariates))
 
 
 def _relationship(recipe: Product | Joint, mains: list[Coding], records: Records) -> Relationship:

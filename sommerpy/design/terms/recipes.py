@@ -21,9 +21,9 @@ from sommerpy.design.problem import Origin
 from sommerpy.design.scope import Place, Scope, naming
 from sommerpy.design.table import UNITS
 from sommerpy.design.terms.encoder import variables_of
-from sommerpy.design.terms.shaping import Shaping, read_shaping
+from sommerpy.design.terms.shaping import Shaping, in_random_term, read_shaping
 from sommerpy.design.terms.splines import Surfaces, read_surfaces
-from sommerpy.design.terms.variables import read_grouping, read_variable
+from sommerpy.design.terms.variables import bare_kind, read_grouping, read_variable
 from sommerpy.formula.arguments import as_list, bind
 from sommerpy.formula.identity import split_name, text_key
 from sommerpy.formula.terms import parse_terms
@@ -114,6 +114,17 @@ RandomRecipe: TypeAlias = Product | Joint | Surfaces
 Recipe: TypeAlias = RandomRecipe | Sections
 
 
+def products_of(recipe: Recipe) -> tuple[Product, ...]:
+    match recipe:
+        case Product():
+            return (recipe,)
+        case Joint():
+            return recipe.members
+        case Sections():
+            return (recipe.term,)
+    return ()
+
+
 def read_terms(random: str | None, rcov: str | None, scope: Scope) -> tuple[list[RandomRecipe], Product | Sections]:
     """The random terms and the residual, each with a label of its own."""
     nodes = () if random is None else parse_terms(random, "random")
@@ -138,7 +149,11 @@ def _read_random(node: Node, scope: Scope) -> RandomRecipe:
                 return _covm(node, scope)
             case Call(function="spl2Dc"):
                 return read_surfaces(node, scope)
-        return _product(node, scope, node.text)
+        return _with_slopes(_product(node, scope, node.text), scope)
+
+
+def _with_slopes(product: Product, scope: Scope) -> Product:
+    return replace(product, shaping=tuple(in_random_term(factor, scope) for factor in product.shaping))
 
 
 def _read_residual(text: str, scope: Scope) -> Product | Sections:
@@ -222,10 +237,10 @@ def _scale(given: Mapping[str, Any]) -> Scale:
     return Scale.create(value.item(), fixed)
 
 
-def _member(node: Node, scope: Scope, text: str) -> Product:
-    product = _product(node, scope, text)
+def _member(product: Product, scope: Scope) -> Product:
     if product.name is not None:
-        raise ValueError(f"name= belongs to the whole term, not to its part {node.text}. Name the parts with labels=.")
+        raise ValueError(f"name= belongs to the whole term, not to its part {product.name!r}. Name parts with labels=.")
+    product = _with_slopes(product, scope)
     slopes = [factor for factor in product.shaping if factor.is_slope]
     shaping = tuple(factor for factor in product.shaping if factor not in slopes)
     return replace(product, shaping=shaping, slopes=tuple(factor.coding for factor in slopes))
@@ -249,7 +264,7 @@ def _strm(call: Call, scope: Scope) -> Joint:
     Gu = scope.relationship(bound.pop("Gu", None), call.text)
     given = scope.values(bound)
     labels = list(terms) if given.get("labels") is None else given["labels"]
-    members = tuple(_member(node, scope, call.text) for node in terms.values())
+    members = tuple(_member(_product(node, scope, call.text), scope) for node in terms.values())
     between = _between(family, labels, len(members), {})
     return Joint(call.text, members, between, _scale(given), _shared_matrix(members, Gu), name)
 
@@ -257,9 +272,18 @@ def _strm(call: Call, scope: Scope) -> Joint:
 def _covm(call: Call, scope: Scope) -> Joint:
     bound = bind(call, ["ran1", "ran2", "theta", "fixed", "fixedSigma2", "labels"], ["name"], required=2)
     name = _name(call, bound)
-    members = tuple(_member(bound.pop(place), scope, call.text) for place in ("ran1", "ran2"))
+    products = [_product(bound.pop(place), scope, call.text) for place in ("ran1", "ran2")]
+    for factor in (factor for product in products for factor in product.shaping):
+        if factor.constructor.is_identity and bare_kind(factor.coding, scope) == "whole":
+            raise ValueError(
+                f"{factor.text} is over whole numbers. For a slope, write ism(cbind({factor.coding.text}))."
+            )
+    members = tuple(_member(product, scope) for product in products)
     if any(member.shaping for member in members):
-        raise ValueError("covm joins terms without shaping factors. Use strm for these.")
+        raise ValueError(
+            "covm joins terms without shaping factors, other than a slope as in ism(cbind(x)). Use strm for terms that "
+            "have the same shaping factors, or else put the coordinates side by side, as in usm(cbind(1, x, z))."
+        )
     given = scope.values(bound)
     options = {"theta": given.get("theta"), "fixed": given.get("fixed")}
     between = _between("usm", given.get("labels", ["ran1", "ran2"]), 2, options)

@@ -11,6 +11,7 @@ import pandas as pd
 from sommerpy.base.arrays import Array, count_within, indicators
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
+from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.codings import Coding, Groups, Points
@@ -19,7 +20,7 @@ from sommerpy.design.scope import naming
 from sommerpy.design.table import Table
 from sommerpy.design.terms.random import require_room
 from sommerpy.design.terms.recipes import Product, Sections
-from sommerpy.design.terms.shaping import Shaped, shape
+from sommerpy.design.terms.shaping import Shaped, Shaping, shape
 from sommerpy.relationship.base import Independent
 
 
@@ -62,13 +63,13 @@ def _check(product: Product) -> None:
         if not (isinstance(coding, Points) or (isinstance(coding, Groups) and coding.is_indicator)):
             raise ValueError(
                 f"a residual puts each record at one level, but {coding.text} is a design of values. "
-                "Write C(x) for the levels of a numeric column x, or move this term to random."
+                "Name a column, or move this term to random."
             )
 
 
 def _section(product: Product, records: Table, inside: Array, section: str | None, origin: Origin) -> Term:
     table = records.take(inside)
-    shaped = [shape(factor, table) for factor in product.shaping]
+    shaped = [_shape_within(factor, table, records) for factor in product.shaping]
     factors = [part.factor for part in shaped]
     require_room(factors, 1)
     _require_inverses(factors)
@@ -92,6 +93,17 @@ def _require_inverses(factors: list[Factor]) -> None:
                 factor.at(factor.start).precision()
         except np.linalg.LinAlgError:
             raise ValueError(f"{factor.name} is singular, which a residual cannot be. Move it to random.") from None
+
+
+def _shape_within(shaping: Shaping, section: Table, records: Table) -> Shaped:
+    """A section with one level of a factor, as a trial of a single row has, is left without that structure."""
+    try:
+        return shape(shaping, section)
+    except ValueError:
+        names = shaping.coding.variables
+        if not names or not len(section.column(*names).levels()) == 1 < len(records.column(*names).levels()):
+            raise
+    return shape(Shaping(shaping.text, CONSTRUCTORS["ism"], Groups(shaping.coding.text, (names,)), {}), section)
 
 
 def _codes(coding: Coding, table: Table) -> Array:

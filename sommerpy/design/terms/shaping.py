@@ -16,10 +16,10 @@ from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
 from sommerpy.covariance.catalogue import CONSTRUCTORS, Constructor
 from sommerpy.covariance.factor import Factor
-from sommerpy.design.codings import Coding, Groups, Points
+from sommerpy.design.codings import Coding, Covariates, Groups, Points
 from sommerpy.design.scope import Scope
-from sommerpy.design.table import Column, Table
-from sommerpy.design.terms.variables import read_variable, side_by_side
+from sommerpy.design.table import Column, Table, not_numbers, text_among
+from sommerpy.design.terms.variables import bare_kind, read_variable, side_by_side
 from sommerpy.formula.arguments import as_list, bind
 from sommerpy.formula.tree import Call, Node
 
@@ -71,9 +71,25 @@ def read_shaping(node: Node, scope: Scope) -> Shaping:
     return Shaping(node.text, constructor, coding, scope.values(bound))
 
 
+def in_random_term(shaping: Shaping, scope: Scope) -> Shaping:
+    """There, ``ism(x)`` before the last factor is a slope on a fractional column, and ambiguous for whole numbers."""
+    coding = shaping.coding
+    kind = bare_kind(coding, scope) if shaping.constructor.is_identity else None
+    if kind == "whole":
+        x = coding.text
+        raise ValueError(
+            f"{x} holds whole numbers, so {shaping.text} could mean a factor or a slope. Write ism(C({x})) for a "
+            f"factor, or ism(cbind({x})) for a slope."
+        )
+    if kind != "real":
+        return shaping
+    column = coding.factors
+    return replace(shaping, coding=Covariates(coding.text, (column,), levels=pd.Index(column), undeclared=column))
+
+
 def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
     """The factor over the levels of the records in `table`. `wider` adds the rows that lack only a response."""
-    coding = shaping.coding.trained(table)
+    coding = shaping.coding.trained(table.complete(shaping.coding.covariates))
     argument = shaping.constructor.argument
     if isinstance(coding, Points):
         coding = _measured(coding, shaping.options.get("distance"), table)
@@ -88,19 +104,9 @@ def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
     elif argument == "neighbours":
         levels = _neighbourhood(coding, shaping.options["W"], table if wider is None else wider)
     else:
-        _refuse_ambiguous(shaping, coding, table)
         levels = coding.levels
     coding = coding if levels is coding.levels else coding.over(levels, table)
     return Shaped(coding, shaping.factor(levels), partial=argument == "chosen")
-
-
-def _refuse_ambiguous(shaping: Shaping, coding: Groups, table: Table) -> None:
-    if shaping.constructor.is_identity and not coding.declared and coding.columns(table)[0].kind == "whole":
-        x = coding.text
-        raise ValueError(
-            f"{x} holds whole numbers, so {shaping.text} could mean a factor or a slope. Write ism(C({x})) for a "
-            f"factor, or ism(cbind({x})) for a slope."
-        )
 
 
 def _chosen(coding: Coding, levs: object) -> pd.Index:
@@ -120,10 +126,7 @@ def _measured(coding: Points, distance: Matrix | None, table: Table) -> Points:
     """The user's distances are in order of first appearance in the data, which dropping a row must not change."""
     if distance is None:
         return coding
-    rows = replace(table, rows=None)
-    for name in coding.variables:
-        rows = rows.take(~rows.missing(name))
-    whole = coding.trained(rows)
+    whole = coding.trained(replace(table, rows=None).complete(coding.variables))
     return whole if np.shape(distance)[:1] == (len(whole.points),) else coding
 
 
@@ -166,9 +169,11 @@ def _span(name: str, column: Column) -> pd.Index:
             )
         return levels
     if levels.dtype.kind not in "iu":
+        if 2 * len(text_among(column.values)) <= len(column.values):  # positions, and a stray cell
+            raise not_numbers(column.values.to_series(name=name))
         raise ValueError(
-            f"a serial structure needs the order of the levels, and {name} has none ({few(levels)}). Give integers, "
-            "or an ordered categorical."
+            f"a serial structure counts lags in steps, and {name} has none ({few(levels)}). Give integers, or an "
+            "ordered categorical."
         )
     first, last = int(levels.min()), int(levels.max())
     gaps = last - first + 1 - len(levels)

@@ -95,6 +95,10 @@ class SplineBlock(Numeric):
     def factors(self) -> tuple[str, ...]:
         return () if self.at is None else self.at.factors
 
+    @property
+    def confined_to(self) -> Groups | None:
+        return self.at
+
     def matrix(self, table: Table) -> Array:
         require_memory(40.0 * len(table) * len(self.levels), "the spline basis", "Use fewer segments, or nestorder.")
         first, second = (margin.at(table.numbers(margin.name)) for margin in (self.first, self.second))

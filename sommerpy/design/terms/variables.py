@@ -31,8 +31,7 @@ def read_variable(node: Node, scope: Scope, or_else: Sequence[Place] = ()) -> Co
         found = scope.variable(node)
         if isinstance(found, RowMatrix):
             return Given(node.text, found, levels=found.labels)
-        if scope.table.column(found).kind == "real":
-            return Covariates(node.text, ((found,),), levels=pd.Index([found]))
+        scope.table.column(found)  # refuses what cannot be labels, while the term is known
         return Groups(node.text, ((found,),))
     if isinstance(node, Chain) and node.operators[0] == ":":
         return _interaction(node, scope)
@@ -62,20 +61,32 @@ def read_factor(call: Call, scope: Scope) -> Groups:
     return read_grouping(bind(call, ["x"], required=1)["x"], scope)
 
 
-def _interaction(chain: Chain, scope: Scope) -> Coding:
+def _interaction(chain: Node, scope: Scope, of_numbers: bool = False) -> Coding:
+    """Within cbind, where everything is `of_numbers`, a:b is a product."""
     names: list[str] = []
     slopes: list[str] = []
+    undeclared: list[str] = []
     for node in joined_by(":", chain):
         part = read_variable(node, scope)
-        if isinstance(part, Groups) and part.is_indicator:
+        if isinstance(part, Groups) and of_numbers and not part.declared:
+            slopes += part.members[0]
+        elif isinstance(part, Groups) and part.is_indicator:
             names += part.members[0]
+            if bare_kind(part, scope) == "real":
+                undeclared += part.factors
         elif isinstance(part, Covariates) and len(part.parts) == 1 and isinstance(part.parts[0], tuple):
             slopes += part.parts[0]
         else:
             raise ValueError(f"{node.text} cannot be part of an interaction. Write vsm(ism({node.text}), ism(group)).")
     if not names:
         return Covariates(chain.text, (tuple(slopes),), levels=pd.Index([":".join(slopes)]))
-    return Groups(chain.text, (tuple(names),), slopes=tuple(slopes), declared=True)
+    return Groups(chain.text, (tuple(names),), slopes=tuple(slopes), declared=True, undeclared=tuple(undeclared))
+
+
+def bare_kind(coding: Coding, scope: Scope) -> str | None:
+    """The kind of a column that is written on its own, without C()."""
+    is_bare = isinstance(coding, Groups) and not coding.declared and coding.factors
+    return scope.table.column(*coding.factors).kind if is_bare else None
 
 
 def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Scope) -> Covariates:
@@ -91,7 +102,8 @@ def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Sco
             parts.append((column,))
             labels.append(label or column)
         else:
-            part = read_variable(node, scope)
+            is_product = isinstance(node, Chain) and node.operators[0] == ":"
+            part = _interaction(node, scope, of_numbers=True) if is_product else read_variable(node, scope)
             if not isinstance(part, Numeric):
                 raise ValueError(f"{node.text} is a factor, but {text} takes numbers.")
             parts.append(part)

@@ -24,7 +24,7 @@ from sommerpy.base.labels import as_index, locate, require_levels
 from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.codings import Groups
-from sommerpy.design.table import Table, as_column, recode, union
+from sommerpy.design.table import Table, as_column, as_days, recode, union
 from sommerpy.inference.means.joins import join
 from sommerpy.inference.means.nesting import Nesting, find_nesting
 
@@ -131,7 +131,8 @@ class MeansGrid:
             return known[require_levels(wanted, known, "levels", f"the fit's {name!r}")]
         if self.observed and name != self.design.arguments["offset"]:
             raise ValueError(f"observed=True takes {name!r} from the records, so levels cannot set it.")
-        if wanted.dtype.kind not in "iuf" or not np.isfinite(wanted).all():
+        numbers = as_days(wanted.to_series())
+        if numbers.dtype.kind not in "iuf" or not np.isfinite(numbers).all():
             raise ValueError(f"{name!r} is a covariate, so levels must give it finite numbers, not {few(wanted)}.")
         return wanted
 

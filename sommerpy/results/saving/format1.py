@@ -22,7 +22,7 @@ from sommerpy.results.saving.rebuild import rebuilt_design, require_names, requi
 
 
 def migrated(record: Record, callbacks: Mapping[str, Any]) -> Record:
-    """The record in the current format."""
+    """The record in the current format, given one whose inputs are migrated already."""
     design = rebuilt_design(record, callbacks)
     linearisation = _linearisation(record["pql"])
     problem = design.problem() if linearisation is None else linearisation.problem(design)

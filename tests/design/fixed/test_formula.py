@@ -166,7 +166,7 @@ def test_new_rows_match_by_value_and_give_reasons(data):
     assert fixed.rows(new[:0])[0].shape == (0, 3)
     with pytest.raises(ValueError, match="needs 'x'"):
         fixed.rows(new[["k"]])
-    with pytest.raises(ValueError, match="'x' must hold numbers, but has 'tall'"):
+    with pytest.raises(ValueError, match="'x' must hold numbers.*'tall'"):
         fixed.rows(new.assign(x="tall"))
 
 

@@ -41,8 +41,8 @@ def by_rows(A, B):
         ("rep", lambda d: dummies(d.rep)),
         ("env:id", lambda d: dummies(list(zip(d.env, d.id)))),
         ("units", lambda d: np.eye(24)),
-        ("x", lambda d: d[["x"]]),
-        ("x:id", lambda d: d[["x"]].to_numpy() * dummies(d.id)),
+        ("cbind(x)", lambda d: d[["x"]]),
+        ("cbind(x):id", lambda d: d[["x"]].to_numpy() * dummies(d.id)),
         ("vsm(usm(env), dsm(rep), ism(id))", lambda d: by_rows(by_rows(dummies(d.env), dummies(d.rep)), dummies(d.id))),
         ("vsm(ism(C(rep)), ism(id))", lambda d: by_rows(dummies(d.rep), dummies(d.id))),
         ("vsm(usm(cbind(1, rep)), ism(id))", lambda d: by_rows(np.c_[np.ones(24), d.rep], dummies(d.id))),
@@ -130,7 +130,7 @@ def test_missing_groups(data):
     with pytest.raises(ValueError, match="'id' is missing in 3 rows"):
         design(data, "id", naMethodRandom="fail")
     with pytest.raises(ValueError, match="only for a missing random factor"):
-        design(data.assign(x=data.x.where(data.rep == 1)), "x:env", naMethodRandom="include")
+        design(data.assign(x=data.x.where(data.rep == 1)), "cbind(x):env", naMethodRandom="include")
     with pytest.raises(ValueError, match="No record is left"):
         design(data.assign(y=np.nan), "id")
 
@@ -224,13 +224,6 @@ def test_joint_terms_take_labels_and_starts(data):
     with pytest.warns(ModelWarning, match="sigma2 is ignored"):
         (term,) = design(data, "strm(a=vsm(dsm(rep), ism(id), sigma2=2), m=vsm(dsm(rep), ism(dam)), cov=csm)").random
     assert list(term.structure.coordinates()) == ["a:1", "a:2", "m:1", "m:2"]
-
-
-def test_a_slope_that_is_a_factor_elsewhere_warns(data):
-    with pytest.warns(ModelWarning, match=r"write C\(rep\)"):
-        assert len(design(data, "rep:id", fixed="y ~ rep").notes) == 1
-    assert not design(data, "rep:id", fixed="y ~ C(rep)").notes
-    assert not design(data, "vsm(ism(cbind(rep)), ism(id))", fixed="y ~ rep").notes
 
 
 @pytest.mark.parametrize(

@@ -59,3 +59,18 @@ def test_a_logit_model_with_stored_and_lazy_markers_in_format_2():
     assert [fit.deviance, *fit.params] == close(231.9950677, -0.4198335849, 0.8128391224)
     assert fit.bse.tolist() == close(0.2136170139, 0.2965431517)
     assert [fit.pev[name].loc["L003", "effect"] for name in ("stored", "lazy")] == close(0.2572848027, 0.2621809007)
+
+
+@pytest.mark.filterwarnings("error")
+def test_slopes_and_dropped_rows_of_the_first_release_stay_so(tmp_path):
+    """`x` and `water` hold fractions, E3 has no coordinates, and one id is in lower case, which now draws a warning."""
+    old = sp.load(HERE / "format1_slopes.fit")
+    old.save(tmp_path / "again.fit")
+    for fit in (old, sp.load(tmp_path / "again.fit")):
+        assert list(fit.blups) == ["id", "x", "row:water", "vsm(ism(water), ism(id))", "vsm(ism(x), ism(id))", "M"]
+        assert fit.blups["x"].loc["x", "effect"] == pytest.approx(-0.307629, abs=1e-6)
+        assert fit.obsInfo["reason"].value_counts().to_dict() == {"row is missing": 200, "column is missing": 0}
+        assert fit.warnings == ("200 of the 600 rows are left out: row is missing in 200.",)
+        assert fit.bse.tolist() == close(0.1106898929, 0.1121056713, 0.0991567355, 0.102416176)
+        assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-384.0535309, -384.0535309)
+        assert fit.predict(fit.design.data[:1].drop(columns="(row)").assign(L1=1, L2=0)).tolist() == close(7.1765332522)

@@ -175,3 +175,15 @@ def test_columns_and_indexes_keep_their_types(reloaded, kind):
     data = pd.DataFrame({"g": LEVELS[kind]}).iloc[np.arange(30) % 3].assign(y=np.sin(np.arange(30)))
     data.index = pd.Index(data["g"], name=7) if len(kind) % 2 else pd.MultiIndex.from_arrays([data["g"], range(30)])
     reloaded(sp.mmes("y ~ 1", "g", data=data, covPar=[1.0, 1.0]))
+
+
+@pytest.mark.parametrize("form", [np.array, pd.DataFrame])
+@pytest.mark.parametrize("random", ["vsm(dsm(env), ism(M))", "vsm(ism(M), ism(id))"])
+def test_one_matrix_in_both_formulas(reloaded, form, random):
+    data = trials.trial().reset_index(drop=True)
+    data.loc[3, "y"] = np.nan
+    M = form(trials.context()["M"][:, :2])
+    copy = reloaded(sp.mmes("y ~ M", random, data=data, context={"M": M}, control=BRIEF))
+    part = copy.design.rebuild(copy.design.data.iloc[10:])
+    np.testing.assert_array_equal(part.fixed.X.toarray()[:, 1:], np.asarray(M)[10:])
+    np.testing.assert_allclose(part.random[0].Z.sum(axis=1), np.asarray(M)[10:].sum(axis=1))
