@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -26,9 +26,10 @@ from sommerpy.formula.pasted import require_known
 from sommerpy.glmm.family import check_response, held_dispersion, read_family
 from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
 from sommerpy.inference.inverse import require_inverse
+from sommerpy.optimize.bases import on_bases_of
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.optimize.outcome import Estimate
-from sommerpy.optimize.supplied import carried_theta, known_theta
+from sommerpy.optimize.supplied import carried_theta, known_theta, spent_parameters
 from sommerpy.optimize.warm import warm_start
 from sommerpy.results.describe import convergence_warning
 from sommerpy.results.generalised import GeneralisedResults
@@ -96,7 +97,7 @@ class MixedModel:
         context : mapping, optional
             Objects that the formulas name. Columns come first, then these, then the caller's variables.
         """
-        missing = {
+        missing: dict[str, Any] = {
             "naMethodY": naMethodY,
             "naMethodX": naMethodX,
             "naMethodRandom": naMethodRandom,
@@ -150,6 +151,7 @@ class MixedModel:
             ``engineDiagnostics["starts"]`` lists the distinct ones.
         covPar : list, dict, DataFrame or MixedModelResults, optional
             Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
+            An earlier fit, here or as `start`, brings along the ranges of its `leg` and its splines.
         """
         control = as_control(control)
         reml = _objective(reml, control)
@@ -159,21 +161,25 @@ class MixedModel:
         _check_search(control, start, starts, covPar, self.family)
         if control.output.inverse == 2:
             require_inverse(self.design, control)
+        earlier = covPar if isinstance(covPar, MixedModelResults) else start
+        design = self.design if earlier is None else on_bases_of(self.design, earlier.design, is_start=covPar is None)
+        model = self if design is self.design else replace(self, design=design)
 
         def solve(problem: Problem, control: Control) -> Estimate:
             if covPar is None:
-                theta = warm_start(problem, self.design, control, start.estimate, start.design) if start else None
+                theta = warm_start(problem, design, control, start.estimate, start.design) if start else None
                 return estimate(problem, reml, control, theta, int(starts))
             if isinstance(covPar, MixedModelResults):
                 theta = carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
-                return evaluate(problem, reml, control, theta)
-            return evaluate(problem, reml, control, known_theta(self.design, covPar))
+                spent = spent_parameters(design, covPar.design, covPar.estimate)
+                return replace(evaluate(problem, reml, control, theta), dimension=spent)
+            return evaluate(problem, reml, control, known_theta(design, covPar))
 
         passes = None
         if self.family is None:
-            outcome = solve(self.design.problem(), control)
+            outcome = solve(design.problem(), control)
         else:
-            outcome, passes = pql(self.design, self.family, control, solve, self._linear_predictor(start))
+            outcome, passes = pql(design, self.family, control, solve, self._linear_predictor(start))
 
         notes = dict.fromkeys(outcome.notes, ModelWarning)
         if not outcome.converged:
@@ -181,7 +187,7 @@ class MixedModel:
             notes[cause] = ConvergenceWarning
         for message, category in notes.items():
             warnings.warn(message, category, stacklevel=2)
-        results = self._results(outcome, (*self.design.notes, *notes), passes)
+        results = model._results(outcome, (*design.notes, *notes), passes)
         if control.output.inverse and outcome.route.is_exact:
             _ = results.bse, list(results.pev.values())
         if control.output.inverse == 2:

@@ -38,6 +38,7 @@ class Correlations(Factor):
     """C as the entries below its diagonal, by rows."""
 
     needs_cone = True
+    has_level_parameters = True
 
     @cached_property
     def _basis(self) -> Array:
@@ -54,6 +55,8 @@ class Correlations(Factor):
 @dataclass(frozen=True, eq=False)
 class CorrelationRoot(Factor):
     """C through the entries of B below its diagonal, by rows."""
+
+    has_level_parameters = True
 
     def at(self, theta: Array) -> Shape:
         rows, columns = np.tril_indices(self.size, -1)

@@ -120,6 +120,11 @@ class Factor(ABC):
         """Whether K₁₁ = 1 at every parameter value."""
         return all(parameter.fixed for parameter in self.parameters if parameter.reference)
 
+    @property
+    def has_level_parameters(self) -> bool:
+        """Whether a level has parameters of its own, of which the other levels' records say nothing."""
+        return any(parameter.units for parameter in self.parameters)
+
     def starting_at(self, theta: Array) -> Self:
         return replace(self, parameters=tuple(replace(p, start=float(x)) for p, x in zip(self.parameters, theta)))
 

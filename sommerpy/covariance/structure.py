@@ -153,7 +153,7 @@ class Structure:
         for factor, part in reversed(shaping):  # since σ² may lead the values
             count = len(factor.natural(factor.start))
             remaining, own = np.split(remaining, [len(remaining) - count])
-            theta[part] = _with_unit_reference(factor, factor.from_natural(own))
+            theta[part] = with_unit_reference(factor, factor.from_natural(own))
         unscaled = [reported for _, reported in self.natural(theta)]
         absorbing = [i for i, (name, _, degree) in enumerate(unscaled) if degree and not name.startswith("relative_")]
         largest = max(absorbing, key=lambda i: abs(unscaled[i].value))
@@ -162,7 +162,7 @@ class Structure:
         return theta * scale ** self.scale_degrees()
 
 
-def _with_unit_reference(factor: Factor, theta: Array) -> Array:
+def with_unit_reference(factor: Factor, theta: Array) -> Array:
     """θ on the scale at which a normalised factor holds its reference. At a zero scale any ratios will do."""
     degrees = np.array([p.degree for p in factor.parameters])
     for parameter, value in zip(factor.parameters, theta):

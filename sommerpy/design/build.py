@@ -27,7 +27,7 @@ from sommerpy.design.records import MissingRule, Records, select_records
 from sommerpy.design.roles import Roles
 from sommerpy.design.scope import RowMatrix, naming
 from sommerpy.design.slips.report import likely_slips
-from sommerpy.design.table import ROW, Table
+from sommerpy.design.table import ROW, Spans, Table
 from sommerpy.design.terms.encoder import Encoder, variables_of
 from sommerpy.design.terms.random import RandomTerm, random_terms
 from sommerpy.design.terms.reach import needless_rows
@@ -161,9 +161,12 @@ def build_design(
     naMethodX: str = "exclude",
     naMethodRandom: str = "exclude",
     naMethodR: str = "exclude",
+    spans: Spans | None = None,
     context: Mapping[str, Any],
 ) -> Design:
     """Bind the formulas to the data. `MixedModel.from_formula` describes the arguments.
+
+    `spans` are the ranges of `leg` and of splines that are not to be found from these records.
 
     >>> data = pd.DataFrame({"y": [3.1, 4.0, 2.2, 5.9], "env": list("abab"), "id": [7, 7, 9, 9]})
     >>> design = build_design("y ~ 1", data, random="~ vsm(dsm(env), ism(id))", context={})
@@ -174,6 +177,7 @@ def build_design(
     if weights is not None and W is not None:
         raise ValueError("weights and W both give the precision of the records. Keep one.")
     scope = model_scope(data, context)
+    scope.table.spans.update(spans or {})
     formula = parse_fixed(fixed, scope)
     recipes, residual = read_terms(random, rcov, scope)
     if dispersion is not None:
@@ -230,6 +234,7 @@ def build_design(
         "vcc": vcc,
         "offset": offset,
         "dispersion": dispersion,
+        "spans": scope.table.spans,
     }
     return Design(
         data=kept,

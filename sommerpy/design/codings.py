@@ -245,33 +245,27 @@ class Covariates(Numeric):
 
 @dataclass(frozen=True, eq=False)
 class Legendre(Numeric):
-    """Column j is `scale` · √((2j + 1) / 2) P_j(t), where t maps the training range of x onto `interval`."""
+    """Column j is `scale` · √((2j + 1) / 2) P_j(t), where t maps the `span` of x onto `interval`."""
 
     name: str
     degrees: range
     interval: tuple[float, float]
     scale: float
-    span: tuple[float, float] = (-1.0, 1.0)
+    span: tuple[float, float] | None = None  # the user's, or else that of the records
 
     @property
     def variables(self) -> tuple[str, ...]:
         return (self.name,)
 
     def trained(self, table: Table) -> Self:
-        return replace(self, span=span_of(self.name, table.numbers(self.name)))
+        return replace(self, span=self.span or table.span("leg", self.name))
 
     def matrix(self, table: Table) -> Array:
-        low, high = self.span
+        low, high = self.span or table.span("leg", self.name)
         u, v = self.interval
         j = np.array(self.degrees)
         t = u + (v - u) * (table.numbers(self.name) - low) / (high - low)
         return legendre.legvander(t, j[-1])[:, j] * self.scale * np.sqrt(j + 0.5)
-
-
-def span_of(name: str, x: Array) -> tuple[float, float]:
-    if x.min() == x.max():
-        raise ValueError(f"{name!r} is {x[0]:g} in every record, so it has no range to fit a curve over.")
-    return float(x.min()), float(x.max())
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike
 from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.design.scope import Function, Scope
 from sommerpy.design.table import Table
-from sommerpy.design.terms.variables import read_cbind, read_factor, read_leg, read_overlay
+from sommerpy.design.terms.legendre import fixed_leg, read_leg
+from sommerpy.design.terms.variables import read_cbind, read_factor, read_overlay
 
 # Q is read as a quoted name, and the other two would give a record the values of another, or merge levels.
 WITHHELD_TRANSFORMS = ("Q", "lag", "hashed")
@@ -80,7 +81,7 @@ def functions() -> dict[str, Function]:
             read=read_cbind,
             advice="For several traits, stack them with stackTraits(). For counts of successes, use binm().",
         ),
-        "leg": Function(places=("variable",), read=read_leg, advice="For a fixed curve, write poly(x, n)."),
+        "leg": Function(fixed_leg, places=("variable",), read=read_leg, is_basis=True),
         "overlay": Function(places=("variable",), read=read_overlay),
         **dict.fromkeys(CONSTRUCTORS, Function(places=("structure",), advice=in_random)),
         "vsm": Function(places=("random", "rcov"), advice=in_random),

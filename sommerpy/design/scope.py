@@ -47,12 +47,15 @@ class Function(NamedTuple):
         Where it may stand in `random` and `rcov`, and how it is read as a variable there.
     advice
         What to write instead, in the fixed formula.
+    is_basis
+        Whether it lies over the range of a column. `compute` then takes the model's `Spans` first.
     """
 
     compute: Any = None
     places: tuple[Place, ...] = ()
     read: Callable[[Call, Scope], Coding] | None = None
     advice: str = ""
+    is_basis: bool = False
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ ROW = "(row)"  # a column of a design's own data, by which matrices follow their
 NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 DATES = ("datetime64", "datetime", "date")
 DURATIONS = ("timedelta64", "timedelta")
+Spans: TypeAlias = dict[tuple[str, ...], tuple[float, float]]  # by the kind of basis, its variable and its section
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,13 +162,15 @@ def _quoted(texts: Array) -> Array:
 class Table:
     """Some rows of a frame. Tables made by `take` share the work of factorising.
 
-    `added` holds further columns, such as the caller's vectors. The rows of a `new` table are new `units`.
+    `added` holds further columns, such as the caller's vectors. The rows of a `new` table are new `units`. `spans`
+    holds the range of each basis, as it was first found or as an earlier fit had it.
     """
 
     frame: pd.DataFrame
     rows: Array | None = None
     new: bool = False
     added: dict[str, pd.Series] = field(default_factory=dict)
+    spans: Spans = field(default_factory=dict)
     _columns: dict[tuple[str, ...], Column] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -225,6 +228,16 @@ class Table:
         if (name,) in self._columns:
             return self.column(name).codes < 0
         return self.select(self.series(name).isna().to_numpy())
+
+    def span(self, basis: str, name: str, *section: str) -> tuple[float, float]:
+        """The range over which a basis in this variable lies."""
+        key = (basis, name, *section)
+        if key not in self.spans:
+            x = self.numbers(name)
+            if x.min() == x.max():
+                raise ValueError(f"{name!r} is {x[0]:g} in every record, so it has no range to fit a curve over.")
+            self.spans[key] = (float(x.min()), float(x.max()))
+        return self.spans[key]
 
     def numbers(self, name: str) -> Array:
         """A column of numbers or of dates as floats, with NaN where it is missing."""

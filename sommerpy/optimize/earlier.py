@@ -36,7 +36,7 @@ def earlier_sections(residual: Sequence[Term], earlier: Sequence[Term]) -> dict[
 
 
 def same_parameters(term: Term, source: Term) -> bool:
-    """Whether the same numbers mean the same in both terms."""
+    """Whether both terms have parameters of the same names, for the same cells."""
     orders = zip(source.origin.shaping, term.origin.shaping)
     if any(_is_reordered(old, new) for old, new in orders):
         return False
@@ -49,14 +49,14 @@ def _signature(structure: Structure) -> list[object]:
     ]
 
 
-def source_coordinates(term: Term, source: Term) -> pd.Index:
-    """The coordinates of `source`, labelled as `term` would label them."""
+def source_structure(term: Term, source: Term) -> Structure:
+    """That of `source`, with its levels labelled as `term` would label them."""
     factors = list(source.structure.factors)
     for axis, (old, new) in enumerate(zip(source.origin.shaping, term.origin.shaping), 1):
         if _is_reordered(old, new):
             levels = [_respelt(level, old, new) for level in factors[axis].levels]
             factors[axis] = replace(factors[axis], levels=pd.Index(levels))
-    return Structure(tuple(factors)).coordinates()
+    return Structure(tuple(factors))
 
 
 def _is_reordered(old: tuple[str, ...], new: tuple[str, ...]) -> bool:

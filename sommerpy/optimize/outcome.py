@@ -50,7 +50,7 @@ class Estimate:
     sizes
         The typical size of each parameter in θ.
     dimension
-        The number of covariance parameters that were estimated.
+        The number of covariance parameters that were estimated from these records.
     ascent
         None at known covariances.
     solves

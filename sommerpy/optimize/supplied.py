@@ -13,13 +13,17 @@ from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import in_order, keys, require_levels
 from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
-from sommerpy.covariance.factor import Factor
+from sommerpy.covariance.carried import carried, is_same_factor
+from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.shape import TINY
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
 from sommerpy.formula.arguments import as_list
 from sommerpy.formula.identity import TermIdentity, find
-from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_coordinates
+from sommerpy.optimize.earlier import earlier_sections, same_terms, source_structure
+from sommerpy.optimize.outcome import Estimate
+
+AS_NUMBERS = "Give covPar as numbers, or estimate the covariances with start=."
 
 
 def known_theta(design: Design, covPar: Any) -> Array:
@@ -58,12 +62,14 @@ def known_theta(design: Design, covPar: Any) -> Array:
 
 
 def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
-    """θ from an earlier fit with the same terms and structures. Its records and main levels may differ."""
+    """θ from an earlier fit with the same terms and structures. Its records and levels may differ."""
     sources = [same_terms(term, earlier.random) for term in problem.random]
     is_same_residual = same_terms(problem.residual[0], earlier.residual[:1])
     sections = earlier_sections(problem.residual, earlier.residual) if is_same_residual else {}
     for term in problem.residual:
-        sources.append([len(earlier.random) + sections[term.section]] if term.section in sections else [])
+        if sections and term.section not in sections:
+            raise ValueError(f"covPar for {term.label} has no section {term.section!r}. {AS_NUMBERS}")
+        sources.append([len(earlier.random) + sections[term.section]] if sections else [])
     if absent := [term.label for term, found in zip(problem.terms, sources) if len(found) != 1]:
         raise ValueError(
             f"covPar is a fit without the terms {few(dict.fromkeys(absent))}. Write the terms as that fit does: "
@@ -71,13 +77,54 @@ def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
         )
     parts = []
     for term, (position,) in zip(problem.terms, sources):
-        source = earlier.terms[position]
-        values = theta[earlier.slices[position]]
-        if not same_parameters(term, source):
-            labels = source_coordinates(term, source)
-            values = _from_matrix(term, pd.DataFrame(source.structure.at(values).matrix(), labels, labels))
-        parts.append(values)
+        values = carried_values(term, earlier.terms[position], theta[earlier.slices[position]])
+        first_section = min(position, len(earlier.random))
+        parts.append(_with_held(term, values, earlier.terms[first_section]))
     return np.concatenate(parts)
+
+
+def spent_parameters(design: Design, earlier: Design, estimate: Estimate) -> int:
+    """How many of the known parameters were estimated from these very records. They count in `aic` as they did."""
+    if not np.array_equal(np.sort(design.response.values), np.sort(earlier.response.values)):
+        return 0
+    free = sum(not p.fixed for term in design.random + design.residual for p in term.structure.parameters)
+    return min(estimate.dimension, free)
+
+
+def carried_values(term: Term, source: Term, values: Array, fill: bool = False) -> Array:
+    """The parameters at which a term has the covariance of its source, over its own levels."""
+    structure = source_structure(term, source)
+    factors = term.structure.factors
+    if len(factors) != len(structure.factors):
+        raise ValueError(f"covPar for {term.label} has another structure in section {term.section!r}. {AS_NUMBERS}")
+    if all(map(is_same_factor, factors, structure.factors)):
+        return values
+    try:
+        return carried(term.structure, structure, values, fill)
+    except ValueError as error:
+        raise ValueError(f"covPar for {term.label}: {error} {AS_NUMBERS}") from None
+
+
+def _with_held(term: Term, values: Array, source: Term) -> Array:
+    """What the model holds stays. A default that the earlier fit held too is that fit's, as it may follow the data."""
+    structure = term.structure
+    held_before = {p.name: p.start for p in source.structure.parameters if _is_held(p)}
+    holds = np.array([_is_held(p) and (p.given or p.name not in held_before) for p in structure.parameters])
+    sigma2 = structure.parameters[0]
+    if holds[0] and held_before.get(sigma2.name) == sigma2.start and not _agree(values[0], sigma2.start):
+        raise ValueError(
+            f"covPar for {term.label}: both models hold the variance of their first level at {sigma2.start:g}, but "
+            f"the level that is first here has {values[0]:.6g} in that fit. {AS_NUMBERS}"
+        )
+    return np.where(holds, structure.start, values)
+
+
+def _is_held(parameter: Parameter) -> bool:
+    return parameter.fixed and not parameter.reference
+
+
+def _agree(value: float, held: float) -> bool:
+    return bool(np.isclose(value, held, rtol=1e-6, atol=1e-12 * (held == 0)))
 
 
 def _by_label(covPar: Any, terms: Sequence[TermIdentity]) -> dict[str, Any]:
@@ -139,6 +186,12 @@ def _checked(terms: Sequence[Term], parts: Sequence[Array]) -> Array:
         for factor, values in term.structure.split(part):
             if wrong := _invalid(factor, values):
                 raise ValueError(f"covPar for {term.label} is not a valid covariance. Check {few(wrong)}.")
+        for parameter, value in zip(term.structure.parameters, part):
+            if _is_held(parameter) and not _agree(value, parameter.start):
+                raise ValueError(
+                    f"covPar for {term.label} gives {parameter.name} as {value:.6g}, but the model holds it at "
+                    f"{parameter.start:.8g}, as a fixed value or as the dispersion. Give that value, or free it."
+                )
     return np.concatenate(parts)
 
 

@@ -8,7 +8,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
-from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_coordinates
+from sommerpy.optimize.earlier import earlier_sections, same_parameters, same_terms, source_structure
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
 
@@ -93,7 +93,7 @@ def _converted(term: Term, default: Array, source: Term, values: Array) -> Array
     if old.is_diagonal and any(factor.pilot() for factor in structure.factors):
         return np.nan  # loadings need correlations, which the pilot supplies
     is_small = max(structure.size, source.structure.size) <= LARGEST and source.structure.size > 1
-    labels = source_coordinates(term, source).astype(str) if is_small else None
+    labels = source_structure(term, source).coordinates().astype(str) if is_small else None
     if labels is not None and labels.is_unique:
         rows = labels.get_indexer(structure.coordinates().astype(str))
         shared = rows >= 0

@@ -215,7 +215,7 @@ class Plots:
         history = fit.history
         if fit.family is not None:
             objective = history["deviance"].rename("Deviance").rename_axis("Pass")
-        elif fit.estimate.dimension:
+        elif fit.estimate.dimension and fit.estimate.ascent is not None:
             objective = history["LogLik"].rename("Log-likelihood").rename_axis("Iteration")
         else:
             raise ValueError("This fit estimated no covariance parameter, so it has no iterations to plot.")

@@ -2,7 +2,8 @@
 
 Each is swapped for a plain alias before formulaic or Python sees the text, so that `yield`, `plant.height` or a column
 called `C` mean what they would in R. A name is a column, else a variable of the caller's. A name that is called is
-never a column, and is one of the formula language's own functions before it is the caller's.
+never a column, and is one of the formula language's own functions before it is the caller's, but for `leg`, which
+users write for themselves.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,8 +24,10 @@ from sommerpy.base.frames import as_pandas
 from sommerpy.base.messages import suggestion
 from sommerpy.design.functions import built_in
 from sommerpy.design.scope import Scope
+from sommerpy.design.table import Spans
 
 ALIAS = re.compile(r"_v\d+_")
+ONE_NAME = re.compile(r"\s*(x\s*=\s*)?(`[^`]+`|[^\W\d][\w.]*)\s*[,)]")
 TOKEN = re.compile(
     r"""(?P<plain>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|%in%|\^|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?<=[)\]`])\.[\w.]+)
       | `(?P<quoted>[^`]+)` | Q\(\s*(?P<mark>["'])(?P<patsy>.+?)(?P=mark)\s*\)
@@ -40,10 +44,12 @@ class Meaning:
     columns: tuple[str, ...] = ()
     labels: pd.Index | None = None
     value: Any = None
+    spans: Spans | None = None  # for a basis
 
     def constant(self) -> Any:
         """The language's own functions are held by name alone, since some of them do not pickle."""
-        return _find(self.spelling, built_in()) if self.value is None else self.value
+        found = _find(self.spelling, built_in()) if self.value is None else self.value
+        return found if self.spans is None else partial(found, self.spans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +88,7 @@ class Names:
         if "=" in after or is_python_word:
             return token[0]
         if after:
-            return self._function(name) + key + "("
+            return self._function(name, token) + key + "("
         if key and name not in self.scope.table and (name + key in self.scope.table or name in self.scope.outside):
             return self._item(name, key, token)
         return self._variable(name, token) + key
@@ -92,9 +98,14 @@ class Names:
         """Whether the token is within Python code, where `and` and `True` are not names."""
         return token["name"] != "yield" and bool(re.search(r"\w\s*\(|\{", token.string[: token.start()]))
 
-    def _function(self, name: str) -> str:
-        if callable(_find(name, built_in())):
-            return self._alias(Meaning(name))
+    def _function(self, name: str, token: re.Match[str]) -> str:
+        if not self.scope.function(name).is_basis:
+            if callable(_find(name, built_in())):
+                return self._alias(Meaning(name))
+        elif not callable(self.scope.outside.get(name)):
+            if not ONE_NAME.match(token.string, token.end()):
+                raise ValueError(f"{name} takes the name of a column first. Compute new ones in the data.")
+            return self._alias(Meaning(name, spans=self.scope.table.spans))
         if method := self._attribute_of_column(name):
             return method
         value = _find(name, self.scope.outside)

@@ -21,10 +21,10 @@ import pandas as pd
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
 from sommerpy.base.frames import as_pandas
-from sommerpy.base.labels import require_levels
+from sommerpy.base.labels import keys, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.arguments import vector
-from sommerpy.design.codings import Coding, Covariates, Groups, Numeric, span_of
+from sommerpy.design.codings import Coding, Covariates, Groups, Numeric
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import Table
 from sommerpy.design.terms.variables import column_name, read_grouping
@@ -57,9 +57,9 @@ class SplineAxis(NamedTuple):
     degree: int
     nestorder: int
 
-    def margins(self, x: Array, segments: int) -> tuple[Margin, Margin, Margin]:
+    def margins(self, span: tuple[float, float], segments: int) -> tuple[Margin, Margin, Margin]:
         """The constant, the other polynomials, and the smooth functions."""
-        low, high = span_of(self.name, x)
+        low, high = span
         size = segments + self.degree
         order = self.penaltyord
         knots = low + (high - low) * np.arange(-self.degree, size + 1) / segments
@@ -138,8 +138,10 @@ class Surfaces:
             yield from self._surface(f"{self.label}[{level}]", table.take(inside), at)
 
     def _surface(self, label: str, table: Table, at: Groups | None) -> Iterator[tuple[SplineBlock, bool]]:
-        (one1, x1, Z1), (one2, x2, Z2) = (a.margins(table.numbers(a.name), a.nsegments) for a in self.axes)
-        nested1, nested2 = (a.margins(table.numbers(a.name), a.nsegments // a.nestorder)[2] for a in self.axes)
+        section = () if at is None else (*at.factors, *keys(at.levels))
+        spans = {axis: table.span("spline", axis.name, *section) for axis in self.axes}
+        (one1, x1, Z1), (one2, x2, Z2) = (axis.margins(span, axis.nsegments) for axis, span in spans.items())
+        nested1, nested2 = (axis.margins(span, axis.nsegments // axis.nestorder)[2] for axis, span in spans.items())
         x, y = (axis.name for axis in self.axes)
         for name, first, second in (
             (x, x1, one2),

@@ -1,23 +1,19 @@
-"""Reading the variable of a factor: a column, an interaction, `C`, `cbind`, `leg`, `overlay` or a matrix."""
+"""Reading the variable of a factor: a column, an interaction, `C`, `cbind`, `overlay` or a matrix."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import sqrt
 from numbers import Real
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.checks import flag, whole_number
 from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import vector
-from sommerpy.design.codings import Coding, Covariates, Given, Groups, Legendre, Numeric
+from sommerpy.design.codings import Coding, Covariates, Given, Groups, Numeric
 from sommerpy.design.scope import Place, RowMatrix, Scope
 from sommerpy.formula.arguments import bind
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node, joined_by
-
-MAX_DEGREE = 50
 
 
 def read_variable(node: Node, scope: Scope, or_else: Sequence[Place] = ()) -> Coding:
@@ -116,20 +112,6 @@ def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Sco
 
 def read_cbind(call: Call, scope: Scope) -> Coding:
     return side_by_side(call.text, [*((None, node) for node in call.arguments), *call.keywords], scope)
-
-
-def read_leg(call: Call, scope: Scope) -> Coding:
-    bound = bind(call, ["x", "n", "u", "v", "intercept", "intercept1"], required=1)
-    name = column_name(bound.pop("x"), scope)
-    given = scope.values(bound)
-    n = whole_number("n", given.get("n", 1), most=MAX_DEGREE, reason="the degree")
-    (u,) = vector("u", given.get("u"), -1, ["u"])
-    (v,) = vector("v", given.get("v"), 1, ["v"])
-    if u == v:
-        raise ValueError(f"u and v are the ends of an interval, and cannot both be {u:g}.")
-    degrees = range(0 if flag("intercept", given.get("intercept", True)) else 1, n + 1)
-    scale = sqrt(2) if flag("intercept1", given.get("intercept1", False)) else 1.0
-    return Legendre(call.text, name, degrees, (u, v), scale, levels=pd.Index([f"leg{j}" for j in degrees]))
 
 
 def read_overlay(call: Call, scope: Scope) -> Coding:

@@ -200,7 +200,6 @@ def test_binomial_response():
         ("y ~ (x | a)", r"vsm\(usm\(cbind\(1, x\)\), ism\(a\)\)"),
         ("y ~ x | a", "random="),
         ("y ~ offset(x)", "offset="),
-        ("y ~ leg(x, 2)", r"leg works only in random or rcov.*poly\(x, n\)"),
         ("y ~ overlay(a, b)", "overlay works only in random or rcov"),
         ("y ~ usm(a)", "belong in random="),
         ("y ~ dsumm(units, a)", "belongs in rcov="),
