@@ -22,36 +22,17 @@ from sommerpy.base.messages import few
 Labels: TypeAlias = ArrayLike | Iterable[object]
 
 # What files hold for a missing number, and in lower case for an unknown id.
-NINES = tuple(
-    float(f"{sign}{'9' * digits}{decimals}")
-    for sign in "-+"
-    for digits in range(1, 10)
-    for decimals in ("", ".9", ".99")
-    if sign == "-" or digits > 1
-)
+POSITIVE_NINES = [round(10**digits - step, 2) for digits in range(2, 10) for step in (1, 0.1, 0.01)]
+NINES = (-9, -9.9, -9.99, *(-nines for nines in POSITIVE_NINES), *POSITIVE_NINES)
+UNKNOWN_WORDS = "na <na> n/a nan none null unk unknown missing"
+UNKNOWN_NUMBERS = [0, -1, *(1 - 10**digits for digits in range(1, 10))]
 PLACEHOLDERS = frozenset(
     [
-        "",
-        ".",
-        "-",
-        "--",
-        "?",
-        "*",
-        "_",
-        "0.0",
-        "-1",
-        "-1.0",
-        "na",
-        "<na>",
-        "n/a",
-        "nan",
-        "none",
-        "null",
-        "unk",
-        "unknown",
-        "missing",
+        *("", ".", "-", "--", "?", "*", "_"),
+        *UNKNOWN_WORDS.split(),
+        *(f"{number}{decimals}" for number in UNKNOWN_NUMBERS for decimals in ("", ".0")),
+        *("0".zfill(width) for width in range(2, 20)),
     ]
-    + [spelling for n in range(1, 16) for spelling in ("0" * n, "-" + "9" * n, f"-{'9' * n}.0")]
 )
 IF_UNKNOWN = (
     'If it stands for "unknown", set it to NaN; in a random term, naMethodRandom="include" then keeps these records '
