@@ -74,3 +74,19 @@ def test_slopes_and_dropped_rows_of_the_first_release_stay_so(tmp_path):
         assert fit.bse.tolist() == close(0.1106898929, 0.1121056713, 0.0991567355, 0.102416176)
         assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-384.0535309, -384.0535309)
         assert fit.predict(fit.design.data[:1].drop(columns="(row)").assign(L1=1, L2=0)).tolist() == close(7.1765332522)
+
+
+def test_fractional_ids_dates_a_matrix_and_a_trial_without_a_map_in_format_3():
+    fit = sp.load(HERE / "format3_gaussian.fit")
+    assert fit.converged and fit.nobs == 600
+    assert fit.params.tolist() == close(6.340057653, 0.9650506523, -1.396767178, 0.5214351848, -0.4495790759)
+    assert fit.bse.tolist() == close(0.08891815157, 0.1060629912, 0.08740492903, 0.02824919453, 0.02825268908)
+    assert fit.blups["line"].loc[106.2].tolist() == close(0.5702134494, 0.02088470246)
+    assert fit.pev["line"].loc[106.2].tolist() == close(0.07929379648, 0.004463202421)
+    assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-592.8470874, -592.8470874)
+
+
+def test_a_logit_model_with_a_pedigree_in_format_3():
+    fit = sp.load(HERE / "format3_binomial.fit")
+    assert [fit.deviance, *fit.params] == close(115.8953924, -0.09227242537, -0.2560099346)
+    assert [*fit.bse, fit.pev["id"].loc["L003", "effect"]] == close(0.6871110482, 0.3583850231, 1.761172885)
