@@ -18,9 +18,11 @@ from sommerpy.base.arrays import Array, Matrix, Sparse, dense, spans
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import (
     as_index,
+    comparable,
     distinct_labels,
     is_labelled,
     is_numbering,
+    keys,
     locate,
     match_axis,
     require_levels,
@@ -69,10 +71,6 @@ def symmetric(name: str, matrix: Matrix) -> Matrix:
 
 def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, pd.Index]:
     """An exactly symmetric copy with a positive diagonal, dense or sparse as the input is, and its labels."""
-    if labels is None:
-        M = as_pandas(M, labelled=True)
-    if not (isinstance(M, pd.DataFrame) or sparse.issparse(M)):
-        M = np.asarray(M)
     matrix, index = _labelled(M, None if labels is None else as_index(labels), who)
     diagonal = matrix.diagonal().astype(float)
     bad = ~((diagonal > 0) & np.isfinite(diagonal))
@@ -83,6 +81,25 @@ def read_square(M: Matrix, labels: ArrayLike | None, who: str) -> tuple[Matrix, 
         )
     symmetrise = _symmetric_sparse if sparse.issparse(matrix) else _symmetric_dense
     return symmetrise(matrix, diagonal**-0.5, index, who), index
+
+
+def triplets_of_ids(M: object) -> pd.DataFrame | None:
+    """M as a frame of id, id and value, if it is one: its first two columns then hold the same ids, by and large."""
+    table = as_pandas(M)
+    if isinstance(table, pd.Series) and table.index.nlevels == 2:
+        table = table.reset_index(allow_duplicates=True)
+    if isinstance(table, list) and all(isinstance(row, list | tuple) and len(row) == 3 for row in table):
+        table = pd.DataFrame(table)
+    if not isinstance(table, pd.DataFrame) or table.shape[1] != 3 or table.empty:
+        return None
+    if len(table) == 3 and _is_numeric(table):
+        return None
+    first, second = (keys(table.iloc[:, side].unique()) for side in (0, 1))
+    return table if second.isin(first).mean() >= 0.5 else None
+
+
+def _is_numeric(table: pd.DataFrame) -> bool:
+    return all(map(pd.api.types.is_numeric_dtype, table.infer_objects().dtypes))
 
 
 def _over_levels(name: str, value: Matrix, levels: pd.Index, allow_extra: bool) -> Matrix:
@@ -98,11 +115,18 @@ def _over_levels(name: str, value: Matrix, levels: pd.Index, allow_extra: bool) 
     matrix = value if sparse.issparse(value) else numbers(name, value)
     size = len(levels)
     if matrix.shape != (size, size):
-        raise ValueError(f"{name} must be {size} × {size}, over {few(levels)}, not {matrix.shape}.")
+        raise ValueError(f"{name} must be {size} x {size}, over {few(levels)}, not {matrix.shape}.")
     return matrix
 
 
 def _labelled(M: Matrix, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.Index]:
+    by_id = triplets_of_ids(M)
+    if by_id is not None and (labels is None or not _is_numeric(by_id)):
+        return _from_ids(by_id, labels, who)
+    if labels is None:
+        M = as_pandas(M, labelled=True)
+    if not (isinstance(M, pd.DataFrame) or sparse.issparse(M)):
+        M = _plain_array(M)
     if labels is not None and M.ndim == 2 and _is_triplets(M, labels):
         return _from_triplets(_numbers(M, who), labels, who)
     if M.ndim != 2 or M.shape[0] != M.shape[1] or not M.shape[0]:
@@ -119,6 +143,11 @@ def _labelled(M: Matrix, labels: pd.Index | None, who: str) -> tuple[Matrix, pd.
             "columns, or write covariance(M, labels=ids) or precision(M, labels=ids)."
         )
     return matrix, distinct_labels(labels, M.shape[0], who)
+
+
+def _plain_array(M: ArrayLike) -> Array:
+    """A masked entry is missing."""
+    return np.ma.filled(M.astype(float), np.nan) if isinstance(M, np.ma.MaskedArray) else np.asarray(M)
 
 
 def _is_unlabelled(frame: pd.DataFrame) -> bool:
@@ -183,6 +212,28 @@ def _from_frame(frame: pd.DataFrame, labels: pd.Index | None, who: str) -> tuple
     return matrix, rows
 
 
+def _from_ids(table: pd.DataFrame, labels: pd.Index | None, who: str) -> tuple[Sparse, pd.Index]:
+    """Rows of (id, id, value). Without `labels`, the levels are in the order in which they appear."""
+    ids = as_index(pd.concat([table.iloc[:, 0], table.iloc[:, 1]]).rename(None))
+    if labels is None:
+        distinct = ids[~comparable(ids).duplicated()]
+        labels = distinct_labels(distinct, len(distinct), who, "ids")
+        _refuse_row_numbers(labels, who)
+    places = require_levels(ids, labels, f"{who}, among the triplets", "labels").reshape(2, -1).T
+    values = _numbers(table.iloc[:, 2], who)
+    return _from_triplets(np.column_stack([places + 1, values]), labels, who)
+
+
+def _refuse_row_numbers(ids: pd.Index, who: str) -> None:
+    """Files of ASReml and GCTA number the rows of the matrix, and keep the ids in another file."""
+    numbers = comparable(ids)
+    if numbers.dtype.kind == "i" and numbers.min() == 1 and numbers.max() == len(ids):
+        raise ValueError(
+            f"{who}: the triplets run from 1 to {len(ids):,}, which could be ids or row numbers. Give the id of each "
+            f"row in labels=, which is labels=range(1, {len(ids) + 1}) if those are the ids."
+        )
+
+
 def _from_triplets(table: Array, labels: pd.Index, who: str) -> tuple[Sparse, pd.Index]:
     """Rows of (row, column, value), counted from 1, from either triangle or both."""
     size = len(labels)
@@ -193,7 +244,7 @@ def _from_triplets(table: Array, labels: pd.Index, who: str) -> tuple[Sparse, pd
     if bad.any():
         raise ValueError(
             f"{who}: the first two columns of a table of triplets count the labels from 1 to {size:,}, but "
-            f"{bad.sum():,} entries do not ({few(np.unique(places[bad]))})."
+            f"{bad.sum():,} entries do not ({few(np.unique(places[bad]))}). If they are ids, leave out labels=."
         )
     low, high = np.sort(places.astype(np.int64) - 1, axis=1).T
     _, first, same = np.unique(high * size + low, return_index=True, return_inverse=True)

@@ -25,11 +25,13 @@ from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.problem import Problem, Term
+from sommerpy.genotypes.reading import as_table
 from sommerpy.inference.terms import TermKey
 from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.genomic import Genomic
+from sommerpy.relationship.markers import A_mat
 from sommerpy.results.mixed import MixedModelResults
 
 if TYPE_CHECKING:
@@ -43,8 +45,8 @@ class Association:
     Attributes
     ----------
     table : DataFrame
-        By marker: the counted allele's `frequency`, the `effect` of one copy, its `std_error`, `F`, `p`, and the
-        `score` −log₁₀ p. A marker that was not tested is NaN.
+        By marker: the counted allele's `frequency` among the individuals with a record, the `effect` of one copy, its
+        `std_error`, `F`, `p`, and the `score` −log₁₀ p. A marker that was not tested is NaN.
     df : int
         The denominator degrees of freedom.
     """
@@ -102,7 +104,7 @@ def gwas(
     coordinate : label or list of labels, optional
         For a term over traits or environments, those in which the marker has its one effect.
     min_MAF : float
-        Markers are tested if their minor allele frequency exceeds this.
+        Markers are tested if their minor allele frequency exceeds this, among the individuals with a record.
     n_PC : int
         How many leading eigenvectors of the term's `Gu` to add to the fixed effects. Variances are estimated again.
     P3D : bool
@@ -124,27 +126,29 @@ def gwas(
     ['frequency', 'effect', 'std_error', 'F', 'p', 'score']
     """
     require_fit(fit, "gwas", gaussian=True)
+    if markers is not None and not isinstance(markers, Genomic):
+        markers = A_mat(as_table(markers, "gwas"))  # of every chromosome: a marker with no place in G can be tested
     position, genomic = genomic_term(fit, markers, term, "gwas")
     chosen = fit.estimate.problem.random[position]
-    common = genomic.genotypes.common(min_MAF, "gwas")
-    require_solves(fit, common.sum(), "gwas")
     by_level = along(chosen, _direction(chosen, coordinate))
+    design, recorded = _among_the_recorded(chosen, by_level, genomic)
+    common = recorded.genotypes.common(min_MAF, "gwas")
+    require_solves(fit, common.sum(), "gwas")
     null = fit.estimate if n_PC == 0 else _with_components(fit.estimate, chosen, by_level, n_PC)
     df = len(null.problem.y) - len(null.beta) - 1
     if df < 1:
         raise ValueError("gwas: the fixed effects leave no degree of freedom for a test. Use fewer.")
 
-    design = _by_individual(chosen, by_level, genomic)
     tests = np.full((len(common), 2), np.nan)
     with threads(fit):
-        for run, M in genomic.Z.slabs(max(design.shape)):
+        for run, M in recorded.Z.slabs(max(design.shape)):
             wanted = common[run]
             tests[run][wanted] = _tests(null, design @ M.compress(wanted, axis=1), df)
     if np.isnan(tests).all():
         raise ValueError(f"gwas: no marker is more frequent than {min_MAF:g} and varies within the fixed effects.")
     if not P3D:
-        tests = _refitted_tests(null, design, genomic, ~np.isnan(tests[:, 0]), n_jobs)
-    return Association(_table(genomic, tests, df), df)
+        tests = _refitted_tests(null, design, recorded, ~np.isnan(tests[:, 0]), n_jobs)
+    return Association(_table(genomic, recorded.genotypes.frequencies, tests, df), df)
 
 
 def _direction(term: Term, coordinate: Any) -> Array:
@@ -161,12 +165,16 @@ def _direction(term: Term, coordinate: Any) -> Array:
     return np.isin(np.arange(len(coordinates)), at).astype(float)
 
 
-def _by_individual(term: Term, by_level: Sparse, genomic: Genomic) -> Sparse:
-    """The design over the rows of the marker table, which need not hold the levels that have no record."""
-    recorded, columns = np.unique(by_level.indices, return_inverse=True)
-    rows = require_levels(term.relationship.labels[recorded], genomic, term.label, "the marker table")
-    shape = (by_level.shape[0], genomic.size)
-    return sparse.csr_array((by_level.data, rows[columns], by_level.indptr), shape)
+def _among_the_recorded(term: Term, by_level: Sparse, genomic: Genomic) -> tuple[Sparse, Genomic]:
+    """The design over the individuals that bear on the test, and their markers, centred and imputed among them."""
+    levels = np.unique(by_level.indices[by_level.data != 0])
+    if not len(levels):
+        raise ValueError(f"gwas: {term.label} has no record in that coordinate. Name another.")
+    rows = require_levels(term.relationship.labels[levels], genomic, term.label, "the marker table")
+    genotypes = genomic.genotypes.among(np.sort(rows))
+    centres = np.nan_to_num(genotypes.tally.means)
+    recorded = replace(genomic, labels=genotypes.labels, genotypes=genotypes, centres=centres)
+    return by_level[:, levels[np.argsort(rows)]], recorded
 
 
 def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) -> Estimate:
@@ -230,8 +238,7 @@ def _refitted_test(
     return outcome.beta[-1], np.sqrt(variance)
 
 
-def _table(genomic: Genomic, tests: Array, df: int) -> pd.DataFrame:
-    frequency = genomic.genotypes.tally.means / genomic.genotypes.ploidy
+def _table(genomic: Genomic, frequency: Array, tests: Array, df: int) -> pd.DataFrame:
     table = by_marker(genomic, np.column_stack([frequency, tests]), ["frequency", "effect", "std_error"])
     F = np.square(table["effect"] / table["std_error"]).to_numpy()
     p = special.fdtrc(1, df, F)

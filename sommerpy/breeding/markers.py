@@ -32,7 +32,7 @@ MISMATCH = 1e-4  # of A v, which allows for a matrix that was stored in single p
 class MarkerEffects:
     """The result of `marker_effects`. Its frames have a row for each marker, and a column for each coordinate.
 
-    Markers that were empty, constant or too rare come last, and are NaN.
+    Markers that were left out of G come last, and are NaN.
     """
 
     fit: MixedModelResults
@@ -91,8 +91,8 @@ class MarkerEffects:
         Parameters
         ----------
         markers, coding
-            As in `A_mat`. Markers are matched by name and centred by the training frequencies. An absent marker is an
-            error, and so is one that evidently counts the other allele.
+            As in `A_mat`. Markers are matched by name and centred by the training frequencies. One that is named as
+            counting the other allele is recoded. Absent markers and alleles that cannot be matched are errors.
         """
         centred = self.genomic.centre(markers, coding)
         return pd.DataFrame(centred.to_numpy() @ self.values, centred.index, self._term.structure.coordinates())

@@ -22,6 +22,7 @@ from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
 from sommerpy.design.problem import Term
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.reliability import explained_share, pev_about_the_records
 from sommerpy.inference.terms import TermKey
 from sommerpy.results.mixed import MixedModelResults
 
@@ -103,10 +104,7 @@ def selection_index(
     table = (fit.blups[position] @ w).to_frame("index")
     if reliability:
         require_solves(fit, len(table), "The reliability of the index")
-        pev, prior = _index_variances(fit, position, w)
-        table["std_error"] = np.sqrt(pev)
-        explained = np.clip(1 - pev / np.maximum(prior, 1e-300), 0, 1)
-        table["reliability"] = np.where(prior > 0, explained, 0.0)
+        table["std_error"], table["reliability"] = _index_errors(fit, position, w)
     return _ranked(table, "index")
 
 
@@ -123,21 +121,23 @@ def _weights(term: Term, weights: Mapping[Hashable, float]) -> Array:
     return w
 
 
-def _index_variances(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
-    """The error variance and the prior variance of each level's index."""
+def _index_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
+    """The standard error and the reliability of each level's index."""
     estimate = fit.estimate
     term = estimate.problem.random[position]
     levels = term.shape[1]
     L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
-    if position in fit.design.groups:
+    has_groups = position in fit.design.groups
+    if has_groups:
         L_b = sparse.csr_array(L_u @ fit.design.groups[position].loadings)
     else:
         L_b = sparse.csr_array((levels, len(estimate.beta)))
     with threads(fit):
         pev = Combination.of(estimate, L_b, {position: L_u}).variances()
+        centred_pev = pev_about_the_records(fit.design, estimate, position, L_u) if has_groups else pev
     sigma = estimate.point.covariances[position]
     variance = w @ sigma.apply(w[:, None])[:, 0]
-    return pev, variance * term.relationship.diagonal()
+    return np.sqrt(pev), explained_share(centred_pev, variance * term.relationship.diagonal())
 
 
 def _ranked(table: pd.DataFrame, column: str) -> pd.DataFrame:

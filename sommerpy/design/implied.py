@@ -24,10 +24,15 @@ from sommerpy.design.terms.splines import Surfaces
 
 
 class GroupEffects(NamedTuple):
-    """A term's effects with those of their groups are û + `loadings` @ β̂. `columns` are the groups' places in X."""
+    """A term's effects with those of their groups are û + `loadings` @ β̂. `columns` are the groups' places in X.
+
+    `fractions` is Q with its aliased columns too, and `full_columns` are their places before those were dropped.
+    """
 
     columns: Array
     loadings: Sparse
+    fractions: Sparse
+    full_columns: Array
 
 
 def add_implied(
@@ -56,7 +61,8 @@ def add_implied(
             terms.append(FixedTerm(part.label, variables, columns, full_columns, implied=True))
         if part.term is not None:
             aliased += [name for name, place in zip(part.names, at) if place < 0]
-            groups[part.term] = GroupEffects(columns, part.Q @ indicators(at, aliasing.kept.sum()))
+            loadings = part.Q @ indicators(at, aliasing.kept.sum())
+            groups[part.term] = GroupEffects(columns, loadings, part.Q, full_columns)
     extended = replace(
         fixed,
         X=X[:, found.kept].sorted_indices(),

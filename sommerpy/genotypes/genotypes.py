@@ -11,7 +11,8 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
-from sommerpy.genotypes.storage import ALL, MISSING, Calls, is_missing
+from sommerpy.genotypes.alleles import Alleles
+from sommerpy.genotypes.storage import ALL, MISSING, Calls, SomeCalls, is_missing
 
 SLACK = 1e-6  # imputed dosages overshoot their range by rounding
 
@@ -44,7 +45,7 @@ class Genotypes:
     calls: Calls
     labels: pd.Index
     names: pd.Index  # of the markers
-    alleles: pd.Index | None = None  # the counted allele of each marker, if the input named them
+    alleles: Alleles | None = None  # if the input named them
     ploidy: int = 2
     coding: str = "dosage"  # of the table that was read
 
@@ -63,19 +64,30 @@ class Genotypes:
         means = sums / np.where(missing < n, n - missing, np.nan)
         return Tally(means, missing, low, high)
 
+    @property
+    def frequencies(self) -> Array:
+        """Of each marker's counted allele, among its calls."""
+        return self.tally.means / self.ploidy
+
     def common(self, min_MAF: float, who: str) -> Array:
         """Whether each marker varies, with a minor allele frequency above `min_MAF`."""
         if not 0 <= min_MAF < 0.5:
             raise ValueError(f"{who}: min_MAF must be at least 0 and below 0.5, not {min_MAF!r}.")
-        p = self.tally.means / self.ploidy
+        p = self.frequencies
         # The margin makes a frequency of exactly min_MAF go the same way whichever allele is counted.
         return self.tally.varies & (np.minimum(p, 1 - p) > min_MAF + 1e-12)
 
     def take(self, markers: Array) -> Genotypes:
         """The markers at these positions, in memory."""
         calls = Calls(self.calls.read()[:, markers])
-        alleles = None if self.alleles is None else self.alleles[markers]
+        alleles = None if self.alleles is None else self.alleles.take(markers)
         return replace(self, calls=calls, names=self.names[markers], alleles=alleles)
+
+    def among(self, individuals: Array) -> Genotypes:
+        """The individuals at these distinct, rising positions. Their calls stay where they are."""
+        if len(individuals) == len(self.labels):
+            return self
+        return replace(self, calls=SomeCalls(self.calls, individuals), labels=self.labels[individuals])
 
     def require_calls(self, who: str) -> None:
         """Refuse individuals whose every call is missing."""

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,27 +14,40 @@ import pandas as pd
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice, whole_number
 from sommerpy.base.frames import as_pandas
-from sommerpy.base.labels import as_index, distinct_labels
+from sommerpy.base.labels import as_index, distinct_labels, plain
 from sommerpy.base.memory import require_memory
-from sommerpy.base.messages import few
+from sommerpy.base.messages import counted, few
+from sommerpy.genotypes import plink
+from sommerpy.genotypes.alleles import Alleles, named_alleles
 from sommerpy.genotypes.genotypes import Genotypes, is_outside
-from sommerpy.genotypes.storage import ALL, MISSING, Calls, DaskCalls, PlinkCalls, in_bytes, is_missing
+from sommerpy.genotypes.storage import ALL, MISSING, Calls, DaskCalls, PlinkCalls, in_bytes, is_missing, unmasked
 
 NOT_MARKERS = {"id", "fid", "iid", "pat", "mat", "sire", "dam", "sex", "phenotype"}
 SMALL_BYTES = 2**24  # an array up to this size is copied, so that later edits do not reach it
 
 
+class MarkerTable(NamedTuple):
+    """Calls in memory, as they were coded, with what their source says of them."""
+
+    frame: pd.DataFrame
+    alleles: Alleles | None
+    ploidy: int | None = None  # of a source that is known to hold dosages
+
+    def take(self, markers: Array) -> MarkerTable:
+        alleles = None if self.alleles is None else self.alleles.take(markers)
+        return MarkerTable(self.frame.iloc[:, markers], alleles, self.ploidy)
+
+
 def read_counts(M: Any, labels: Any, who: str) -> Genotypes:
-    """An array, a frame, a memory map, a Dask array or a PLINK file. `labels` replaces its own."""
+    """An array, a frame, a memory map, a Dask array or the autosomes of a PLINK file. `labels` replaces its own."""
     M = as_pandas(M, labelled=True)
     if _library(M) == "bed_reader":
-        calls: Calls = PlinkCalls(M)
-        own_labels, names, alleles = _plink_names(M)
+        calls, own_labels, names, alleles = _from_plink(M, plink.autosomal(M))
     elif isinstance(M, pd.DataFrame):
         calls = _stored(_numbers(M, who))
         own_labels = M.index
         names = as_index(M.columns)
-        alleles = _named_alleles(M)
+        alleles = named_alleles(M, who)
     else:
         calls = _stored(M)
         own_labels, names = map(pd.RangeIndex, calls.shape)
@@ -45,30 +58,55 @@ def read_counts(M: Any, labels: Any, who: str) -> Genotypes:
     return genotypes
 
 
-def as_table(markers: Any, who: str) -> tuple[pd.DataFrame, pd.Index | None]:
-    """A frame or a PLINK file as a frame, and the allele that each column counts if the input says."""
+def as_table(markers: Any, who: str, labels: Any = None, autosomes_only: bool = False) -> MarkerTable:
+    """A frame, a PLINK file or `Genotypes`, and with `labels` an array too."""
+    if isinstance(markers, MarkerTable):
+        return markers
+    if isinstance(markers, Genotypes):
+        return _in_memory(markers.calls, markers.labels, markers.names, markers.alleles, markers.ploidy, who)
     if _library(markers) == "bed_reader":
-        require_memory(3.0 * markers.iid_count * markers.sid_count, f"{who}: reading the file", "Use grm_matrix.")
-        labels, names, alleles = _plink_names(markers)
-        return pd.DataFrame(PlinkCalls(markers).read(), labels, names, copy=False), alleles
-    markers = as_pandas(markers, labelled=True)
-    if not isinstance(markers, pd.DataFrame) or markers.empty:
-        raise ValueError(
-            f"{who}: give a data frame with the individuals' ids in its index and one column for each marker, as in "
-            "pd.DataFrame(M, index=ids). Individuals are never matched by position."
-        )
-    return markers, _named_alleles(markers)
+        kept = plink.autosomal(markers) if autosomes_only else np.ones(markers.sid_count, dtype=bool)
+        table = _in_memory(*_from_plink(markers, kept), 2, who)
+    else:
+        frame = _frame(markers, who, has_labels=labels is not None)
+        distinct_labels(frame.columns, frame.shape[1], who, "marker names")
+        table = MarkerTable(frame, named_alleles(frame, who))
+    if labels is None:
+        return table
+    return table._replace(frame=table.frame.set_axis(distinct_labels(labels, len(table.frame), who)))
 
 
-def read_dosages(
-    table: pd.DataFrame, alleles: pd.Index | None, ploidy: int, coding: str | None, who: str, usual: str | None = None
-) -> Genotypes:
+class Omissions(NamedTuple):
+    """What reading a source for a relationship leaves out, and the words that tell of what it did."""
+
+    markers: pd.Index
+    remarks: str
+
+
+def omissions(source: Any, has_labels: bool) -> Omissions:
+    if _library(source) != "bed_reader":
+        return Omissions(pd.RangeIndex(0), "")
+    left_out = ~plink.autosomal(source)
+    remarks = ""
+    if left_out.any():
+        chromosomes = few(pd.unique(source.chromosome[left_out]))
+        remarks += f", autosomes only ({counted(left_out.sum(), 'marker')} on {chromosomes} left out)"
+    if not has_labels and source.iid is not None and not pd.Index(source.iid).is_unique:
+        remarks += ", ids written as fid_iid"
+    return Omissions(plink.marker_names(source)[left_out], remarks)
+
+
+def read_dosages(table: MarkerTable, ploidy: int, coding: str | None, who: str, usual: str | None = None) -> Genotypes:
     """`usual` is the coding to assume where the calls would fit several."""
     ploidy = whole_number("ploidy", ploidy, most=100)
-    labels = distinct_labels(table.index, len(table), who, "ids")
-    names = distinct_labels(table.columns, table.shape[1], who, "marker names")
-    values = in_bytes(_numbers(table, who))
-    as_coded = Genotypes(Calls(values), labels, names, alleles, ploidy)
+    if table.ploidy not in (None, ploidy):
+        raise ValueError(f"{who}: these calls are of ploidy {table.ploidy}, but the ploidy must be {ploidy}.")
+    if table.ploidy is not None:
+        usual = "dosage"
+    labels = distinct_labels(table.frame.index, len(table.frame), who, "ids")
+    names = plain(as_index(table.frame.columns))
+    values = in_bytes(_numbers(table.frame, who))
+    as_coded = Genotypes(Calls(values), labels, names, table.alleles, ploidy)
     tally = as_coded.tally
 
     ranges = {"dosage": (0, ploidy), "centred": (-ploidy / 2, ploidy / 2), "binary": (0, 1)}
@@ -93,19 +131,30 @@ def _library(source: object) -> str:
     return type(source).__module__.partition(".")[0]
 
 
-def _plink_names(bed: Any) -> tuple[pd.Index, pd.Index, pd.Index | None]:
-    """The individuals, the markers and the counted alleles. bed-reader gives None for what it was told to skip."""
-    labels = pd.RangeIndex(bed.iid_count) if bed.iid is None else pd.Index(bed.iid)
-    names = pd.RangeIndex(bed.sid_count) if bed.sid is None else pd.Index(bed.sid)
-    counted = bed.allele_1 if bed.count_A1 else bed.allele_2
-    return labels, names, None if counted is None else pd.Index(counted)
+def _from_plink(bed: Any, kept: Array) -> tuple[Calls, pd.Index, pd.Index, Alleles | None]:
+    positions = np.flatnonzero(kept)
+    alleles = plink.alleles(bed)
+    names = plink.marker_names(bed)[positions]
+    return PlinkCalls(bed, positions), plink.individuals(bed), names, alleles and alleles.take(positions)
 
 
-def _named_alleles(table: pd.DataFrame) -> pd.Index | None:
-    by_marker = table.attrs.get("alleles")
-    if by_marker is None:
-        return None
-    return pd.Index(pd.Series(by_marker).reindex(table.columns).to_numpy())
+def _in_memory(
+    calls: Calls, labels: pd.Index, names: pd.Index, alleles: Alleles | None, ploidy: int, who: str
+) -> MarkerTable:
+    require_memory(3.0 * len(labels) * len(names), f"{who}: reading the calls", "Use grm_matrix.")
+    return MarkerTable(pd.DataFrame(calls.read(), labels, names, copy=False), alleles, ploidy)
+
+
+def _frame(markers: Any, who: str, has_labels: bool) -> pd.DataFrame:
+    if has_labels and isinstance(markers, np.ndarray) and markers.ndim == 2:
+        markers = pd.DataFrame(unmasked(markers), copy=False)
+    frame = as_pandas(markers, labelled=True)
+    if not isinstance(frame, pd.DataFrame) or frame.empty:
+        raise ValueError(
+            f"{who}: give a data frame with the individuals' ids in its index and one column for each marker, as in "
+            "pd.DataFrame(M, index=ids). Individuals are never matched by position."
+        )
+    return frame
 
 
 def _numbers(table: pd.DataFrame, who: str) -> Array:
@@ -136,18 +185,15 @@ def _holds_text(calls: pd.Series) -> bool:
 def _stored(M: Any) -> Calls:
     on_cluster = _library(M) == "dask"
     on_disk = isinstance(M, np.memmap)
-    if np.ma.isMaskedArray(M):
-        M = np.ma.filled(M.astype(np.promote_types(M.dtype, np.int8)), MISSING)
     if not (on_cluster or on_disk):
-        M = np.asarray(M)
+        M = unmasked(M)
     if M.ndim != 2 or M.dtype.kind not in "biuf" or not M.size > 0:
         raise ValueError(
             f"Genotypes must be numbers, with individuals in rows and markers in columns, not {M.dtype} of shape "
             f"{M.shape}. Put the individuals' names in the index, or in labels=."
         )
     if on_cluster:
-        filled_chunks = tuple(tuple(filter(None, sizes)) for sizes in M.chunks)  # filtering can leave empty ones
-        return DaskCalls(M.rechunk(filled_chunks))
+        return DaskCalls.of(M)
     if on_disk:
         return Calls(M)
     packed = in_bytes(M)
@@ -164,7 +210,7 @@ def _require_counts(genotypes: Genotypes, who: str) -> None:
         count += int(np.count_nonzero(is_outside(calls, 0, 2) & ~is_missing(calls)))
     raise ValueError(
         f"{who}: {count:,} calls are not allele counts from 0 to 2 (markers {few(genotypes.names[bad])}). "
-        "Add 1 to a −1/0/1 coding, and write a missing call as NaN or −127."
+        "Add 1 to a -1/0/1 coding, and write a missing call as NaN or -127. For a polyploid, use A_mat with ploidy=."
     )
 
 

@@ -28,6 +28,13 @@ def is_missing(calls: Array) -> Array:
     return missing
 
 
+def unmasked(calls: Any) -> Array:
+    """A plain array, in which a masked call is missing."""
+    if not isinstance(calls, np.ma.MaskedArray):
+        return np.asarray(calls)
+    return np.ma.filled(calls.astype(np.promote_types(calls.dtype, np.int8)), MISSING)
+
+
 def is_by_column(array: Array) -> bool:
     """Whether a column's entries lie closer in memory than a row's."""
     down, across = np.abs(array.strides)
@@ -87,11 +94,32 @@ class Calls:
         return share_out(run, self._blocks())
 
 
-class PlinkCalls(Calls):
-    """A PLINK file opened with bed-reader. It is stored marker by marker."""
+@dataclass(frozen=True, eq=False)
+class SomeCalls(Calls):
+    """Some individuals of other `Calls`."""
+
+    rows: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.data.shape[1]
 
     def read(self, individuals: Array | slice = ALL, markers: slice = ALL) -> Array:
-        return self.data.read((individuals, markers), dtype="int8")
+        return self.data.read(self.rows[individuals], markers)
+
+
+@dataclass(frozen=True, eq=False)
+class PlinkCalls(Calls):
+    """Some markers of a PLINK file that was opened with bed-reader. It is stored marker by marker."""
+
+    positions: Array  # of those markers in the file
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.data.iid_count, len(self.positions)
+
+    def read(self, individuals: Array | slice = ALL, markers: slice = ALL) -> Array:
+        return self.data.read((individuals, self.positions[markers]), dtype="int8")
 
     def _blocks(self) -> list[tuple[slice, slice]]:
         n, p = self.shape
@@ -101,6 +129,13 @@ class PlinkCalls(Calls):
 
 class DaskCalls(Calls):
     """A Dask array. Tasks go to its chunks, and only their results come back."""
+
+    @classmethod
+    def of(cls, array: Any) -> DaskCalls:
+        """Any chunk may be masked, whatever the array says of itself, and indexing can lose the mask."""
+        filled_chunks = tuple(tuple(filter(None, sizes)) for sizes in array.chunks)  # filtering can leave empty ones
+        signed = array.astype(np.promote_types(array.dtype, np.int8))
+        return cls(signed.map_blocks(unmasked, meta=np.empty((0, 0), signed.dtype)).rechunk(filled_chunks))
 
     def _blocks(self) -> list[tuple[slice, slice]]:
         edges = [np.cumsum([0, *sizes]).tolist() for sizes in self.data.chunks]

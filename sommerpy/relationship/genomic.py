@@ -20,6 +20,7 @@ from sommerpy.base.memory import require_room
 from sommerpy.genotypes.candidates import read_candidates
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.genotypes import Genotypes
+from sommerpy.genotypes.reading import Omissions
 from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.roots import CovarianceRoot, Latent
@@ -33,7 +34,7 @@ class Genomic(Relationship):
     description: str
     genotypes: Genotypes
     centres: Array  # kp
-    dropped: pd.Index  # markers that were left out as empty, constant or too rare
+    dropped: pd.Index  # markers that were left out as empty, constant, too rare or not on an autosome
     lazy: bool  # G is never kept. Otherwise it is formed on first use, unless Z is the smaller matrix
 
     @property
@@ -50,7 +51,7 @@ class Genomic(Relationship):
         """Each marker's counted allele, if the input named them."""
         if self.genotypes.alleles is None:
             return None
-        return pd.Series(self.genotypes.alleles, self.marker_names, name="allele")
+        return pd.Series(self.genotypes.alleles.counted, self.marker_names, name="allele")
 
     @property
     def scale(self) -> float:
@@ -76,10 +77,11 @@ class Genomic(Relationship):
     def centre(self, markers: Any, coding: str | None = None) -> pd.DataFrame:
         """Z for new individuals: their markers matched by name, and centred by the training frequencies.
 
-        A missing call takes its marker's training mean, and other markers are ignored. An absent marker is an error,
-        and so is one that evidently counts the other allele.
+        A missing call takes its marker's training mean, and other markers are ignored. A marker that is named as
+        counting the other allele is recoded. Absent markers and alleles that cannot be matched are errors.
         """
-        new = read_candidates(markers, coding, self.genotypes)
+        source = markers.genotypes if isinstance(markers, Genomic) else markers
+        new = read_candidates(source, coding, self.genotypes, self.contributes)
         require_room(*new.calls.shape, copies=2)
         Z = CentredCalls(new.calls, self.centres, self.means).read()
         return pd.DataFrame(Z, new.labels, self.marker_names, copy=False)
@@ -143,15 +145,17 @@ class Genomic(Relationship):
         return CovarianceRoot(len(self.centres), lambda z: self.Z.times(z / np.sqrt(self.scale)))
 
 
-def vanraden(genotypes: Genotypes, centres: Array, dropped: pd.Index, lazy: bool) -> Genomic:
+def vanraden(genotypes: Genotypes, centres: Array, dropped: pd.Index, omitted: Omissions, lazy: bool) -> Genomic:
     """G, with its description."""
     n, p = genotypes.calls.shape
-    description = f"genomic relationship of {n:,} individuals from {p:,} markers"
+    description = f"genomic relationship of {n:,} individuals from {p:,} markers{omitted.remarks}"
     if len(dropped):
         description += f", {len(dropped):,} empty, constant or rare markers dropped"
     missing = genotypes.tally.missing.sum()
     if missing:
         description += f", {missing:,} missing calls imputed"
+    if len(omitted.markers):
+        dropped = dropped.append(omitted.markers)
     return Genomic(genotypes.labels, description, genotypes, centres, dropped, lazy)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense
-from sommerpy.base.matrices import read_square
+from sommerpy.base.matrices import read_square, triplets_of_ids
 from sommerpy.base.memory import require_room
 from sommerpy.linalg.cholesky import DenseCholesky, analyse, cholesky
 from sommerpy.linalg.operators import take
@@ -151,10 +151,10 @@ def covariance(M: Matrix, labels: ArrayLike | None = None) -> GivenCovariance | 
     ----------
     M : DataFrame, array, SciPy sparse array, or table of triplets
         Symmetric and positive semidefinite, but for the small negative eigenvalues of a matrix that is computed pair
-        by pair. It is fitted as it is, with no ridge. Triplets are rows of (row, column, value) that count `labels`
-        from 1, from either triangle or both.
+        by pair. It is fitted as it is, with no ridge. Triplets are rows of (id, id, value), or of numbers that
+        count `labels` from 1, from either triangle or both. A pair that they leave out is zero.
     labels : sequence, optional
-        The level of each row. Needed unless `M` is a frame with labelled rows and columns.
+        The level of each row. Needed unless `M` is a frame with labelled rows and columns, or triplets of ids.
 
     Examples
     --------
@@ -173,7 +173,7 @@ def precision(M: Matrix, labels: ArrayLike | None = None) -> GivenPrecision:
         Symmetric and positive definite. Keep the levels that have no records: cutting rows out of a precision
         changes the covariance of the others.
     labels : sequence, optional
-        The level of each row. Needed unless `M` is a frame with labelled rows and columns.
+        The level of each row. Needed unless `M` is a frame with labelled rows and columns, or triplets of ids.
 
     Examples
     --------
@@ -190,6 +190,11 @@ def as_relationship(Gu: object, who: str) -> Relationship:
     if isinstance(Gu, Relationship):
         return Gu
     who = f"{who}: Gu"
+    if triplets_of_ids(Gu) is not None:
+        raise ValueError(
+            f"{who} is a table of triplets (id, id, value), and must say what they are. Write covariance(M) if they "
+            "are relationships or kinships, or precision(M) if they are the inverse."
+        )
     if not isinstance(Gu, pd.DataFrame) or Gu.shape[0] != Gu.shape[1]:
         found = type(Gu).__name__
         if hasattr(Gu, "shape"):
@@ -203,6 +208,8 @@ def as_relationship(Gu: object, who: str) -> Relationship:
     if isinstance(is_inverse, bool | np.bool_):
         tagged = _precision if is_inverse else _covariance
         return tagged(matrix, labels, who)
+    if _is_identity(matrix):  # its own inverse
+        return _precision(sparse.eye_array(len(labels), format="csr"), labels, who)
     if _has_pedigree_pattern(matrix):
         known = GivenPrecision(labels, f"precision of {len(labels):,} levels (untagged)", _thinned(matrix))
         if _is_definite(known) and not _has_negative_covariance(known):
@@ -261,6 +268,10 @@ def _is_definite(known: GivenPrecision) -> bool:
     except np.linalg.LinAlgError:
         return False
     return bool(np.linalg.norm(v) < 1 / NONSINGULAR)
+
+
+def _is_identity(M: Matrix) -> bool:
+    return bool(np.allclose(M.diagonal(), 1, rtol=0) and (abs(M) > 1e-8).sum() == M.shape[0])
 
 
 def _has_pedigree_pattern(Q: Matrix) -> bool:

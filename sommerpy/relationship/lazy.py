@@ -20,7 +20,7 @@ from sommerpy.base.checks import choice, whole_number
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import distinct_labels
 from sommerpy.base.memory import require_room
-from sommerpy.genotypes.reading import read_counts
+from sommerpy.genotypes.reading import omissions, read_counts
 from sommerpy.genotypes.storage import ALL
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.genomic import Genomic, vanraden
@@ -33,16 +33,17 @@ def grm_matrix(M: Any, freq: ArrayLike | None = None, *, labels: ArrayLike | Non
     ----------
     M : array, DataFrame, memory-mapped array, Dask array, or a PLINK file opened with bed-reader
         Allele counts from 0 to 2, individuals in rows. A missing call is NaN or −127, and takes its marker's mean.
+        So does a masked one. Of a PLINK file, only the autosomes are used.
         Files, Dask arrays and arrays above 16 MB are not copied, so leave them unchanged while a fit uses them.
     freq : array, optional
-        The allele frequency of each marker. The default is half its mean.
+        The allele frequency of each marker in use. The default is half its mean.
     labels : sequence, optional
         The individuals' names. The default is a frame's index, a PLINK file's `iid`, or 0, 1, 2, ….
 
     Returns
     -------
     Genomic
-        As from `A_mat`, but with every marker kept.
+        As from `A_mat`, but with constant and empty markers kept.
 
     Examples
     --------
@@ -57,8 +58,8 @@ def grm_matrix(M: Any, freq: ArrayLike | None = None, *, labels: ArrayLike | Non
         centres = 2 * np.asarray(freq, dtype=float)
         p = len(genotypes.names)
         if centres.shape != (p,) or not ((centres >= 0) & (centres <= 2)).all():
-            raise ValueError(f"grm_matrix: freq must hold one value from 0 to 1 for each of the {p:,} markers.")
-    G = vanraden(genotypes, centres, dropped=genotypes.names[:0], lazy=True)
+            raise ValueError(f"grm_matrix: freq must hold one value from 0 to 1 for each of the {p:,} markers in use.")
+    G = vanraden(genotypes, centres, genotypes.names[:0], omissions(M, labels is not None), lazy=True)
     if not G.scale > 0:
         raise ValueError("grm_matrix: every allele frequency is 0 or 1, so the markers show no relationship.")
     return G
@@ -156,7 +157,7 @@ def kernel_matrix(
     """
     choice("kernel", kernel, KERNELS)
     X = as_pandas(X, labelled=True)
-    points = np.asarray(X, dtype=float)
+    points: Array = np.ma.filled(np.ma.asarray(X, dtype=float), np.nan)
     if points.ndim not in (1, 2) or not points.size or not np.isfinite(points).all():
         raise ValueError("kernel_matrix: X must hold one point in each row, with nothing missing.")
     points = (points - points.mean(axis=0)).reshape(len(points), -1)

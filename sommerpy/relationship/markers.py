@@ -1,8 +1,11 @@
-"""Relationships from a table of markers. With dosages M and the allele frequencies p of the table itself:
+"""Relationships from a table of markers. With dosages M of ploidy k, and the allele frequencies p of the table itself:
 
-additive     G, VanRaden's matrix
-dominance    D = HH'/Σ h_j²,    H = 1 − |M − 1|, centred,    h_j = 2 p_j (1 − p_j)       (Nishio and Satoh)
-epistasis    G ∘ G,  G ∘ D  or  D ∘ D
+additive         G, VanRaden's matrix
+dominance        D = HH'/Σ h_j²,    H = 1 − |M − 1|, centred,    h_j = 2 p_j (1 − p_j)       (Nishio and Satoh)
+  of polyploids  D = QQ'/(c Σ p_j² (1 − p_j)²),    Q = c p² − (k − 1) pM + M (M − 1)/2,    c = k (k − 1)/2    (Endelman)
+epistasis        G ∘ G,  G ∘ D  or  D ∘ D
+
+Q is digenic dominance: the sum, over the c pairs of an individual's alleles, of the product of their deviations from p.
 """
 
 from __future__ import annotations
@@ -11,27 +14,34 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice
-from sommerpy.genotypes.reading import as_table, read_dosages
+from sommerpy.genotypes.reading import as_table, omissions, read_dosages
+from sommerpy.genotypes.storage import is_missing
 from sommerpy.relationship.genomic import Genomic, gram, vanraden
 from sommerpy.relationship.given import GivenCovariance
 
 
-def A_mat(markers: Any, min_MAF: float = 0, ploidy: int = 2, coding: str | None = None) -> Genomic:
+def A_mat(
+    markers: Any, min_MAF: float = 0, ploidy: int = 2, coding: str | None = None, *, labels: ArrayLike | None = None
+) -> Genomic:
     """VanRaden's additive genomic relationship, for use as `Gu`.
 
     Parameters
     ----------
     markers : DataFrame, or a PLINK file opened with bed-reader
         Individuals in rows, with their ids in the index. Dosages may be fractional. A missing call is NaN or
-        −127, and takes its marker's mean. ``attrs["alleles"]`` may map each marker to its counted allele.
+        −127, and takes its marker's mean. ``attrs["alleles"]`` may map each marker to its counted allele, or to a
+        pair of that and the other. Of a PLINK file, only the autosomes are used.
     min_MAF : float
         Markers are kept if they vary and their minor allele frequency exceeds this.
     ploidy : int
     coding : {"dosage", "centred", "binary"}, optional
         0/1/2 (0 to the ploidy), −1/0/1, or 0 and 1 for the two homozygotes. Needed only if the calls fit several.
+    labels : sequence, optional
+        The individuals' names, in place of a frame's index or a PLINK file's `iid`. With them, an array will do.
 
     Returns
     -------
@@ -46,29 +56,36 @@ def A_mat(markers: Any, min_MAF: float = 0, ploidy: int = 2, coding: str | None 
     a  2.0 -2.0
     b -2.0  2.0
     """
-    return _additive(markers, min_MAF, ploidy, coding, "A_mat")
+    return _additive(markers, min_MAF, ploidy, coding, labels, "A_mat")
 
 
-def _additive(markers: Any, min_MAF: float, ploidy: int, coding: str | None, who: str) -> Genomic:
-    table, alleles = as_table(markers, who)
-    genotypes = read_dosages(table, alleles, ploidy, coding, who)
+def _additive(markers: Any, min_MAF: float, ploidy: int, coding: str | None, labels: Any, who: str) -> Genomic:
+    genotypes = read_dosages(as_table(markers, who, labels, autosomes_only=True), ploidy, coding, who)
     kept = genotypes.common(min_MAF, who)
     if not kept.any():
         raise ValueError(f"{who}: none of the {len(kept):,} markers varies with a frequency above {min_MAF:g}.")
     used = genotypes if kept.all() else genotypes.take(np.flatnonzero(kept))
     used.require_calls(who)
-    return vanraden(used, used.tally.means, dropped=genotypes.names[~kept], lazy=False)
+    return vanraden(used, used.tally.means, genotypes.names[~kept], omissions(markers, labels is not None), lazy=False)
 
 
-def D_mat(markers: Any, nishio: bool = True, min_MAF: float = 0, coding: str | None = None) -> GivenCovariance:
-    """The dominance relationship of diploids, for use as `Gu`.
+def D_mat(
+    markers: Any,
+    nishio: bool = True,
+    min_MAF: float = 0,
+    coding: str | None = None,
+    *,
+    ploidy: int = 2,
+    labels: ArrayLike | None = None,
+) -> GivenCovariance:
+    """The dominance relationship, for use as `Gu`. That of polyploids is Endelman's digenic dominance.
 
     Parameters
     ----------
-    markers, min_MAF, coding
+    markers, min_MAF, coding, ploidy, labels
         As in `A_mat`.
     nishio : bool
-        False gives Su's form, (H − h)(H − h)'/Σ h(1 − h), in which heterozygosity is centred by its expectation.
+        For diploids, False gives Su's (H − h)(H − h)'/Σ h(1 − h), which centres heterozygosity by its expectation.
 
     Examples
     --------
@@ -76,15 +93,39 @@ def D_mat(markers: Any, nishio: bool = True, min_MAF: float = 0, coding: str | N
     >>> D_mat(pd.DataFrame([[0], [1], [1], [2]], index=list("abcd"))).to_frame().loc["a"].tolist()
     [1.0, -1.0, -1.0, 1.0]
     """
-    G = _additive(markers, min_MAF, 2, coding, "D_mat")
+    G = _additive(markers, min_MAF, ploidy, coding, labels, "D_mat")
     return GivenCovariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, "D_mat"))
 
 
 def _dominance(G: Genomic, nishio: bool, who: str) -> Array:
     calls = G.genotypes.calls
+    ploidy = G.genotypes.ploidy
     slabs = (calls.read(markers=markers) for markers in calls.slabs(G.size))
-    if not any(((M > 0) & (M < 2)).any() for M in slabs):
+    if not any((M * (ploidy - M.astype(float)) > 0).any() for M in slabs):
         raise ValueError(f"{who}: no call is heterozygous, so the markers say nothing of dominance. Drop that term.")
+    if ploidy == 2:
+        return _diploid_dominance(G, nishio)
+    if not nishio:
+        raise ValueError(f"{who}: nishio=False is Su's form, which is for diploids. Leave it out.")
+    return _digenic_dominance(G)
+
+
+def _digenic_dominance(G: Genomic) -> Array:
+    k = G.genotypes.ploidy
+    pairs = k * (k - 1) / 2
+    frequencies = G.centres / k
+
+    def deviations() -> Iterator[Array]:
+        for markers in G.genotypes.calls.slabs(G.size):
+            M = G.genotypes.calls.read(markers=markers).astype(float)
+            p = frequencies[markers]
+            Q = pairs * p**2 - (k - 1) * p * M + M * (M - 1) / 2
+            yield np.where(is_missing(M), 0.0, Q)  # its expectation, which Q at the mean dosage is not
+
+    return gram(deviations(), G.size, pairs * float(np.square(frequencies * (1 - frequencies)).sum()))
+
+
+def _diploid_dominance(G: Genomic, nishio: bool) -> Array:
     h = G.centres * (1 - G.centres / 2)
 
     def centred_heterozygosity() -> Iterator[Array]:
@@ -98,13 +139,20 @@ def _dominance(G: Genomic, nishio: bool, who: str) -> Array:
 
 
 def E_mat(
-    markers: Any, nishio: bool = True, type: str = "A#A", min_MAF: float = 0.02, coding: str | None = None
+    markers: Any,
+    nishio: bool = True,
+    type: str = "A#A",
+    min_MAF: float = 0.02,
+    coding: str | None = None,
+    *,
+    ploidy: int = 2,
+    labels: ArrayLike | None = None,
 ) -> GivenCovariance:
-    """The epistatic relationship of diploids, an elementwise product that is not rescaled, for use as `Gu`.
+    """The epistatic relationship, an elementwise product that is not rescaled, for use as `Gu`.
 
     Parameters
     ----------
-    markers, nishio, min_MAF, coding
+    markers, nishio, min_MAF, coding, ploidy, labels
         As in `A_mat` and `D_mat`.
     type : {"A#A", "A#D", "D#D"}
         Additive by additive, additive by dominance, or dominance by dominance.
@@ -116,7 +164,7 @@ def E_mat(
     [4.0, 4.0]
     """
     choice("type", type, ("A#A", "A#D", "D#D"))
-    G = _additive(markers, min_MAF, 2, coding, "E_mat")
+    G = _additive(markers, min_MAF, ploidy, coding, labels, "E_mat")
     parts = {}
     if "A" in type:
         parts["A"] = G.block(np.arange(G.size))

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import sparse, special
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import fraction
 from sommerpy.base.memory import require_memory
 from sommerpy.inference import components, inverse, predict
 from sommerpy.inference.combination import total_effects, total_pev
+from sommerpy.inference.reliability import explained_share, pev_about_the_records
 from sommerpy.inference.terms import TermKey, TermTables, find_term
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.saving.contents import Tables
@@ -41,6 +42,7 @@ class FittedEffects:
         self.warnings = warnings
         self._saved = tables
         self._pev: dict[int, Array] = {}
+        self._centred_pev: dict[int, Array] = {}
 
     @property
     def engineDiagnostics(self) -> dict[str, Any]:
@@ -143,7 +145,7 @@ class FittedEffects:
     def blups(self) -> TermTables:
         """For each random term, its predicted effects: main levels in rows, coordinates in columns.
 
-        With unknown-parent groups they are û + Qĝ, and `pev` and `reliability` are those of that sum.
+        With unknown-parent groups they are û + Qĝ, and `pev` is that of this sum.
         """
         return TermTables(self.estimate.problem, lambda i: total_effects(self.estimate, i, self.design.groups))
 
@@ -159,11 +161,19 @@ class FittedEffects:
 
     def _reliabilities(self, position: int) -> Array:
         prior = self.estimate.problem.terms[position].prior_variances(self.estimate.point.covariances[position])
-        return np.clip(1 - self._error_variances(position) / np.maximum(prior, 1e-300), 0, 1) * (prior > 0)
+        if position not in self.design.groups:
+            return explained_share(self._error_variances(position), prior)
+        if position not in self._centred_pev:
+            each = sparse.eye_array(len(prior), format="csr")
+            self._centred_pev[position] = pev_about_the_records(self.design, self.estimate, position, each)
+        return explained_share(self._centred_pev[position], prior)
 
     @property
     def reliability(self) -> TermTables:
-        """One less `pev` over the prior variance, inbreeding included, shaped like `blups`."""
+        """One less `pev` over the prior variance, inbreeding included, shaped like `blups`.
+
+        Unknown-parent groups are here measured from their average over the records, so their order does not matter.
+        """
         return TermTables(self.estimate.problem, self._reliabilities)
 
     @cached_property

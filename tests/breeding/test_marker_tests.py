@@ -191,6 +191,33 @@ def test_rare_and_confounded_markers_are_not_tested():
         sp.gwas(fit, markers[1:])
 
 
+@pytest.mark.parametrize("source", [lambda markers, _: markers, plink_file, dask_array], ids=["frame", "plink", "dask"])
+@pytest.mark.parametrize("P3D", [True, False])
+def test_individuals_without_a_record_have_no_say(source, P3D, tmp_path):
+    markers, data = population(count=6)
+    markers = markers.mask(np.random.default_rng(0).random(markers.shape) < 0.1)
+    markers["m0"] = [2] + [0] * 24 + [2] * 15  # rare among the recorded
+    markers["m1"] = [1] * 3 + [0] * 37  # and rare only among all
+    recorded = markers.index[:25]
+    check = data[data["id"] == "g000"]
+    lost = data["y"].where(data["id"].isin(recorded))
+    fit = gblup(sp.A_mat(population()[0]), pd.concat([data.assign(y=lost)[::-1], *[check] * 5]))
+
+    everyone = sp.grm_matrix(source(markers, tmp_path), labels=markers.index)
+    table = sp.gwas(fit, everyone, P3D=P3D).table
+    assert_allclose(table, sp.gwas(fit, markers.loc[recorded], P3D=P3D).table, atol=1e-7)
+    assert_allclose(table["frequency"], markers.loc[recorded].mean() / 2)
+    assert table["p"].isna().tolist()[:2] == [True, False]
+
+
+def test_alleles_are_counted_in_the_coordinate_that_is_tested():
+    markers, data = population()
+    G = sp.A_mat(markers)
+    fit = sp.mmes("y ~ env", "~ vsm(dsm(env), ism(id), Gu=G)", data=data, covPar=[np.eye(2), 1.0], context={"G": G})
+    in_b = data.loc[data["env"] == "b", "id"].unique()
+    assert_allclose(sp.gwas(fit, coordinate="b").table["frequency"], markers.loc[in_b].mean() / 2)
+
+
 def test_an_overwhelming_marker_keeps_a_finite_score():
     markers, data = population(plots=10)
     data["y"] += 40 * markers.loc[data["id"], "m5"].to_numpy()

@@ -91,3 +91,26 @@ def test_the_table_is_left_as_it_was(build, table):
     before = table.copy()
     build(table)
     pd.testing.assert_frame_equal(table, before)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "float32", bool])
+@pytest.mark.parametrize("only_some_chunks", [False, True])
+def test_masked_calls_are_missing_in_a_dask_array(dtype, only_some_chunks):
+    da = pytest.importorskip("dask.array")
+    calls = M.to_numpy().astype(dtype)
+    mask = np.random.default_rng(0).random(M.shape) < 0.2
+    mask[:75] = False
+    chunked = da.ma.masked_array(da.from_array(calls, chunks=(75, 100)), mask)
+    if only_some_chunks:
+        chunked = da.concatenate([da.from_array(calls[:75], chunks=(75, 100)), chunked[75:]])
+    expected = grm_matrix(np.where(mask, np.nan, calls)).toarray()
+    G = grm_matrix(chunked)
+    assert_allclose(G.toarray(), expected, atol=1e-12)
+    assert_allclose(G @ np.eye(150), expected, atol=1e-12)
+    assert_allclose(G.rows(np.array([3, 100])), expected[[3, 100]], atol=1e-12)
+
+
+def test_an_array_with_labels_keeps_its_mask():
+    holed = with_call(np.nan)
+    masked = np.ma.masked_array(M.to_numpy(), holed.isna())
+    pd.testing.assert_frame_equal(A_mat(masked, labels=M.index).to_frame(), A_mat(holed).to_frame())

@@ -73,7 +73,7 @@ def test_single_step_keeps_the_base_only_if_it_is_on_it():
     A22 = A.submatrix(data["id"][-12:])
     on_base = sp.H_mat(A, sp.covariance(0.5 * A22 + 0.5 * np.diag(np.diag(A22))), blend=0)
     assert_allclose(share(known("strm(id, dam, Gu=H)", [PARTS, 6], data=data, context={"H": on_base})), [0.3, 0.2])
-    off_base = sp.H_mat(A, sp.covariance(2 * A22), blend=0)
+    off_base = sp.H_mat(A, sp.covariance(2 * A22), blend=0, tune=False)
     genetic = np.diag(off_base.submatrix(data["id"])).mean()
     fit = known("vsm(ism(id), Gu=H)", [1, 1], data=data, context={"H": off_base})
     assert_allclose(share(fit), genetic / (genetic + 1))

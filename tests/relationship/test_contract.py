@@ -51,13 +51,17 @@ def banded(size, ends=2.5):
     return sparse.diags_array([-np.ones(size - 1), diagonal, -np.ones(size - 1)], offsets=[-1, 0, 1]).tocsr()
 
 
-def single_step(blend=0.05, tau=1.0, omega=1.0, build=A_mat):
+def single_step(blend=0.05, tau=1.0, omega=1.0, tune=True, build=A_mat):
     markers = MARKERS.sample(40, random_state=1)
     A, two = tabular(), pd.Index(FAMILY["id"]).get_indexer(markers.index)
     A22 = A[np.ix_(two, two)]
-    H22 = inv(tau * inv((1 - blend) * vanraden(markers) + blend * A22) + (1 - omega) * inv(A22))
+    Gw = (1 - blend) * vanraden(markers) + blend * A22
+    if tune:
+        shift, scale = np.linalg.solve([[1, Gw.diagonal().mean()], [1, Gw.mean()]], [A22.diagonal().mean(), A22.mean()])
+        Gw = shift + scale * Gw
+    H22 = inv(tau * inv(Gw) + (1 - omega) * inv(A22))
     B = A[:, two] @ inv(A22)
-    return H_mat(FAMILY, build(markers), blend, tau, omega), A + B @ (H22 - A22) @ B.T
+    return H_mat(FAMILY, build(markers), blend, tau, omega, tune), A + B @ (H22 - A22) @ B.T
 
 
 def proven_and_young(build=A_mat):
@@ -89,6 +93,7 @@ CASES = {
     "lazy APY": lambda: proven_and_young(grm_matrix),
     "single step": single_step,
     "weighted single step": lambda: single_step(0.2, 1.3, 0.7),
+    "untuned single step": lambda: single_step(tune=False),
     "APY": proven_and_young,
     "APY, all in the core": lambda: (APY(pedigree(FAMILY), FAMILY["id"]), tabular()),
 }
@@ -206,8 +211,8 @@ def test_a_dense_frame_that_cannot_fit_is_refused(monkeypatch):
     "call, message",
     [
         (lambda G: H_mat(FAMILY[:-2], G), "2 levels are not in the pedigree.*L149"),
-        (lambda G: H_mat(FAMILY, G, blend=0), "Raise blend"),
-        (lambda G: H_mat(FAMILY, G, blend=2), "blend ≤ 1"),
+        (lambda G: H_mat(FAMILY, G, blend=0, tune=False), "Raise blend"),
+        (lambda G: H_mat(FAMILY, G, blend=2), "blend <= 1"),
         (lambda G: H_mat(FAMILY, G, omega=5), "Lower omega"),
         (lambda G: H_mat(FAMILY, MARKERS), "A_mat"),
         (lambda G: APY(G, ["L001", "X"]), "not in G.*'X'"),

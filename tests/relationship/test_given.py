@@ -16,6 +16,7 @@ LOW_RANK = A_mat(MARKERS.iloc[:, :30]).to_frame()
 IDS = list("abc")
 Q = pd.DataFrame([[15, -7, -2], [-7, 15, -2], [-2, -2, 12]], IDS, IDS) / 11
 LOWER = [(i + 1, j + 1, Q.iloc[i, j]) for i in range(3) for j in range(i + 1)]
+BY_ID = pd.DataFrame([(IDS[i - 1], IDS[j - 1], value) for i, j, value in LOWER], columns=["one", "other", "kinship"])
 
 
 def inverse(frame):
@@ -41,6 +42,11 @@ def edited(i, j, value, mirror=True):
         (pd.DataFrame(Q.to_numpy()), IDS),
         (sparse.coo_matrix(Q), IDS),
         (LOWER, IDS),
+        (BY_ID, None),
+        (BY_ID[::-1], IDS),
+        (BY_ID.astype({"one": "category"}), None),
+        (list(BY_ID.itertuples(index=False)), None),
+        (Q.stack(), None),
         (pd.DataFrame(LOWER + [(j, i, value) for i, j, value in LOWER]), IDS),
     ],
 )
@@ -68,6 +74,10 @@ def test_three_triplets_in_a_frame_are_not_a_matrix():
         (Q.to_numpy(), ["a", "b", "a"], "repeat: 'a'"),
         (Q.to_numpy(), [7, "7", 8], "repeat"),
         (np.eye(4), IDS, "3 labels"),
+        (LOWER, None, r"ids or row numbers.*labels=range\(1, 4\)"),
+        (BY_ID, ["a", "b", "C"], "not in labels.*'c'"),
+        (BY_ID[:-1], None, "diagonal.*'c'"),
+        (np.ma.masked_less(Q.to_numpy(), -0.5), IDS, "missing"),
         (Q, ["c", "b", "a"], "differs"),
         (Q.rename(columns={"a": "A"}), None, "same labels.*'a' and 'A'"),
         (Q.reset_index(), None, "square"),
@@ -171,3 +181,30 @@ def test_an_attribute_is_a_tag():
 def test_other_objects_are_told_the_choices(Gu):
     with pytest.raises(ValueError, match=r"pedigree\(frame\), A_mat"):
         as_relationship(Gu, "term")
+
+
+def test_triplets_of_numbers_are_ids_unless_they_count_the_rows():
+    by_number = [(10 * i, 10.0 * j, value) for i, j, value in LOWER]
+    assert_allclose(covariance(by_number).submatrix([10, 20, 30]), Q)
+    assert_allclose(covariance(LOWER, labels=range(1, 4)).submatrix([1, 2, 3]), Q)
+
+
+def test_triplets_of_ids_in_a_polars_frame():
+    polars = pytest.importorskip("polars")
+    pd.testing.assert_frame_equal(covariance(polars.from_pandas(BY_ID)).to_frame(), Q)
+
+
+@pytest.mark.parametrize("rows", [3, 6])
+def test_bare_triplets_are_named(rows):
+    with pytest.raises(ValueError, match=r"triplets.*covariance\(M\).*precision\(M\)"):
+        as_relationship(BY_ID[:rows], "term")
+
+
+@pytest.mark.parametrize("size", [2, 3, 150])
+@pytest.mark.parametrize("dtype", [int, float, pd.SparseDtype(float, 0.0)])
+def test_a_bare_identity_is_its_own_inverse(size, dtype):
+    ids = MARKERS.index[:size]
+    identity = pd.DataFrame(np.eye(size), ids, ids).astype(dtype)
+    assert_allclose(as_relationship(identity.iloc[:, ::-1], "term").to_frame(), np.eye(size))
+    with pytest.raises(ValueError, match="covariance or its inverse"):
+        as_relationship(2 * identity, "term")

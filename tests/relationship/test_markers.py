@@ -1,5 +1,7 @@
 """The additive, dominance and epistatic matrices of a table of markers."""
 
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,3 +37,24 @@ def test_missing_calls_are_imputed_and_useless_markers_dropped(dtype):
 def test_a_frequency_of_exactly_min_maf_is_dropped():
     markers = pd.DataFrame({"rare": [1] + [0] * 9, "mirror": [1] + [2] * 9, "kept": [0, 2] * 5})
     assert A_mat(markers, min_MAF=0.05).frequencies.to_dict() == {"kept": 0.5}
+
+
+@pytest.mark.parametrize("ploidy", [3, 4, 6])
+def test_digenic_dominance_sums_over_pairs_of_alleles(ploidy):
+    rng = np.random.default_rng(ploidy)
+    alleles = rng.random((ploidy, 200, 80)) < rng.uniform(0.2, 0.8, 80)
+    is_called = rng.random((200, 80)) > 0.05
+    dosages = pd.DataFrame(alleles.sum(axis=0)).where(is_called)
+    p = dosages.mean().to_numpy() / ploidy
+    pairs = list(combinations(alleles - p, 2))
+    Q = is_called * sum(first * second for first, second in pairs)
+    expected = Q @ Q.T / (len(pairs) * np.sum((p * (1 - p)) ** 2))
+
+    D = D_mat(dosages, ploidy=ploidy).to_frame()
+    assert_allclose(D, expected, atol=1e-12)
+    assert np.diag(D).mean() == pytest.approx(0.95, abs=0.05)  # 1 in equilibrium, less the missing calls
+    assert_allclose(D_mat(ploidy / 2 - dosages, ploidy=ploidy).to_frame(), D, atol=1e-12)
+    G = A_mat(dosages, ploidy=ploidy).to_frame()
+    assert_allclose(E_mat(dosages, type="A#D", ploidy=ploidy).to_frame(), G * D, atol=1e-12)
+    with pytest.raises(ValueError, match="for diploids"):
+        D_mat(dosages, nishio=False, ploidy=ploidy)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
+from sommerpy.genotypes.alleles import Alleles
 from sommerpy.genotypes.genotypes import Genotypes
 from sommerpy.genotypes.storage import Calls
 from sommerpy.relationship.apy import ProvenAndYoung
@@ -39,7 +40,7 @@ def _genomic(
     description: str,
     calls: Array,
     names: pd.Index,
-    alleles: pd.Index | None,
+    alleles: Alleles | None,
     ploidy: int,
     coding: str,
     centres: Array,
@@ -103,6 +104,7 @@ def parts(matrix: Relationship) -> tuple[str, Parts]:
     found = {name: attrgetter(path)(matrix) for name, path in paths.items()}
     if "calls" in found:
         found["calls"] = _in_memory(found["calls"])
+        found["alleles"], found["other_alleles"] = found["alleles"] or (None, None)
     return tag, found
 
 
@@ -119,6 +121,8 @@ def _in_memory(calls: Calls) -> Array:
 def build(tag: str, found: Parts) -> Relationship:
     if tag in GENOMIC_IN_FORMAT_1:
         return build("genomic", GENOMIC_IN_FORMAT_1[tag](found))
+    if found.get("alleles") is not None:
+        found = found | {"alleles": Alleles(found["alleles"], found.get("other_alleles"))}
     kind = KINDS[tag]
     lengths = {"n": len(found["labels"]), "p": 2}
     for name, axes in kind.shapes.items():
