@@ -45,7 +45,7 @@ def simulate(
     n = len(design.index)
     require_memory(8.0 * n * nsim, f"Simulating {nsim:,} responses", "Ask for fewer at a time, from one Generator.")
     rng = _generator(seed)
-    covariances = estimate.problem.covariances(estimate.theta)
+    covariances = estimate.problem.covariances(_without_rotations(estimate))
     mean = fitted_predictor(design, estimate, random=conditional).to_numpy()[:, None]
     random = [] if conditional else list(map(_sampler, design.random, covariances))
     residual = covariances[len(design.random) :]
@@ -58,6 +58,15 @@ def simulate(
             eta += draw(len(replicates), rng)
         responses[:, replicates] = observe(eta, rng)
     return pd.DataFrame(responses, design.index, pd.RangeIndex(nsim, name="replicate"), copy=False)
+
+
+def _without_rotations(estimate: Estimate) -> Array:
+    """θ with loadings as they are reported and saved, so that a seed gives the same draws after loading."""
+    theta = estimate.theta.copy()
+    for _, factor, at in estimate.problem.factors():
+        if len(factor.symmetries(theta[at])):
+            theta[at] = factor.from_natural(np.array([reported.value for reported in factor.natural(theta[at])]))
+    return theta
 
 
 def _generator(seed: Seed) -> np.random.Generator:

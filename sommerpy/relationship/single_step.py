@@ -120,9 +120,9 @@ def H_mat(
 
     Examples
     --------
-    >>> from sommerpy.relationship.given import covariance
+    >>> import sommerpy as sp
     >>> sibs = pd.DataFrame({"id": ["a", "b"], "sire": "s", "dam": "d"})
-    >>> G = covariance([[1.0, 0.7], [0.7, 1.0]], labels=["a", "b"])
+    >>> G = sp.covariance([[1.0, 0.7], [0.7, 1.0]], labels=["a", "b"])
     >>> H_mat(sibs, G, blend=0, tune=False).to_frame().loc["a"].round(3).to_dict()
     {'a': 1.0, 'b': 0.7, 's': 0.567, 'd': 0.567}
     """

@@ -112,3 +112,9 @@ def test_new_random_effects_act_through_the_link():
 def test_a_model_without_a_distribution_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         sp.mmes("y ~ env", "id", data=counts(), **options).simulate()
+
+
+def test_a_seed_gives_the_same_draws_after_loading(tmp_path):
+    fit = trials.model("vsm(rrm(env, k=2), ism(id))").fit()
+    fit.save(tmp_path / "a.fit")
+    assert_allclose(sp.load(tmp_path / "a.fit").simulate(2, seed=1), fit.simulate(2, seed=1), atol=1e-8)
