@@ -14,6 +14,8 @@ from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.shape import TINY, DiagonalShape, Shape
 
+FEW_PARAMETERS = 3  # with more, one table over a factor's levels costs less than a product with each derivative
+
 
 @dataclass(frozen=True, eq=False)
 class Scale(Factor):
@@ -229,6 +231,22 @@ class Kronecker:
                 others_applied = self._unfold(self.apply(V, skip=axis), axis)
                 by_factor.append(self._fold(shape.apply_derivatives(others_applied), axis))
         return np.concatenate(by_factor)
+
+    def derivative_forms(self, U: Array, W: Array, count: int) -> Array:
+        """tr(U_c' ∂Σ W_c) as (parameters, count). U_c and W_c are every count-th column, and U_c W_c' is symmetric."""
+        by_factor = []
+        for axis, shape in enumerate(self.shapes):
+            if not shape.count:
+                continue
+            left = self._unfold(U, axis).reshape(shape.size, -1, count)
+            right = self._unfold(self.apply(W, skip=axis), axis).reshape(left.shape)
+            if shape.count <= FEW_PARAMETERS:
+                changes = shape.apply_derivatives(right.reshape(shape.size, -1))
+                by_factor.append(np.einsum("kaic,aic->kc", changes.reshape(-1, *left.shape), left))
+            else:
+                pairs = zip(np.moveaxis(left, 2, 0).copy(), np.moveaxis(right, 2, 0).copy())
+                by_factor.append(np.column_stack([shape.contract(u @ w.T) for u, w in pairs]))
+        return np.vstack(by_factor)
 
     def _by_factor(self, a: Array, b: Array) -> list[tuple[Shape, Array, Array]]:
         """Each shape, with its own levels in the coordinate pairs (a, b)."""

@@ -136,6 +136,11 @@ class Problem:
         return self.random + self.residual
 
     @property
+    def height(self) -> int:
+        """The most records or effects of any term: the length of a column in a solve."""
+        return max(max(term.Z.shape) for term in self.terms)
+
+    @property
     def identities(self) -> list[TermIdentity]:
         """Of the terms as users count them: the random ones, and then the residual, whatever its sections."""
         return [term.identity for term in self.random + self.residual[:1]]

@@ -198,6 +198,11 @@ class Combination:
             product += prior.fitted_times(S) + prior.with_rows(others)
         return np.asarray(product)
 
+    @property
+    def solves(self) -> int:
+        """How many `variances` takes."""
+        return self.basis.shape[0] if self._is_cheaper_by_basis() else len(self)
+
     def _is_cheaper_by_basis(self) -> bool:
         """Whether `_variances_by_basis` applies, and beats a solve for each row."""
         if self.basis.shape[0] >= len(self) or not all(unseen.is_independent for unseen in self.unseen.values()):

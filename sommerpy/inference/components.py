@@ -23,7 +23,7 @@ STATUS_ORDER = ("unestimable", "boundary", "tied", "free")
 
 class Components(NamedTuple):
     table: pd.DataFrame
-    covariance: Array  # of the table's rows
+    jacobian: Array  # of the table's rows, in θ
 
 
 def variance_components(estimate: Estimate) -> Components:
@@ -44,10 +44,7 @@ def variance_components(estimate: Estimate) -> Components:
     table = pd.DataFrame(rows, columns=["term", "section", "parameter", "estimate", "status"])
 
     J = linalg.block_diag(*jacobians)
-    covariance = J @ uncertainty.covariance @ J.T
-    errors = np.sqrt(np.maximum(covariance.diagonal(), 0.0))
-    pinned = table["status"].isin(["unestimable", "boundary"])
-    table.insert(4, "std_error", np.where(pinned, np.nan, errors))
+    table.insert(4, "std_error", np.where(table["estimate"].isna(), np.nan, uncertainty.errors(J)))
     if not estimate.route.is_exact and estimate.dimension:
         mc_variances = (J * np.dot(J, uncertainty.monte_carlo)).sum(axis=1)
         mc_errors = np.sqrt(np.maximum(mc_variances, 0.0))
@@ -55,7 +52,7 @@ def variance_components(estimate: Estimate) -> Components:
         table.insert(5, "mc_error", mc_errors)
     if table["section"].isna().all():
         table = table.drop(columns="section")
-    return Components(table, covariance)
+    return Components(table, J)
 
 
 def status_behind(statuses: Array) -> str:

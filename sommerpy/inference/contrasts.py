@@ -23,9 +23,8 @@ def t_test(denominators: Denominators, L: Array, c: Array, method: str) -> Contr
 
     effects = L @ denominators.estimate.beta
     errors, df = denominators.t_test(L, method)
-    if np.size(df) == 1:
-        df = float(np.ravel(df)[0])
-    return ContrastResults(t=(effects - c) / errors, sd=errors, effect=effects, df_denom=df)
+    df_denom = float(df[0]) if (df == df[0]).all() else df
+    return ContrastResults(t=(effects - c) / errors, sd=errors, effect=effects, df_denom=df_denom)
 
 
 def f_test(denominators: Denominators, L: Array, c: Array, method: str) -> ContrastResults:

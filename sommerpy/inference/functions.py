@@ -16,6 +16,7 @@ from sommerpy.base.messages import few
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.inference.components import Components, covariance_table, jacobian
 from sommerpy.optimize.outcome import Estimate
+from sommerpy.optimize.uncertainty import Uncertainty
 
 MAX_LENGTH = 10_000  # characters
 
@@ -43,22 +44,15 @@ OPERATORS: dict[type, Callable[[float, float], tuple[float, float, float]]] = {
 }
 
 
-def vpredict(components: Components, text: str) -> pd.DataFrame:
+def vpredict(components: Components, uncertainty: Uncertainty, text: str) -> pd.DataFrame:
     if not isinstance(text, str) or len(text) > MAX_LENGTH:
         raise ValueError(f'vpredict takes text of up to {MAX_LENGTH:,} characters, such as "h2 ~ V1 / (V1 + V2)".')
     name, _, expression = (part.strip() for part in text.rpartition("~"))
     value, gradient = _evaluate(expression, components.table["estimate"].to_numpy())
-    if np.isfinite(value):
-        gradient = np.where(components.covariance.diagonal() > 0, gradient, 0.0)
-        variance = gradient @ components.covariance @ gradient
-    else:
-        variance = np.nan
-    # What the boundary pins is held there, and a function of nothing else has no error to report.
-    used = [int(number) - 1 for number in re.findall(r"\bV(\d+)", expression)]
-    pinned = components.table["std_error"].isna().to_numpy()[used]
-    if pinned.any() and (pinned.all() or variance == 0):
-        variance = np.nan
-    error = np.sqrt(np.maximum(variance, 0.0))
+    error = np.nan
+    moves = components.jacobian.any(axis=1)
+    if np.isfinite(value) and np.isfinite(gradient[moves]).all():
+        error = float(uncertainty.errors(gradient[moves] @ components.jacobian[moves]))
     return pd.DataFrame({"estimate": value, "std_error": error}, [name or expression])
 
 
@@ -134,7 +128,6 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
     sigma = sigma_at(theta)
     J = jacobian(estimate, position, sigma_at).reshape(q, q, -1)
     vanished = has_vanished(sigma.diagonal())
-    pinned = vanished[:, None] | vanished
     if correlations:
         # r = σ_ab / √(σ_aa σ_bb), so dr = (dσ_ab − σ_ab (d log σ_aa + d log σ_bb) / 2) / √(σ_aa σ_bb).
         variances = np.where(vanished, np.nan, sigma.diagonal())
@@ -143,12 +136,5 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
         J = J - sigma[:, :, None] * (d_log[:, None] + d_log) / 2
         J /= scale[:, :, None]
         J[np.diag_indices(q)] = 0.0
-        perfect = np.abs(sigma / scale) > 1 - 2e-6
-        pinned |= perfect & ~np.eye(q, dtype=bool)
-
-    omega = estimate.uncertainty.covariance[own, own]
-    error_variances = (J @ omega * J).sum(axis=2)
-    errors = np.sqrt(np.maximum(error_variances, 0.0))
-    on_boundary = estimate.uncertainty.status[own] == "boundary"
-    pinned |= (errors == 0) & J[:, :, on_boundary].any(axis=2)
-    return np.where(pinned, np.nan, errors)
+    beside_zero = vanished[:, None] | vanished
+    return np.where(beside_zero, np.nan, estimate.uncertainty.errors(J, own))

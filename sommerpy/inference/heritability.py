@@ -68,11 +68,8 @@ def _ratios(variance: RecordVariance, position: int) -> pd.DataFrame:
 def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
     """The ratio of two variances of a `RecordVariance`, and its standard error."""
     ratio = part[0] / total[0]
-    if not 1e-12 < ratio < 1 - 1e-5:  # on the boundary, where a residual variance stops at its floor
-        return ratio, np.nan
     gradient = (part[1:] - ratio * total[1:]) / total[0]
-    variance = gradient @ estimate.uncertainty.covariance @ gradient
-    return ratio, np.sqrt(max(variance, 0.0))
+    return ratio, float(estimate.uncertainty.errors(gradient))
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,21 +5,28 @@ the constraints and the boundary leave free. Along them, with V_k the derivative
 
     observed_kl = −∂ score_k / ∂l        expected_kl = ½ tr(P V_k P V_l)
 
-Where the second derivatives of V lie in the span of the first, expected = 2 average − observed at the maximum.
+Where the second derivatives of V lie in the span of the first, expected = 2 average − observed.
 """
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from sommerpy.base.arrays import Array, panels
+from sommerpy.base.arrays import Array, panels, unit_columns
 from sommerpy.optimize.outcome import Estimate
 
-STEP = 1e-4  # of a standard error
-DENSE_ENTRIES = 2e7  # parameters × records², up to which the traces are taken from P itself
+STEP = 1e-5  # of a standard error
+ROUGH_STEP = 1e-2  # on an iterative route, whose solves have few digits
+
+# Whether an information is worth its cost depends on the problem alone, so that every exact route has the same one.
+DENSE_ENTRIES = 2e7  # parameters × records², up to which the traces can be taken from P itself
+QUICK_ENTRIES = 1e6  # and up to which that is about as quick as a fit
+QUICK_DIFFERENCES = 2e4  # parameters × records, up to which differencing the score is
 
 
 class InformationRoot(NamedTuple):
@@ -27,24 +34,56 @@ class InformationRoot(NamedTuple):
     information: str  # observed, expected or average
 
 
-def information_root(estimate: Estimate, kind: str) -> InformationRoot:
-    """Falls back on the average information where the one asked for is out of reach or not positive definite."""
+class ZeroVariances(NamedTuple):
+    """The variances that are held at zero, and what Ω would gain if they were not.
+
+    With the slopes a of a function along R, and s along `directions`, its variance would grow by ‖W(s − Γa)‖².
+    """
+
+    directions: Array
+    regression: Array  # Γ
+    whitener: Array  # W
+
+
+def observed_root(estimate: Estimate) -> InformationRoot:
+    """The average information stands in where the observed one is dear, or has no digits at a limit."""
     R = _average_root(estimate)
-    if not R.shape[1]:
-        return InformationRoot(R, kind)
-    fallback = InformationRoot(R, "average")
+    is_sound = _can_difference(estimate, R) and not estimate.uncertainty.withheld.any()
+    return _refined(R, _observed(estimate, R) if is_sound else None, "observed")
+
+
+def expected_root(estimate: Estimate) -> InformationRoot:
+    """The average information stands in on an iterative route, and in a large fit whose V is not linear."""
+    R = _average_root(estimate)
+    if not R.size:
+        return InformationRoot(R, "expected")
     if not estimate.route.is_exact:
-        return fallback
-    information_along = _expected if kind == "expected" else _observed
-    try:
-        information = information_along(estimate, R)
-        if information is None:
-            return fallback
-        lower = linalg.cholesky((information + information.T) / 2, lower=True)
-    except np.linalg.LinAlgError:
-        return fallback
-    directions = linalg.solve_triangular(lower, R.T, lower=True).T
-    return InformationRoot(directions, kind)
+        return InformationRoot(R, "average")
+    is_small = R.shape[1] * len(estimate.problem.y) ** 2 <= DENSE_ENTRIES
+    return _refined(R, _expected_by_traces(estimate, R) if is_small else _expected_by_scores(estimate, R), "expected")
+
+
+def zero_variances(estimate: Estimate, R: Array) -> ZeroVariances | None:
+    """From the expected information where that is quick, since off a maximum the observed one may be negative."""
+    uncertainty = estimate.uncertainty
+    errors = np.sqrt(np.maximum(uncertainty.covariance.diagonal(), 0.0))
+    is_variance = np.array([p.degree == 1 for p in estimate.problem.parameters]) & ~_in_cone(estimate)
+    is_zero = is_variance & (uncertainty.status == "boundary") & ~uncertainty.withheld & (errors > 0)
+    E = unit_columns(len(errors), np.flatnonzero(is_zero)) * errors[:, None]
+    k = R.shape[1]
+    if E.size:
+        with suppress(np.linalg.LinAlgError):
+            information = _quick_expected(estimate, np.hstack([R, E]))
+            lower = linalg.cholesky(information, lower=True)
+            regression = np.linalg.solve(information[:k, :k], information[:k, k:]).T
+            return ZeroVariances(E, regression, np.linalg.inv(lower[k:, k:]))
+    return None
+
+
+def nudged(estimate: Estimate, direction: Array) -> tuple[Estimate, float]:
+    """The model a short step along a direction, and the length of that step."""
+    theta, step = _step(estimate, direction)
+    return replace(estimate, theta=theta, _point=estimate.point.likelihood.at(theta)), step
 
 
 def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | None = None) -> Array:
@@ -68,7 +107,7 @@ def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | Non
 
 def _average_root(estimate: Estimate) -> Array:
     """From the eigenvectors of Ω's correlations, whose rank does not depend on the parameters' units."""
-    omega = estimate.uncertainty.covariance
+    omega = estimate.uncertainty.on_face
     errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
     divisors = np.where(errors > 0, errors, 1.0)
     values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
@@ -76,47 +115,95 @@ def _average_root(estimate: Estimate) -> Array:
     return np.asarray(errors[:, None] * vectors[:, free] * np.sqrt(values[free]))
 
 
-def _step(estimate: Estimate, direction: Array) -> float:
-    """Short enough to stay within the bounds, in both senses."""
-    parameters = estimate.problem.parameters
-    lower = np.array([parameter.lower for parameter in parameters])
-    upper = np.array([parameter.upper for parameter in parameters])
-    room = np.minimum(estimate.theta - lower, upper - estimate.theta)
-    inside = (estimate.uncertainty.status != "boundary") & (room > 0)
-    moving = inside & (direction != 0)
-    to_bounds = room[moving] / np.abs(direction[moving])
-    return float(np.min(to_bounds / 10, initial=STEP))
+def _refined(R: Array, information: Array | None, kind: str) -> InformationRoot:
+    """By an information along R, if there is one and it is positive definite."""
+    if information is not None:
+        with suppress(np.linalg.LinAlgError):
+            lower = linalg.cholesky(information, lower=True)
+            return InformationRoot(linalg.solve_triangular(lower, R.T, lower=True).T, kind)
+    return InformationRoot(R, "average")
 
 
-def _observed(estimate: Estimate, R: Array) -> Array:
-    likelihood = estimate.point.likelihood
+def _in_cone(estimate: Estimate) -> Array:
+    in_cone = np.zeros(len(estimate.theta), dtype=bool)
+    for _, factor, at in estimate.problem.factors():
+        in_cone[at] = factor.needs_cone
+    return in_cone
+
+
+def _step(estimate: Estimate, direction: Array) -> tuple[Array, float]:
+    """The θ at its end, and its length, which is small beside the distance to any bound that is not already met."""
+    theta = estimate.theta
+    lower = np.array([parameter.lower for parameter in estimate.problem.parameters])
+    upper = np.array([parameter.upper for parameter in estimate.problem.parameters])
+    room = np.minimum.reduce([theta - lower, upper - theta, np.maximum(np.abs(theta), estimate.sizes)])
+    is_inside = (estimate.uncertainty.status != "boundary") | estimate.uncertainty.withheld
+    moving = is_inside & ~_in_cone(estimate) & (room > 0) & (direction != 0)
+    longest = STEP if estimate.route.is_exact else ROUGH_STEP
+    step = float(np.min(1e-3 * room[moving] / np.abs(direction[moving]), initial=longest))
+    return _within_cones(estimate, np.clip(theta + step * direction, lower, upper)), step
+
+
+def _within_cones(estimate: Estimate, theta: Array) -> Array:
+    """A straight step along the face of a cone leaves it at second order."""
+    theta = theta.copy()
+    for _, factor, at in estimate.problem.factors():
+        if factor.needs_cone and "boundary" in estimate.uncertainty.status[at]:
+            typical = np.sqrt(factor.at(estimate.sizes[at]).diagonal())
+            values, vectors = linalg.eigh(factor.at(theta[at]).matrix() / typical / typical[:, None])
+            root = typical[:, None] * vectors * np.sqrt(np.maximum(values, 0.0))
+            theta[at] = factor.approximate(root @ root.T)
+    return theta
+
+
+def _can_difference(estimate: Estimate, R: Array) -> bool:
+    return estimate.route.is_exact and 0 < R.shape[1] * len(estimate.problem.y) <= QUICK_DIFFERENCES
+
+
+def _observed(estimate: Estimate, R: Array) -> Array | None:
+    """None where the differences have lost their digits, which shows in a lack of symmetry."""
     rows = []
     for direction in R.T:
-        h = _step(estimate, direction)
-        behind = likelihood.at(estimate.theta - h * direction).score
-        ahead = likelihood.at(estimate.theta + h * direction).score
-        rows.append((behind - ahead) @ R / (2 * h))
-    return np.array(rows)
-
-
-def _expected(estimate: Estimate, R: Array) -> Array | None:
-    n = len(estimate.problem.y)
-    if R.shape[1] * n**2 <= DENSE_ENTRIES:
-        P, _ = estimate.point.evaluation.solve(np.eye(n))
-        VP = derivatives_times(estimate, R, P)
-        return np.asarray(np.einsum("kij,lji->kl", VP, VP) / 2)
-    if not _is_linear(estimate, R):
+        try:
+            ahead, step = nudged(estimate, direction)
+        except np.linalg.LinAlgError:
+            return None
+        rows.append((estimate.point.score - ahead.point.score) @ R / step)
+    observed = np.array(rows)
+    if not np.abs(observed - observed.T).max() < 0.02:
         return None
-    average = R.T @ estimate.point.information @ R
-    return 2 * average - _observed(estimate, R)
+    return (observed + observed.T) / 2
+
+
+def _average(estimate: Estimate, R: Array) -> Array:
+    return np.asarray(R.T @ estimate.point.information @ R)
+
+
+def _quick_expected(estimate: Estimate, R: Array) -> Array:
+    """Or else the average information."""
+    problem = estimate.problem
+    if estimate.route.is_exact and R.shape[1] * len(problem.y) * problem.height <= QUICK_ENTRIES:
+        return _expected_by_traces(estimate, R)
+    expected = _expected_by_scores(estimate, R) if _can_difference(estimate, R) else None
+    return _average(estimate, R) if expected is None else expected
+
+
+def _expected_by_traces(estimate: Estimate, R: Array) -> Array:
+    P, _ = estimate.point.evaluation.solve(np.eye(len(estimate.problem.y)))
+    VP = derivatives_times(estimate, R, P)
+    return np.asarray(np.tensordot(VP, VP, ([1, 2], [2, 1])) / 2)
+
+
+def _expected_by_scores(estimate: Estimate, R: Array) -> Array | None:
+    observed = _observed(estimate, R) if _is_linear(estimate, R) else None
+    return None if observed is None else 2 * _average(estimate, R) - observed
 
 
 def _is_linear(estimate: Estimate, R: Array) -> bool:
     """Whether V is linear in some form of its parameters: then its derivatives keep their span as θ moves."""
     rng = np.random.default_rng(0)
-    direction = R @ rng.normal(size=R.shape[1])
+    moved, _ = _step(estimate, R @ rng.uniform(1, 2, R.shape[1]))
     probe = rng.normal(size=(len(estimate.problem.y), 1))
-    moved = estimate.theta + _step(estimate, direction) * direction
     here = derivatives_times(estimate, R, probe, estimate.theta)[:, :, 0].T
     there = derivatives_times(estimate, R, probe, moved)[:, :, 0].T
     outside_span = there - here @ linalg.lstsq(here, there)[0]

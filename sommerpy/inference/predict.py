@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import fraction
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.small_sample import Denominators, t_quantiles
 from sommerpy.optimize.outcome import Estimate
 
 if TYPE_CHECKING:
@@ -95,6 +95,8 @@ class Prediction:
 
     _linear: pd.Series
     _errors: pd.Series
+    _rows: Combination
+    _denominators: Denominators
     reasons: pd.Series
     _link: Link | None = None  # to undo, for a generalised model
 
@@ -122,10 +124,18 @@ class Prediction:
         slope = self._link.inverse_deriv(self._linear.to_numpy())
         return self._errors * np.abs(slope)
 
+    @cached_property
+    def _df(self) -> Array:
+        predictable = np.flatnonzero(self.reasons.isna())
+        variances = self._errors.to_numpy()[predictable] ** 2
+        df = np.full(len(self._rows), np.inf)
+        if len(predictable):
+            df[predictable] = self._denominators.satterthwaite.df(self._rows[predictable], variances)
+        return df
+
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Normal intervals, in columns 0 and 1. A generalised model's are found on the scale of its link."""
-        fraction("alpha", alpha)
-        margin = special.ndtri(1 - alpha / 2) * self._errors
+        """t intervals, in columns 0 and 1. A generalised model's are found on the scale of its link."""
+        margin = t_quantiles(alpha, self._df) * self._errors
         below = self._mean(self._linear - margin)
         above = self._mean(self._linear + margin)
         ends = np.column_stack([below, above])
@@ -142,9 +152,10 @@ class Prediction:
 
 
 def prediction(
-    design: Design, estimate: Estimate, newdata: pd.DataFrame | None, random: bool, link: Link | None
+    design: Design, denominators: Denominators, newdata: pd.DataFrame | None, random: bool, link: Link | None
 ) -> Prediction:
+    estimate = denominators.estimate
     rows = _fitted_rows(design, estimate, random) if newdata is None else _new_rows(design, estimate, newdata, random)
     errors = rows.series(np.sqrt(rows.combination.variances()))
     reasons = pd.Series(rows.reasons, rows.labels, dtype=object)
-    return Prediction(rows.linear_predictor(), errors, reasons, link)
+    return Prediction(rows.linear_predictor(), errors, rows.combination, denominators, reasons, link)

@@ -1,38 +1,26 @@
-"""Denominator degrees of freedom for contrasts L of the fixed effects: Satterthwaite (1946), Kenward and Roger (1997).
-
-With H = V⁻¹XΦL', and V_k the derivatives of V along a root of Ω, all that is needed is
-
-    S = LΦL'        M_k = H'V_k H = ∂S/∂k        LΦ_A L' = S + 2 Σ_k (V_k H)' P (V_k H)
-
-One contrast has ν = 2S² / Σ M_k² under either method. They differ in Ω, and in Kenward and Roger's use of Φ_A.
-"""
+"""The reference distributions of tests and intervals: t and F, on the denominator degrees of freedom of a method."""
 
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg, sparse, special
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import choice
-from sommerpy.base.memory import require_memory
+from sommerpy.base.checks import choice, fraction
 from sommerpy.base.messages import ModelWarning
-from sommerpy.inference.information import InformationRoot, derivatives_times, information_root
+from sommerpy.inference import kenward_roger
+from sommerpy.inference.combination import Combination
+from sommerpy.inference.information import derivatives_times, expected_root, observed_root, zero_variances
+from sommerpy.inference.satterthwaite import Satterthwaite, Shortcut, joint_df
 from sommerpy.optimize.outcome import Estimate
 
-INFORMATION = {"satterthwaite": "observed", "kr": "expected"}
-METHODS = ("none", "residual", *INFORMATION)
-
-
-class Moments(NamedTuple):
-    """Of the estimates of some contrasts."""
-
-    covariance: Array  # S
-    adjusted: Array  # LΦ_A L' for Kenward–Roger, and otherwise S
-    slopes: Array  # M_k, stacked
+METHODS = ("satterthwaite", "kr", "residual", "none")
+JOINT_FLOPS = 2e9  # records × contrasts², up to which a joint test finds the ν of every contrast
 
 
 class FTest(NamedTuple):
@@ -42,11 +30,10 @@ class FTest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Denominators:
-    """The reference distributions of one fit's tests. `roots` keeps each Ω from its first use."""
+    """Those of one fit. Under ML they come from its own likelihood, and under PQL from the last working model."""
 
     estimate: Estimate
     gaussian: bool
-    roots: dict[str, InformationRoot] = field(default_factory=dict)
 
     def constant(self, method: str) -> float | None:
         """The degrees of freedom, if the method gives all contrasts the same."""
@@ -54,115 +41,104 @@ class Denominators:
         n, p = self.estimate.problem.X.shape
         return {"none": np.inf, "residual": float(n - p)}.get(method)
 
-    def root(self, method: str) -> InformationRoot:
+    @cached_property
+    def satterthwaite(self) -> Satterthwaite:
+        root = observed_root(self.estimate)
+        return Satterthwaite(self.estimate, root, zero_variances(self.estimate, root.directions))
+
+    @cached_property
+    def kr(self) -> Satterthwaite:
+        """The degrees of freedom of single contrasts under Kenward and Roger's method."""
         if not self.gaussian:
-            raise ValueError(f'{method!r} needs a Gaussian fit: PQL has no likelihood. Use "none" or "residual".')
+            raise ValueError("'kr' needs a Gaussian fit: PQL has no likelihood. Use 'satterthwaite'.")
         if not self.estimate.reml:
-            raise ValueError(f'{method!r} needs a REML fit. Fit again with reml=True, or use "none" or "residual".')
-        if method not in self.roots:
-            self.roots[method] = information_root(self.estimate, INFORMATION[method])
-            if self.roots[method].information == "average":
-                message = f"{method!r} uses the average information, as this fit gives no {INFORMATION[method]} one."
-                warnings.warn(message, ModelWarning, stacklevel=2)
-        return self.roots[method]
+            raise ValueError("'kr' needs a REML fit. Fit again with reml=True, or use 'satterthwaite'.")
+        root = expected_root(self.estimate)
+        if root.information == "average":
+            message = "'kr' uses the average information, as this fit gives no expected one."
+            warnings.warn(message, ModelWarning, stacklevel=2)
+        return Satterthwaite(self.estimate, root)
 
-    def moments(self, L: Array, method: str) -> Moments:
-        evaluation = self.estimate.point.evaluation
-        n = len(self.estimate.problem.y)
-        q = len(L)
-        if self.constant(method) is not None:
-            S = L @ evaluation.fixed_covariance(L.T)
-            return Moments(S, S, np.zeros((0, q, q)))
-        R = self.root(method).directions
-        size = 8.0 * (R.shape[1] + 6) * (n + q) * q
-        require_memory(size, f"{method!r} for {q:,} contrasts", 'Test fewer at once, or use "none" or "residual".')
-        H, b = evaluation.solve(np.zeros((n, q)), L.T)
-        S = -L @ b
-        VH = derivatives_times(self.estimate, R, H)
-        inflation = np.zeros((q, q))
-        if method == "kr":
-            for V_kH in VH:
-                PV_kH, _ = evaluation.solve(V_kH)
-                inflation += V_kH.T @ PV_kH
-        return Moments(S, S + 2 * inflation, H.T @ VH)
+    def kr_moments(self, L: Array) -> kenward_roger.Moments:
+        return kenward_roger.moments_of(self.estimate, self.kr.directions, L)
 
-    def t_test(self, L: Array, method: str) -> tuple[Array, Array | float]:
+    def single(self, method: str) -> Satterthwaite:
+        """For the methods that give each contrast degrees of freedom of its own."""
+        return self.kr if method == "kr" else self.satterthwaite
+
+    def coefficient_df(self, variances: Array) -> Array:
+        rows = Combination.of(self.estimate, sparse.eye_array(len(variances), format="csr"))
+        solves = 0 if self.estimate.route.is_exact else len(rows)
+        shortcut = Shortcut(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
+        return self.satterthwaite.df(rows, variances, shortcut)
+
+    def t_test(self, L: Array, method: str) -> tuple[Array, Array]:
         """The standard error and the degrees of freedom of each row."""
-        S, adjusted, M = self.moments(L, method)
-        errors = np.sqrt(adjusted.diagonal())
-        df = self.constant(method)
-        if df is not None:
-            return errors, df
-        return errors, single_df(S.diagonal(), M.diagonal(axis1=1, axis2=2))
+        rows = Combination.of(self.estimate, sparse.csr_array(L))
+        variances = rows.variances()
+        constant = self.constant(method)
+        df = self.single(method).df_by_solves(rows) if constant is None else np.full(len(L), constant)
+        if method == "kr":
+            variances = self.kr_moments(L).adjusted.diagonal()
+        return np.sqrt(variances), df
 
     def f_test(self, L: Array, effects: Array, method: str) -> FTest:
         """That the independent rows of L, estimated at `effects`, are all zero."""
-        moments = self.moments(L, method)
-        lower = linalg.cholesky(moments.adjusted, lower=True)
-        whitened = linalg.solve_triangular(lower, effects, lower=True)
-        F = float(whitened @ whitened / len(L))
-        df = self.constant(method)
-        if df is not None:
-            return FTest(F, df)
-        if method == "satterthwaite":
-            return FTest(F, _satterthwaite(moments))
-        scale, df = _kenward_roger(moments)
-        return FTest(scale * F, df)
+        if method == "kr":
+            moments = self.kr_moments(L)
+            scale, df = kenward_roger.scale_and_df(moments)
+            whitened = _whitened(moments.adjusted, effects)
+            return FTest(scale * float(whitened @ whitened) / len(L), df)
+        S = L @ self.estimate.point.evaluation.fixed_covariance(L.T)
+        whitened = _whitened(S, effects)
+        F = float(whitened @ whitened) / len(L)
+        constant = self.constant(method)
+        if constant is not None:
+            return FTest(F, constant)
+        return FTest(F, self.whitened_df(_whitened(S, L), whitened))
+
+    def whitened_df(self, L: Array, effects: Array) -> float:
+        """Satterthwaite's ν of a joint test of rows whose estimates, `effects`, are independent with variance one."""
+        if len(self.estimate.problem.y) * len(L) ** 2 > JOINT_FLOPS:
+            return self.leading_df(effects @ L)
+        rows = Combination.of(self.estimate, sparse.csr_array(self._by_strata(L)))
+        # A joint test feels even a large ν, so none is taken for infinite.
+        return joint_df(self.satterthwaite.df_by_solves(rows))
+
+    def leading_df(self, contrast: Array) -> float:
+        """The ν of the one contrast whose t² is the whole Wald statistic, and so has that statistic's slopes in θ."""
+        row = Combination.of(self.estimate, sparse.csr_array(contrast[None]))
+        return float(self.satterthwaite.df_by_solves(row)[0])
+
+    def _by_strata(self, L: Array) -> Array:
+        """The rotation of whitened rows whose estimates H'y have orthogonal weights H. It separates the strata of a
+        balanced design, and does not depend on how the rows were written. A trace of the zero variances breaks ties."""
+        H, _ = self.estimate.point.evaluation.solve(np.zeros((len(self.estimate.problem.y), len(L))), L.T)
+        metric = H.T @ H
+        metric /= np.trace(metric)
+        zeros = self.satterthwaite.zeros
+        if zeros is not None:
+            (VH,) = derivatives_times(self.estimate, zeros.directions.sum(axis=1, keepdims=True), H)
+            metric += 1e-4 / len(L) * H.T @ VH
+        return np.asarray(linalg.eigh(metric)[1].T @ L)
 
 
-def single_df(variances: Array, slopes: Array) -> Array:
-    """ν of single contrasts. It is infinite where the variance is known."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.asarray(2 / np.square(slopes / variances).sum(axis=0))
+def _whitened(covariance: Array, B: Array) -> Array:
+    return np.asarray(linalg.solve_triangular(linalg.cholesky(covariance, lower=True), B, lower=True))
+
+
+def t_pvalues(t: Array, df: Array) -> Array:
+    """Two-sided."""
+    return np.asarray(2 * special.stdtr(df, -np.abs(t)))
+
+
+def t_quantiles(alpha: float, df: Array) -> Array:
+    """The half-widths of intervals that cover 1 − alpha, in standard errors."""
+    level = 1 - fraction("alpha", alpha) / 2
+    return np.where(np.isinf(df), special.ndtri(level), special.stdtrit(df, level))
 
 
 def f_pvalue(F: float, q: int, df: float) -> float:
     if np.isinf(df):
         return float(special.chdtrc(q, q * F))
     return float(special.fdtrc(q, df, F))
-
-
-def _satterthwaite(moments: Moments) -> float:
-    """The ν of the F whose mean is that of q independent contrasts, each with its own ν."""
-    S, _, M = moments
-    q = len(S)
-    variances = S.diagonal()
-    correlations = S / np.sqrt(np.outer(variances, variances))
-    # Rows that are independent already are kept: with equal variances, rounding would choose the eigenvectors.
-    contrasts = np.eye(q)
-    if not np.allclose(correlations, np.eye(q), atol=1e-7):
-        variances, contrasts = linalg.eigh(S)
-    slopes = (contrasts * (M @ contrasts)).sum(axis=1)
-    nu = single_df(variances, slopes)
-    if np.allclose(nu, nu[0], rtol=1e-6):
-        return float(nu.mean())
-    excess = np.sum(2 / (nu[nu > 2] - 2)) - np.sum(nu <= 2)  # E − q, with E = Σ ν / (ν − 2)
-    return float(2 * (excess + q) / excess) if excess > 0 else np.nan
-
-
-def _kenward_roger(moments: Moments) -> tuple[float, float]:
-    """The scale λ of the statistic, and its degrees of freedom."""
-    S, _, M = moments
-    q = len(S)
-    lower = linalg.cholesky(S, lower=True)
-    whiten = linalg.solve_triangular(lower, np.eye(q), lower=True)
-    T = whiten @ M @ whiten.T
-    A1 = np.square(np.trace(T, axis1=1, axis2=2)).sum()
-    A2 = np.square(T).sum()
-    if (1 - 1e-9) * q * A2 <= A1:  # one stratum: F is exact, and the general form is 0 / 0 at two degrees of freedom
-        df = float(2 * q / A2) if A2 > 0 else np.inf
-        return 1.0, df
-
-    B = (A1 + 6 * A2) / (2 * q)
-    g = ((q + 1) * A1 - (q + 4) * A2) / ((q + 2) * A2)
-    divisor = 3 * q + 2 * (1 - g)
-    c1 = g / divisor
-    c2 = (q - g) / divisor
-    c3 = (q + 2 - g) / divisor
-    mean = 1 / (1 - A2 / q)
-    variance = (2 / q) * (1 + c1 * B) / ((1 - c2 * B) ** 2 * (1 - c3 * B))
-    df = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
-    scale = df / (mean * (df - 2))
-    if scale > 0 and df > 0:
-        return float(scale), float(df)
-    return np.nan, np.nan

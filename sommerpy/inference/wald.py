@@ -25,7 +25,7 @@ from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
 from sommerpy.formula.arguments import as_list
 from sommerpy.formula.identity import TermIdentity, TermKey, find
-from sommerpy.inference.small_sample import Denominators, f_pvalue
+from sommerpy.inference.small_sample import JOINT_FLOPS, Denominators, f_pvalue
 from sommerpy.linalg.least_squares import LeastSquares, column_lengths, conditioning
 from sommerpy.linalg.randomised.conjugate import conjugate_gradients
 from sommerpy.optimize.outcome import Estimate
@@ -40,32 +40,40 @@ def wald_table(
 ) -> pd.DataFrame:
     conditional = choice("ssType", ss_type, ("incremental", "conditional")) == "conditional"
     labels = [term.label for term in design.fixed.terms]
-    constant = denominators.constant(method)
-    information = None if constant is not None else denominators.root(method).information
-    wanted = _positions(terms, labels)
+    is_approximate = method == "kr" and denominators.kr.root.information == "average"
     tests = _Tests(design, denominators.estimate, conditional)
-    rows = []
-    for term in wanted:
-        statistic = tests.iterated(term) if constant is not None else None
-        if statistic is None:
-            L = tests.contrast(term)
-            q = len(L)
-            effects = L @ denominators.estimate.beta
-            statistic = effects @ effects
-        else:
-            q = len(design.fixed.terms[term].columns)
-        if not q:
-            rows.append((0, np.nan, np.nan, np.nan, np.nan))
-            continue
-        if constant is None:
-            F, df = denominators.f_test(L, effects, method)
-        else:
-            F = statistic / q
-            df = constant
-        rows.append((q, df, statistic, F, f_pvalue(F, q, df)))
+    wanted = _positions(terms, labels)
+    rows = [_row(tests, term, denominators, method) for term in wanted]
     index = pd.Index([labels[term] for term in wanted], name="term")
     table = pd.DataFrame(rows, index, ["Df", "denDF", "Wald", "F_value", "p_value"])
-    return table.assign(information=information) if information == "average" else table
+    return table.assign(information="average") if is_approximate else table
+
+
+def _row(tests: _Tests, term: int, denominators: Denominators, method: str) -> tuple[int, float, float, float, float]:
+    estimate = denominators.estimate
+    df = denominators.constant(method)
+    is_small = estimate.route.is_exact and estimate.problem.height * len(estimate.beta) ** 2 <= JOINT_FLOPS
+    wants_contrasts = method == "kr" or (method == "satterthwaite" and is_small)
+    leading = None if wants_contrasts else tests.leading_contrast(term)
+    if leading is None:
+        L = tests.contrast(term)
+        q = len(L)
+    else:
+        q = len(tests.design.fixed.terms[term].columns)
+    if not q:
+        return 0, np.nan, np.nan, np.nan, np.nan
+
+    if leading is None:
+        effects = L @ estimate.beta
+        statistic = effects @ effects
+    else:
+        statistic = float(leading @ estimate.point.evaluation.fixed_covariance(leading[:, None])[:, 0])
+    F = statistic / q
+    if method == "kr":
+        F, df = denominators.f_test(L, effects, method)
+    elif df is None:
+        df = denominators.whitened_df(L, effects) if leading is None else denominators.leading_df(leading)
+    return q, df, statistic, F, f_pvalue(F, q, df)
 
 
 def _positions(terms: TermKey | Sequence[TermKey] | None, labels: list[str]) -> list[int]:
@@ -154,8 +162,8 @@ class _Tests:
         added = Q[:, columns.shape[1] - q :]
         return np.asarray(added.T @ U)
 
-    def iterated(self, term: int) -> float | None:
-        """The statistic without U, or None where U is the better way."""
+    def leading_contrast(self, term: int) -> Array | None:
+        """z_S − z_T, whose variance is the statistic, or None where U is the better way."""
         if self._reorders_aliases or len(self.estimate.beta) <= FEW_COLUMNS * len(self.design.fixed.terms):
             return None
         earlier = self._adjusted_for(term)
@@ -165,8 +173,7 @@ class _Tests:
         with_term, without = (self._solved[terms] for terms in sets)
         if with_term is None or without is None:
             return None
-        difference = with_term - without
-        return float(difference @ self._phi_times(difference[:, None])[:, 0])
+        return with_term - without
 
     def _phi_times(self, V: Array) -> Array:
         return self.estimate.point.evaluation.fixed_covariance(V)

@@ -14,12 +14,12 @@ import numpy as np
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
+from sommerpy.optimize.face import face_at, free_directions
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 from sommerpy.optimize.steps import attempt
-from sommerpy.optimize.uncertainty import face_at
 
 PROBES = 10  # for each hidden parameter, up to three
 CORRECTIONS = 4
@@ -79,7 +79,8 @@ def step_along_face(model: QuadraticModel) -> Point | None:
 
 def _face_step(model: QuadraticModel, damping: float = 0.0) -> Array:
     """The AI step along the face. Damping leaves only its steep directions."""
-    D = face_at(model, model.phi).directions
+    face = face_at(model, model.phi)
+    D = free_directions(model, face.normals, face.inert)
     H = model.information + np.diag(100 * damping / model.sizes**2)
     return D @ linalg.pinvh(D.T @ H @ D, rtol=1e-13) @ (D.T @ model.g)
 

@@ -1,77 +1,67 @@
-"""Which parameters ended on the boundary, and the covariance Ω of the rest.
+"""The covariance Ω of the estimates θ̂, and the errors of their functions: Var f(θ̂) = g'Ωg for the gradient g.
 
-Ω inverts the information along the face of the feasible set on which the maximum lies, so what the boundary pins
-contributes nothing.
+Ω inverts the information in all directions, also those that leave the boundary. Along its face alone, a variance that
+is the square of a small covariance would seem to be known closely. Where the boundary holds the estimate against a
+score μ, the likelihood falls by two over a distance of 2 / μ, so (μ / 2)² adds to the information there.
+
+In two cases the coordinates cannot show how far the data let Σ move, and there are no errors:
+
+- a root Λ of Σ = ΛΛ' has lost a column, so that Σ can regain its rank only at second order;
+- parameters run off together towards a limit, as σ² → ∞ and ρ → 1 do with σ²(1 − ρ) fixed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from sommerpy.base.arrays import Array, dense
+from sommerpy.base.arrays import Array
+from sommerpy.optimize.face import Face, cone_normals, face_at, free_directions
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
+
+AT_LIMIT = 30  # a limit counts as reached where the standard error is this many times the distance to it
 
 
 class Uncertainty(NamedTuple):
     """All are over the whole of θ."""
 
     status: Array  # free, fixed, tied, boundary or unestimable
-    covariance: Array
-    monte_carlo: Array | float = 0.0  # the covariance that estimated traces add: Ω Var(score) Ω
+    covariance: Array  # Ω
+    on_face: Array  # the covariance if the boundary and the limits were known to hold
+    withheld: Array  # marks the parameters for which Ω gives no honest error
+    monte_carlo: Array | float = 0.0  # the covariance that estimated traces add
 
     @classmethod
     def of_known(cls, count: int) -> Uncertainty:
-        return cls(np.full(count, "fixed", dtype=object), np.zeros((count, count)))
+        zeros = np.zeros((count, count))
+        return cls(np.full(count, "fixed", dtype=object), zeros, zeros, np.zeros(count, dtype=bool))
 
+    def errors(self, J: Array, own: slice = slice(None)) -> Array:
+        """Of the functions whose gradients in θ[own] lie along J's last axis. What the boundary holds has none."""
+        variances = (J @ self.covariance[own, own] * J).sum(axis=-1)
+        along_face = (J @ self.on_face[own, own] * J).sum(axis=-1)
+        status = self.status[own]
+        depends = J != 0
+        on_boundary = depends[..., np.isin(status, ["boundary", "unestimable"])].any(axis=-1)
+        inside = depends[..., np.isin(status, ["free", "tied"])].any(axis=-1)
+        is_held = on_boundary & (~inside | (along_face <= 1e-4 * variances))
+        is_withheld = depends[..., self.withheld[own]].any(axis=-1)
+        return np.where(is_held | is_withheld, np.nan, np.sqrt(np.maximum(variances, 0.0)))
 
-class Face(NamedTuple):
-    """The part of the feasible set's edge on which a point lies. All are over φ."""
-
-    directions: Array  # columns span it
-    flagged: Array  # marks the coordinates that it holds
-    unestimable: Array  # marks those that have no effect there
-
-
-def face_at(model: QuadraticModel, target: Array) -> Face:
-    space = model.space
-    # A correlation means nothing once the variance of its term is zero.
-    is_shape = space.degrees == 0
-    silent = (model.relative_information < 1e-14) & (is_shape | ~space.in_cone)
-    flagged = _at_bound(model, target) | silent
-    pinned = [np.eye(len(space))[flagged]]  # rows are the combinations of φ that the face holds still
-    for cone in space.cones:
-        null = cone.null_space(target)
-        on_null_space = (null.T @ cone.basis @ null).reshape(len(cone.positions), -1)
-        rows = np.zeros((null.shape[1] ** 2, len(space)))
-        rows[:, cone.positions] = on_null_space.T
-        pinned.append(rows)
-        flagged[cone.positions] = _touches(cone.basis, null)
-    for rows in _collapsed_loadings(space, model.point.theta):
-        pinned.append(rows)
-        flagged |= rows.any(axis=0)
-    directions = _free_directions(model, np.vstack(pinned))
-    return Face(directions, flagged, unestimable=silent & is_shape)
-
-
-def _at_bound(model: QuadraticModel, target: Array) -> Array:
-    """Marks the coordinates that lie on a side of the box."""
-    space = model.space
-    lower, upper = space.bounds
-    rounding = 1e-12 * np.abs(model.phi)
-    at_bound = (target - lower <= rounding) | (upper - target <= rounding)
-    # A standard deviation reaches zero only in the limit, so a hundredth of a standard error counts as there.
-    is_deviation = np.array([p.degree == 0.5 and p.lower >= 0 for p in space.parameters], dtype=bool)
-    is_negligible = (target**2 * model.H.diagonal() < 1e-4) & (target < 1e-2 * space.units)
-    at_bound |= is_deviation & is_negligible
-    # So does the ratio of variances that stands for one under `fixed` or a tie.
-    is_variance = (space.degrees == 1) & (lower == 0)
-    at_bound |= is_variance & (target < 1e-12 * space.units)
-    return at_bound
+    def mapped(self, M: Array) -> Uncertainty:
+        """That of Mθ, whose entries are on the boundary if anything behind them is."""
+        status = self.status.copy()
+        status[(M != 0) @ (status == "boundary")] = "boundary"
+        return Uncertainty(
+            status=status,
+            covariance=M @ self.covariance @ M.T,
+            on_face=M @ self.on_face @ M.T,
+            withheld=(M != 0) @ self.withheld,
+            monte_carlo=M @ self.monte_carlo @ M.T if np.ndim(self.monte_carlo) else self.monte_carlo,
+        )
 
 
 def uncertainty(model: QuadraticModel, converged: bool) -> Uncertainty:
@@ -79,57 +69,111 @@ def uncertainty(model: QuadraticModel, converged: bool) -> Uncertainty:
     space = model.space
     target = model.phi + model.full_step if converged else model.phi
     face = face_at(model, target)
-    D = face.directions
-    of_phi = D @ linalg.pinvh(D.T @ model.information @ D, rtol=1e-12) @ D.T
-    T = space.T.toarray()
-    omega = T @ of_phi @ T.T
-    monte_carlo = omega @ model.point.evaluation.trace_covariance() @ omega / 4
+    information = model.information + _restraint(model, face, target)
+    directions = free_directions(model, face.inert)
+    root = _inverse_root(information, directions)
 
+    distances = _distances_to_limits(model)
+    faded = face.unestimable & _can_run(model) & ~_in_vanishing_terms(space, face)
+    running = faded | _running(space, np.linalg.norm(root, axis=1) / distances)
+    nearly_bound = running & ~face.at_bound
+    if nearly_bound.any():
+        information += np.diag(np.where(nearly_bound, model.g / 2, 0.0) ** 2)
+        root = _inverse_root(information, directions)
+
+    face_root = root
+    if len(face.normals):
+        face_root = _inverse_root(information, free_directions(model, face.inert, face.normals))
+        face_root[face.at_bound] = 0.0  # and not rounding error
+    face_root = _without_ridges(face_root, running, distances)
+
+    T = space.T.toarray()
     status = np.where(space.is_free, "free", "fixed").astype(object)
     status[space.is_tied] = "tied"
     status[T[:, face.flagged].any(axis=1)] = "boundary"
-    status[T[:, face.unestimable].any(axis=1)] = "unestimable"
+    withheld = T[:, running].any(axis=1) | _in_folded_roots(space, model.point.theta, status)
+    status[withheld] = "boundary"
+    status[T[:, face.unestimable & ~faded].any(axis=1)] = "unestimable"
     status[list(space.held)] = "unestimable"
-    return Uncertainty(status, omega, monte_carlo)
+
+    R = T @ root
+    R_face = T @ face_root
+    on_face = R_face @ R_face.T
+    monte_carlo = on_face @ model.point.evaluation.trace_covariance() @ on_face / 4
+    return Uncertainty(status, R @ R.T, on_face, withheld, monte_carlo)
 
 
-def _collapsed_loadings(space: Space, theta: Array) -> Iterator[Array]:
-    """For each Λ with fewer factors than columns, the rows that pin the change of Λv at zero, where Λv = 0."""
-    for _, factor, at in space.problem.factors():
-        parts = factor.loadings(theta[at])
-        if parts is None or not space.is_free[at].any():
+def _restraint(model: QuadraticModel, face: Face, target: Array) -> Array:
+    """The (μ / 2)² of each bound. In a cone μ is a matrix M over the null space, and the form is tr(MΔMΔ) / 4."""
+    restraint = np.diag(np.where(face.at_bound, model.g, 0.0) ** 2)
+    for cone in model.space.cones:
+        own = cone.positions
+        normals = cone_normals(cone, target)[:, own]
+        if not len(normals):
             continue
-        loadings, _ = parts
-        rank = loadings.shape[1]
-        root = factor.at(theta[at]).latent.root  # Λ, and then any specific deviations
-        typical = np.sqrt(factor.at(space.anchor[at]).diagonal())
-        standardised = dense(root.operator)[:, :rank] / typical[:, None]
-        _, values, vectors = np.linalg.svd(standardised, full_matrices=False)
-        null = vectors[values**2 < 1e-5].T
-        if null.size:
-            padded = np.pad(null, ((0, root.shape[1] - rank), (0, 0)))
-            changes = root.apply_derivatives(padded).reshape(len(at), -1)
-            yield (space.T[at].T @ changes).T
+        units = model.space.units[own]
+        nullity = round(len(normals) ** 0.5)
+        M = linalg.lstsq((normals * units).T, model.g[own] * units, cond=1e-10)[0].reshape(nullity, nullity)
+        values, vectors = linalg.eigh(M)
+        M = vectors * np.abs(values) @ vectors.T
+        restraint[np.ix_(own, own)] += normals.T @ np.kron(M, M) @ normals
+    return restraint / 4
 
 
-def _touches(basis: Array, null: Array) -> Array:
-    """The entries of a singular matrix that are on the boundary: zero variances, and covariances in a dependence."""
-    involvement = np.square(null).sum(axis=1)
-    involved = involvement > 1e-6
-    vanished = involvement > 1 - 1e-6
-    levels = basis.any(axis=2)  # entries × the levels that each joins
-    of_vanished_level = (levels & vanished).any(axis=1)
-    within_dependence = (levels & involved).sum(axis=1) > 1
-    return of_vanished_level | within_dependence
+def _inverse_root(information: Array, D: Array) -> Array:
+    """R, with RR' the inverse of the information along the columns of D. What is flat gets a vast error, not none."""
+    along = D.T @ information @ D
+    scales = 1 / np.sqrt(np.maximum(along.diagonal(), 1.0))
+    values, vectors = linalg.eigh(along * scales * scales[:, None])
+    return np.asarray(D * scales @ vectors / np.sqrt(np.maximum(values, 1e-12)))
 
 
-def _free_directions(model: QuadraticModel, pinned: Array) -> Array:
-    """A basis of the directions that keep the pinned combinations still and are not symmetries."""
-    scales = 1 / np.sqrt(model.H.diagonal())
-    symmetries = model.space.symmetries(model.point.theta)
-    normals = np.vstack([pinned * scales, symmetries.T / scales])
-    lengths = np.linalg.norm(normals, axis=1)
-    kept = lengths > 0
-    normals = normals[kept] / lengths[kept, None]
-    basis = linalg.null_space(normals, rcond=1e-8) if len(normals) else np.eye(len(scales))
-    return scales[:, None] * basis
+def _can_run(model: QuadraticModel) -> Array:
+    """Marks the ranges, whose limits are zero and infinity, and whatever is far beyond its typical size."""
+    space = model.space
+    is_range = np.array([p.kind == "exp" and p.degree == 0 for p in space.parameters], dtype=bool)
+    return np.asarray(is_range | (np.abs(model.phi) > 3 * space.units))
+
+
+def _in_vanishing_terms(space: Space, face: Face) -> Array:
+    """Marks the coordinates of terms that have a variance on the boundary, which may be why they have no effect."""
+    vanished = space.T @ (face.flagged & (space.degrees > 0)) != 0
+    has_vanished = np.array([vanished[own].any() for own in space.problem.slices])
+    return np.asarray(has_vanished[space.term_of])
+
+
+def _distances_to_limits(model: QuadraticModel) -> Array:
+    """To where each coordinate's factor degenerates. The way to infinity is measured in 1 / x, which has the relative
+    error of x. A variance or a loading of ordinary size has no limit but the bound that it can reach."""
+    phi = model.phi
+    lower, upper = model.space.bounds
+    gaps = np.clip(np.minimum(phi - lower, upper - phi), 1e-12 * model.sizes, model.sizes)
+    return np.select([_can_run(model), model.space.degrees == 0], [np.abs(phi), gaps], np.inf)
+
+
+def _running(space: Space, looseness: Array) -> Array:
+    """Marks the coordinates at their limits, and with them any of the same term that are within an error of theirs."""
+    terms = space.term_of[looseness > AT_LIMIT]
+    return np.isin(space.term_of, terms) & (looseness > 1)
+
+
+def _without_ridges(root: Array, running: Array, distances: Array) -> Array:
+    """Less the directions in which the running coordinates are as loose as to make them so."""
+    if not running.any() or not root.size:
+        return root
+    _, values, vectors = np.linalg.svd(root[running] / distances[running, None])
+    return np.asarray(root @ vectors[np.sum(values > AT_LIMIT) :].T)
+
+
+def _in_folded_roots(space: Space, theta: Array, status: Array) -> Array:
+    """Marks all the parameters of each factor whose root has lost a column, unless that is a level's whole variance."""
+    folded = np.zeros(len(theta), dtype=bool)
+    for _, factor, at in space.problem.factors():
+        entries = [(i, p) for i, p in zip(at, factor.parameters) if p.degree == 0.5 and status[i] == "boundary"]
+        if not entries:
+            continue
+        variances = factor.at(theta[at]).diagonal()
+        for i, parameter in entries:
+            ((level, _),) = parameter.units
+            folded[at] |= variances[level] > 1.01 * theta[i] ** 2 + 1e-12 * space.sizes[i] ** 2
+    return folded & space.is_free

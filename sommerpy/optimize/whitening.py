@@ -18,7 +18,6 @@ from sommerpy.covariance.unstructured import Unstructured
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
-from sommerpy.optimize.uncertainty import Uncertainty
 
 # Least eigenvalues of the coordinates' cosines.
 COLLINEAR = 1e-2
@@ -67,11 +66,6 @@ class Whitening:
 
     def back(self, outcome: Estimate) -> Estimate:
         M = self.M
-        status, covariance, monte_carlo = outcome.uncertainty
-        status = status.copy()
-        status[(M != 0) @ (status == "boundary")] = "boundary"
-        if np.ndim(monte_carlo):
-            monte_carlo = M @ monte_carlo @ M.T
         effects = list(outcome.effects)
         for position, spread in self.effect_maps.items():
             effects[position] = spread @ effects[position]
@@ -80,7 +74,7 @@ class Whitening:
             problem=self.problem,
             theta=M @ outcome.theta,
             effects=effects,
-            uncertainty=Uncertainty(status, M @ covariance @ M.T, monte_carlo),
+            uncertainty=outcome.uncertainty.mapped(M),
             sizes=default_start(self.problem).units,
             history=[{**row, "theta": M @ row["theta"]} for row in outcome.history],
             _point=None,

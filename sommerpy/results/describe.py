@@ -30,7 +30,7 @@ def fit_notes(design: Design, estimate: Estimate) -> list[str]:
     if aliased := design.fixed.aliased:
         notes.append(f"Aliased fixed effects, left out ({len(aliased)}): {few(aliased, 10)}.")
     if "boundary" in estimate.uncertainty.status:
-        notes.append("The maximum is on the boundary, where a parameter has no ordinary standard error.")
+        notes.append("The maximum is on the boundary or at a limit, where some parameters have no standard error.")
     ascent = estimate.ascent
     if ascent is not None and len(ascent.maxima) > 1:
         heights = few([round(maximum.llf, 4) for maximum in ascent.maxima])

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import sparse
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import fraction
 from sommerpy.base.memory import require_memory
 from sommerpy.inference import components, inverse, predict
 from sommerpy.inference.combination import total_effects, total_pev
 from sommerpy.inference.reliability import explained_share, pev_about_the_records
+from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import TermKey, TermTables, find_term
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.saving.contents import Tables
@@ -73,15 +73,30 @@ class FittedEffects:
         """`params` over `bse`."""
         return self.params / self.bse
 
+    @cached_property
+    def _denominators(self) -> Denominators:
+        return Denominators(self.estimate, gaussian=self.family is None)
+
+    @cached_property
+    def _fixed_df(self) -> Array:
+        return self._denominators.coefficient_df(self._fixed_variances)
+
+    @property
+    def df_denom(self) -> pd.Series:
+        """Satterthwaite's degrees of freedom of `tvalues`.
+
+        They are infinite at known covariances, and in a large fit where a bound shows them all to be 200 or more.
+        """
+        return self._by_fixed_effect(self._fixed_df)
+
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided, from the normal distribution. `t_test` has small-sample degrees of freedom."""
-        return 2 * special.ndtr(-self.tvalues.abs())
+        """Two-sided, from the t distribution on `df_denom`."""
+        return self._by_fixed_effect(t_pvalues(self.tvalues.to_numpy(), self._fixed_df))
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Normal confidence intervals for the fixed effects, in columns 0 and 1."""
-        fraction("alpha", alpha)
-        margin = special.ndtri(1 - alpha / 2) * self.bse
+        """Confidence intervals for the fixed effects, in columns 0 and 1, from the t distribution on `df_denom`."""
+        margin = t_quantiles(alpha, self._fixed_df) * self.bse
         return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
 
     def cov_params(self) -> pd.DataFrame:

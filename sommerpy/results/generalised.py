@@ -120,7 +120,7 @@ class GeneralisedResults(MixedModelResults):
         family = self.family
         passes = counted(self.linearisation.passes, "pass", "passes")
         shape = f", alpha {family.alpha:.5g}" if is_a(family, "NegativeBinomial") else ""
-        source = "Pearson's χ² over n − p" if self.design.arguments["dispersion"] is None else "fixed"
+        source = "Pearson's chi-square over n - p" if self.design.arguments["dispersion"] is None else "fixed"
         facts: dict[str, object] = {
             "Converged": f"{'yes' if self.converged else 'NO'}, after {passes}",
             "Family": f"{type(family).__name__}, {type(family.link).__name__} link{shape}",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -14,7 +13,6 @@ from sommerpy.inference.heritability import heritability
 from sommerpy.inference.likelihood_ratio import likelihood_ratios
 from sommerpy.inference.means.grid import MeansGrid
 from sommerpy.inference.means.table import Means, classified_means, contrast_means, require_gaussian
-from sommerpy.inference.small_sample import Denominators
 from sommerpy.inference.terms import TermKey, TermTables, effect_table, find_random_term, find_term
 from sommerpy.inference.wald import wald_table
 from sommerpy.results.effects import FittedEffects
@@ -22,10 +20,6 @@ from sommerpy.results.effects import FittedEffects
 
 class InferenceMethods(FittedEffects):
     """Means, predictions, tests and functions of variances. None of them refits."""
-
-    @cached_property
-    def _denominators(self) -> Denominators:
-        return Denominators(self.estimate, gaussian=self.family is None)
 
     # Means and predictions
 
@@ -59,7 +53,7 @@ class InferenceMethods(FittedEffects):
         Returns
         -------
         Means
-            With `table`, `vcov`, `sed`, `avsed`, `nesting` and `pairwise()`.
+            With `table`, `vcov`, `sed`, `avsed`, `nesting`, `conf_int()` and `pairwise()`.
 
         Examples
         --------
@@ -89,7 +83,8 @@ class InferenceMethods(FittedEffects):
             ``which="linear"`` keeps them on the scale of the link.
         """
         is_linear = choice("which", which, ("mean", "linear")) == "linear" or self.family is None
-        return predict.prediction(self.design, self.estimate, newdata, random, None if is_linear else self.family.link)
+        link = None if is_linear else self.family.link
+        return predict.prediction(self.design, self._denominators, newdata, random, link)
 
     @property
     def VarU(self) -> TermTables:
@@ -106,7 +101,7 @@ class InferenceMethods(FittedEffects):
     # Tests
 
     def wald(
-        self, ssType: str = "incremental", denDF: str = "none", terms: str | Sequence[str] | None = None
+        self, ssType: str = "incremental", denDF: str = "satterthwaite", terms: str | Sequence[str] | None = None
     ) -> pd.DataFrame:
         """A Wald test of each fixed term, in columns `Df`, `denDF`, `Wald`, `F_value` and `p_value`.
 
@@ -114,9 +109,9 @@ class InferenceMethods(FittedEffects):
         ----------
         ssType : {"incremental", "conditional"}
             Adjust each term for those before it in the formula, or for all that do not contain it.
-        denDF : {"none", "residual", "satterthwaite", "kr"}
-            The denominator degrees of freedom: infinite (a χ² test), n − p, Satterthwaite's or Kenward and Roger's.
-            The last two need a Gaussian REML fit. "kr" also adjusts `F_value`.
+        denDF : {"satterthwaite", "kr", "residual", "none"}
+            The denominator degrees of freedom: Satterthwaite's, Kenward and Roger's, n − p, or infinite (a χ² test).
+            "kr" needs a Gaussian REML fit, and also adjusts `F_value`.
         terms : str or list of str, optional
             The terms to test.
 
@@ -124,16 +119,16 @@ class InferenceMethods(FittedEffects):
         --------
         >>> import sommerpy as sp
         >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=sp.datasets.load("oats"))
-        >>> fit.wald(denDF="kr").loc["variety", ["denDF", "F_value"]].round(2).tolist()
+        >>> fit.wald().loc["variety", ["denDF", "F_value"]].round(2).tolist()
         [10.0, 1.49]
         """
         return wald_table(self.design, self._denominators, ssType, denDF, terms)
 
-    def t_test(self, contrast: Any, denDF: str = "none") -> Any:
+    def t_test(self, contrast: Any, denDF: str = "satterthwaite") -> Any:
         """Test each row of Lβ = c by itself. The arguments are those of `f_test`."""
         return contrasts.t_test(self._denominators, *contrasts.read_contrast(contrast, self.design.fixed.names), denDF)
 
-    def f_test(self, contrast: Any, denDF: str = "none") -> Any:
+    def f_test(self, contrast: Any, denDF: str = "satterthwaite") -> Any:
         """Test the rows of Lβ = c together.
 
         Parameters
@@ -141,7 +136,7 @@ class InferenceMethods(FittedEffects):
         contrast : str, matrix, DataFrame or tuple
             Equations in the names of `params`, such as ``"a = b, x = 1"``; rows over `params`, bare or labelled;
             or a pair (L, c).
-        denDF : {"none", "residual", "satterthwaite", "kr"}
+        denDF : {"satterthwaite", "kr", "residual", "none"}
             As in `wald`.
 
         Returns
@@ -162,10 +157,10 @@ class InferenceMethods(FittedEffects):
         >>> fit.vpredict("share ~ V1 / (V1 + V2)").round(2).to_dict("index")
         {'share': {'estimate': 0.51, 'std_error': 0.18}}
         """
-        return functions.vpredict(self._components, text)
+        return functions.vpredict(self._components, self.estimate.uncertainty, text)
 
     def covariance_se(self, term: TermKey) -> pd.DataFrame:
-        """Standard errors of `covariance(term)`. They are NaN beside a zero variance."""
+        """Standard errors of `covariance(term)`. As in `varcomp`, what the boundary holds has none."""
         return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=False)
 
     def correlation_se(self, term: TermKey) -> pd.DataFrame:

@@ -70,6 +70,6 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         fixed = pd.DataFrame({"estimate": self.params})
         # On an iterative route each error costs a solve, so beyond a few they wait for a call of `bse`.
         if self.estimate.route.is_exact or len(fixed) * self.nobs <= SUMMARY_SOLVES:
-            fixed = fixed.assign(std_error=self.bse, z=self.tvalues, p=self.pvalues)
+            fixed = fixed.assign(std_error=self.bse, df=self.df_denom, t=self.tvalues, p=self.pvalues)
         notes += describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
         return Summary(title, facts, {"Covariance parameters": varcomp, "Fixed effects": fixed}, notes)

@@ -1,4 +1,4 @@
-"""The summary of a fit, as text and as HTML."""
+"""The summary of a fit, as text, HTML and LaTeX."""
 
 from __future__ import annotations
 
@@ -8,10 +8,17 @@ import pandas as pd
 from statsmodels.iolib import summary2
 
 MOST_ROWS = 60
+NUMBER = "{:.5g}".format
+LATEX_ESCAPES = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {"[": "{[}", "*": "{*}"}  # at the start of a row these would be arguments of the line break before it
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
 
 
 class Summary(summary2.Summary):
-    """statsmodels' summary, with `tables` kept as numbers and every label escaped in HTML."""
+    """statsmodels' summary, with `tables` kept as numbers and every label escaped in HTML and LaTeX."""
 
     def __init__(self, title: str, facts: dict[str, object], tables: dict[str, pd.DataFrame], notes: list[str]) -> None:
         super().__init__()
@@ -24,7 +31,7 @@ class Summary(summary2.Summary):
             self.add_text(note)
 
     def _rendered(self, method: str) -> list[tuple[str, str]]:
-        style = {"float_format": "{:.5g}".format, "na_rep": "", "max_rows": MOST_ROWS}
+        style = {"float_format": NUMBER, "na_rep": "", "max_rows": MOST_ROWS}
         return [
             (heading, getattr(table, method)(index=shown["index"], header=shown["header"], **style))
             for heading, table, shown in zip(self._headings, self.tables, self.settings)
@@ -43,6 +50,17 @@ class Summary(summary2.Summary):
         notes = [f"<p>{escape(note)}</p>" for note in self.extra_txt]
         return "\n".join([f"<h3>{escape(self.title)}</h3>", *tables, *notes])
 
+    def as_latex(self, label: str = "") -> str:
+        """One table environment, which needs the booktabs package."""
+        lines = [r"\begin{table}", r"\centering", rf"\caption{{{_latex(self.title)}}}"]
+        if label:
+            lines.append(rf"\label{{{label}}}")
+        for heading, table, shown in zip(self._headings, self.tables, self.settings):
+            if len(table):
+                lines += [rf"\par\medskip {_latex(heading)}\par", *_tabular(table, shown["index"], shown["header"])]
+        lines += [rf"\par {_latex(note)}" for note in self.extra_txt]
+        return "\n".join([*lines, r"\end{table}"])
+
     def __repr__(self) -> str:
         return self.as_text()
 
@@ -51,3 +69,19 @@ class Summary(summary2.Summary):
 
     def _repr_latex_(self) -> None:
         """Notebooks show the HTML."""
+
+
+def _latex(cell: object) -> str:
+    if pd.isna(cell):
+        return ""
+    return NUMBER(cell) if isinstance(cell, float) else str(cell).translate(LATEX_ESCAPES)
+
+
+def _tabular(table: pd.DataFrame, has_index: bool, has_header: bool) -> list[str]:
+    """pandas would need Jinja2 for this."""
+    if has_index:
+        table = table.reset_index(names=" ")
+    alignment = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in [table.columns, *table.itertuples(index=False)])
+    head = [header, r"\midrule"] if has_header else []
+    return [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *head, *rows, r"\bottomrule", r"\end{tabular}"]

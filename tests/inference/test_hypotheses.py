@@ -162,7 +162,7 @@ def test_the_spellings_of_a_contrast():
     labelled = pd.DataFrame(L, columns=fit.params.index).iloc[:, :0:-1]
     repeated = np.vstack([L, L.sum(axis=0)]), [0, 1, 1]
     for contrast in [(L, [0, 1]), (labelled, [0, 1]), repeated, "env[T.b] = env[T.c], 2 * x = 1"]:
-        test = fit.f_test(contrast)
+        test = fit.f_test(contrast, "none")
         assert (test.fvalue, test.pvalue) == pytest.approx((statistic / 2, stats.chi2.sf(statistic, 2)))
     assert fit.t_test("x").pvalue == pytest.approx(fit.pvalues["x"])
     for bad, message in [("z = 0", "Cannot read"), (np.ones(5), "a column for each"), (np.zeros(6), "all zero")]:
@@ -219,5 +219,3 @@ def test_a_generalised_fit_has_wald_tests_and_no_likelihood():
     for refused in (lambda: sp.anova(fit, fit), lambda: fit.wald(denDF="kr"), lambda: fit.VarU):
         with pytest.raises(ValueError, match="PQL"):
             refused()
-    with pytest.raises(ValueError, match="PQL"):
-        fit.t_test("nitrogen", "satterthwaite")

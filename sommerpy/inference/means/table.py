@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
 from itertools import pairwise
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.checks import choice
@@ -26,7 +26,8 @@ from sommerpy.inference.combination import Combination
 from sommerpy.inference.contrasts import read_matrix
 from sommerpy.inference.means import averaging
 from sommerpy.inference.means.grid import MeansGrid
-from sommerpy.inference.small_sample import INFORMATION, Denominators, single_df
+from sommerpy.inference.satterthwaite import Shortcut
+from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import effect_labels
 
 MOST_PAIRED = 2000
@@ -94,6 +95,13 @@ class Means:
         table[lost] = np.nan
         return table.assign(reason=self._reasons) if lost.any() else table
 
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals for the means, in columns 0 and 1, on Satterthwaite's degrees of freedom."""
+        table = self.table
+        df = self._denominators.satterthwaite.df(self._combination, self._variances)
+        margin = t_quantiles(alpha, df) * table["std_error"]
+        return pd.DataFrame({0: table["estimate"] - margin, 1: table["estimate"] + margin})
+
     def _labelled(self, matrix: Array) -> pd.DataFrame:
         lost = pd.notna(self._reasons)
         return pd.DataFrame(np.where(lost[:, None] | lost, np.nan, matrix), self._index, self._index)
@@ -154,7 +162,7 @@ class Means:
             )
         return np.asarray(comparable)
 
-    def pairwise(self, versus: object = None, adjust: str = "none", df: float | str = np.inf) -> pd.DataFrame:
+    def pairwise(self, versus: object = None, adjust: str = "none", df: float | str = "satterthwaite") -> pd.DataFrame:
         """Differences between the means, `level1` less `level2`, with two-sided tests.
 
         Parameters
@@ -162,38 +170,39 @@ class Means:
         versus : label, optional
             Compare the others with this row of `table`. The default is all pairs, of up to 2,000 means.
         adjust : {"none", "holm", "hochberg", "hommel", "bonferroni", "BH", "BY"}
-        df : float or {"residual", "satterthwaite", "kr"}
-            The last two apply to differences that involve no random effect, and the others stay normal. "kr" also
-            takes their `SED` from the adjusted covariance.
+        df : {"satterthwaite", "kr", "residual"} or float
+            "kr" also takes `SED` from the adjusted covariance, for differences that involve no random effect.
+            ``np.inf`` gives normal tests.
         """
         choice("adjust", adjust, list(ADJUSTMENTS))
         if isinstance(df, str):
-            choice("df", df, ["residual", *INFORMATION])
+            choice("df", df, ["satterthwaite", "kr", "residual"])
         elif not (isinstance(df, Real) and df > 0):
             raise ValueError(f'df must be a positive number, "residual", "satterthwaite" or "kr", not {df!r}.')
         i, j = self._pairs(versus)
-        if versus is None:
-            variances = _of_differences(self._covariance, i, j)
-        else:
-            with_versus = self._combination.covariance_with(j[:1])[i].ravel()
-            variances = self._variances[i] + self._variances[j] - 2 * with_versus
-        constant = (self._denominators.constant(df) or np.inf) if isinstance(df, str) else df
-        degrees = np.full(len(i), constant, float)
-        fixed = self._is_fixed(i, j) if df in INFORMATION else np.zeros(len(i), dtype=bool)
-        if fixed.any():
-            S, adjusted, M = self._denominators.moments(self._combination.fixed_rows(), str(df))
-            a, b = i[fixed], j[fixed]
-            variances[fixed] = _of_differences(adjusted, a, b)
-            degrees[fixed] = single_df(_of_differences(S, a, b), _of_differences(M, a, b))
+        variances = _variances_of_pairs(self._combination, i, j)
+        degrees = self._df_of_pairs(i, j, variances, df)
+        if df == "kr":
+            adjusted = self._denominators.kr_moments(self._combination.fixed_rows()).adjusted
+            variances = np.where(self._is_fixed(i, j), _of_differences(adjusted, i, j), variances)
         values = self._combination.values() + self._offset
         labels = self._index.to_flat_index()
         comparable = self._comparable(i, j)
         difference = np.where(comparable, values[i] - values[j], np.nan)
         sed = np.where(comparable, np.sqrt(variances.clip(0)), np.nan)
         statistic = np.divide(difference, sed, np.full(len(i), np.nan), where=sed > 1e-20)
-        p = 2 * special.stdtr(degrees, -np.abs(statistic))
+        p = t_pvalues(statistic, degrees)
         columns = {"difference": difference, "SED": sed, "statistic": statistic, "df": degrees, "p_value": p}
         return pd.DataFrame({"level1": labels[i], "level2": labels[j], **columns, "p_adjusted": _adjusted(p, adjust)})
+
+    def _df_of_pairs(self, i: Array, j: Array, variances: Array, df: float | str) -> Array:
+        constant = self._denominators.constant(df) if isinstance(df, str) else df
+        if constant is not None:
+            return np.full(len(i), constant, float)
+        means = self._combination
+        solves = means.solves if len(i) < len(means) else len(means)
+        shortcut = Shortcut(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
+        return self._denominators.single(str(df)).df_of_differences(means, i, j, variances, shortcut)
 
     def _pairs(self, versus: object) -> tuple[Array, Array]:
         count = len(self._index)
@@ -224,8 +233,15 @@ class Means:
         return np.asarray(np.isclose(seen[i], seen[j], rtol=1e-13, atol=0))
 
 
+def _variances_of_pairs(means: Combination, i: Array, j: Array) -> Array:
+    if len(np.unique(j)) != 1:
+        return _of_differences(means.covariance(), i, j)
+    variances = means.variances()
+    return variances[i] + variances[j] - 2 * means.covariance_with(j[:1])[i, 0]
+
+
 def _of_differences(C: Array, i: Array, j: Array) -> Array:
-    return np.asarray(C[..., i, i] + C[..., j, j] - 2 * C[..., i, j])
+    return np.asarray(C[i, i] + C[j, j] - 2 * C[i, j])
 
 
 def _adjusted(p: Array, adjust: str) -> Array:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from sommerpy.control import with_settings
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import SolveCounts
@@ -47,18 +49,27 @@ def _linearisation(pql: Record | None) -> Linearisation | None:
 
 def _estimate(record: Record, problem: Problem) -> Estimate:
     saved = record["estimates"]
-    uncertainty = record["uncertainty"]
     diagnostics = saved["diagnostics"]
     return Estimate(
         problem=problem,
         control=with_settings(record["control"]),
-        uncertainty=Uncertainty(uncertainty["status"], uncertainty["covariance"], uncertainty["monte_carlo"]),
+        uncertainty=_uncertainty(record["uncertainty"], problem),
         route=_route(diagnostics),
         ascent=_ascent(diagnostics, iterations=len(saved["history"]) - 1),
         solves=_solves(diagnostics.get("iterative")),
         counters={name: group for name, group in diagnostics.items() if isinstance(group, Mapping)},
         **{name: value for name, value in saved.items() if name != "diagnostics"},
     )
+
+
+def _uncertainty(saved: Record, problem: Problem) -> Uncertainty:
+    """The file has the covariance along the face alone, which is far too small within a singular matrix."""
+    status = saved["status"]
+    withheld = np.zeros(len(status), dtype=bool)
+    for term, own in zip(problem.terms, problem.slices):
+        if "boundary" in status[own] and not term.template.is_diagonal:
+            withheld[own] = status[own] != "fixed"
+    return Uncertainty(status, saved["covariance"], saved["covariance"], withheld, saved["monte_carlo"])
 
 
 def _route(diagnostics: Record) -> Route:

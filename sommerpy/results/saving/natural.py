@@ -6,6 +6,7 @@ J, since a rotation of loadings, or of a singular root, changes no natural value
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class NaturalParameters(NamedTuple):
     status: list[str]
     covariance: Array
     monte_carlo: Array | float
+    on_face: Array | None = None  # where it differs from the covariance
+    withheld: Sequence[int] = ()  # the positions of those without honest errors
 
 
 def natural_names(problem: Problem) -> list[list[int | str]]:
@@ -47,6 +50,8 @@ def to_natural(estimate: Estimate) -> NaturalParameters:
         [status_behind(uncertainty.status[gradient != 0]) for gradient in J],
         _sandwich(J, uncertainty.covariance),
         _sandwich(J, uncertainty.monte_carlo),
+        _sandwich(J, uncertainty.on_face) if "boundary" in uncertainty.status else None,
+        np.flatnonzero(J[:, uncertainty.withheld].any(axis=1)).tolist(),
     )
 
 
@@ -67,7 +72,14 @@ def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertaint
     for label in STATUS_ORDER:
         status[depends[np.equal(natural.status, label)].any(axis=0)] = label
     back = linalg.block_diag(*(_pseudo_inverse(J, estimate.sizes[part]) for J, part in zip(blocks, problem.slices)))
-    return Uncertainty(status, _sandwich(back, natural.covariance), _sandwich(back, natural.monte_carlo))
+    covariance = _sandwich(back, natural.covariance)
+    return Uncertainty(
+        status=status,
+        covariance=covariance,
+        on_face=covariance if natural.on_face is None else _sandwich(back, natural.on_face),
+        withheld=depends.any(axis=0) & ~np.delete(depends, list(natural.withheld), axis=0).any(axis=0),
+        monte_carlo=_sandwich(back, natural.monte_carlo),
+    )
 
 
 def _jacobians(estimate: Estimate) -> list[Array]:

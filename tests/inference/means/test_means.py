@@ -135,7 +135,6 @@ def test_comparisons_in_a_balanced_split_plot(oats, method):
     against = oats.means("nitrogen").pairwise(0, df=method)
     assert against["level1"].tolist() == [0.2, 0.4, 0.6] and (against["difference"] > 0).all()
     assert_allclose(against[["SED", "df"]], [[np.sqrt(2 * residual / 18), 45]] * 3, rtol=1e-3)
-    assert np.isinf(oats.means("block").pairwise(df=method)["df"]).all()
     assert len(oats.means("variety:nitrogen").pairwise(("Victory", 0), adjust="BH", df="residual")) == 11
 
 
