@@ -109,7 +109,11 @@ def _average_root(estimate: Estimate) -> Array:
     """From the eigenvectors of Ω's correlations, whose rank does not depend on the parameters' units."""
     omega = estimate.uncertainty.on_face
     errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
-    divisors = np.where(errors > 0, errors, 1.0)
+    # The loadings of a factor that has vanished are still, but for noise, which would add directions.
+    is_loading = np.array([p.degree == 0.5 for p in estimate.problem.parameters])
+    is_slight = np.maximum(errors, np.abs(estimate.theta)) < 1e-2 * estimate.sizes
+    errors[is_loading & is_slight & estimate.uncertainty.withheld] = 0.0
+    divisors = np.where(errors > 0, errors, np.inf)
     values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
     free = values > 1e-15 * len(values)
     return np.asarray(errors[:, None] * vectors[:, free] * np.sqrt(values[free]))

@@ -98,10 +98,18 @@ def _touches(basis: Array, null: Array) -> Array:
 def free_directions(model: QuadraticModel, *pinned: Array) -> Array:
     """A basis of the directions that keep the pinned combinations still and are not symmetries."""
     scales = 1 / np.sqrt(model.H.diagonal())
-    symmetries = model.space.symmetries(model.point.theta)
-    normals = np.vstack([np.vstack(pinned) * scales, symmetries.T / scales])
-    lengths = np.linalg.norm(normals, axis=1)
-    kept = lengths > 0
-    normals = normals[kept] / lengths[kept, None]
+    normals = _unit_rows(np.vstack(pinned) * scales)
+    symmetries = _unit_rows(model.space.symmetries(model.point.theta).T / scales)
+    # A symmetry that the pins already break must not cost a second direction.
+    overlap = normals @ symmetries.T
+    breaches, combinations = np.linalg.eigh(overlap.T @ overlap)
+    normals = np.vstack([normals, combinations[:, breaches < 1e-4].T @ symmetries])
     basis = linalg.null_space(normals, rcond=1e-8) if len(normals) else np.eye(len(scales))
     return scales[:, None] * basis
+
+
+def _unit_rows(A: Array) -> Array:
+    """Without those that are zero."""
+    lengths = np.linalg.norm(A, axis=1, keepdims=True)
+    kept = lengths[:, 0] > 0
+    return np.asarray(A[kept] / lengths[kept])

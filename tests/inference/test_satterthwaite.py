@@ -214,3 +214,15 @@ def test_an_iterative_route_has_them_too(control):
     assert_allclose(fit.wald()["denDF"], [5, 10, 45, 45], rtol=0.2)
     assert_allclose(fit.means("variety").pairwise()["df"], 10, rtol=0.2)
     assert_allclose(fit.df_denom, oats().df_denom, rtol=0.2)
+
+
+def test_a_vanished_factor_adds_no_direction_to_a_saved_fit(tmp_path):
+    rng = np.random.default_rng(5)
+    data = layout(env=list("ABC"), id=list("abcdefghijkl"), rep=range(2))
+    noise = rng.normal(size=(36, 1)) * [1, -1]  # nothing is left in the cell means but one factor
+    data["y"] = (np.outer([1, 2, 3], rng.normal(size=12)).reshape(-1, 1) + noise).ravel()
+    two = sp.mmes("y ~ env", "vsm(rrm(env, k=2), ism(id))", data=data)
+    one = sp.mmes("y ~ env", "vsm(rrm(env, k=1), ism(id))", data=data)
+    two.save(tmp_path / "two.fit")
+    for fit in two, sp.load(tmp_path / "two.fit"):
+        assert_allclose(fit.wald(denDF="kr")["denDF"], one.wald(denDF="kr")["denDF"], rtol=1e-3)
