@@ -39,7 +39,7 @@ FACTORISATION = 50  # its cost with a selected inverse, in solves
 DENSE_FLOPS = 1e9  # that the bound may spend on one factor
 
 
-class Shortcut(NamedTuple):
+class QuickVariances(NamedTuple):
     """A way to the variances of all the rows, at any covariances, in few `solves`."""
 
     variances: Callable[[Estimate], Array]
@@ -58,14 +58,16 @@ class Satterthwaite:
             return self.root.directions
         return np.hstack([self.root.directions, self.zeros.directions])
 
-    def df(self, rows: Combination, variances: Array, shortcut: Shortcut | None = None) -> Array:
+    def df(self, rows: Combination, variances: Array, shortcut: QuickVariances | None = None) -> Array:
         """ν of each row. It is at least one, and infinite where the variance is known."""
         if shortcut is None:
-            shortcut = Shortcut(lambda estimate: replace(rows, estimate=estimate).variances(), rows.solves)
+            shortcut = QuickVariances(lambda estimate: replace(rows, estimate=estimate).variances(), rows.solves)
         df = self._without_solves(rows, variances, shortcut)
         return self.df_by_solves(rows) if df is None else df
 
-    def df_of_differences(self, means: Combination, i: Array, j: Array, variances: Array, shortcut: Shortcut) -> Array:
+    def df_of_differences(
+        self, means: Combination, i: Array, j: Array, variances: Array, shortcut: QuickVariances
+    ) -> Array:
         """With too many pairs and parameters, a pair gets the lesser ν that its means have against a common one."""
         df = self._without_solves(means, variances, shortcut)
         if df is not None:
@@ -91,7 +93,7 @@ class Satterthwaite:
             df[part] = self._from_slopes(self.directions.T @ gradients, variances)
         return df
 
-    def _without_solves(self, rows: Combination, variances: Array, shortcut: Shortcut) -> Array | None:
+    def _without_solves(self, rows: Combination, variances: Array, shortcut: QuickVariances) -> Array | None:
         """By the bound or by differences, or None where solves are the better way."""
         count = self.directions.shape[1]
         is_dear = len(variances) * self.estimate.problem.height > QUICK_SOLVES
@@ -104,7 +106,7 @@ class Satterthwaite:
                 return self._from_slopes(self._differenced(shortcut, variances), variances)
         return None
 
-    def _differenced(self, shortcut: Shortcut, variances: Array) -> Array:
+    def _differenced(self, shortcut: QuickVariances, variances: Array) -> Array:
         slopes = []
         for direction in self.directions.T:
             ahead, step = nudged(self.estimate, direction)

@@ -16,7 +16,7 @@ from sommerpy.base.messages import ModelWarning
 from sommerpy.inference import kenward_roger
 from sommerpy.inference.combination import Combination
 from sommerpy.inference.information import derivatives_times, expected_root, observed_root, zero_variances
-from sommerpy.inference.satterthwaite import Satterthwaite, Shortcut, joint_df
+from sommerpy.inference.satterthwaite import QuickVariances, Satterthwaite, joint_df
 from sommerpy.optimize.outcome import Estimate
 
 METHODS = ("satterthwaite", "kr", "residual", "none")
@@ -69,7 +69,7 @@ class Denominators:
     def coefficient_df(self, variances: Array) -> Array:
         rows = Combination.of(self.estimate, sparse.eye_array(len(variances), format="csr"))
         solves = 0 if self.estimate.route.is_exact else len(rows)
-        shortcut = Shortcut(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
+        shortcut = QuickVariances(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
         return self.satterthwaite.df(rows, variances, shortcut)
 
     def t_test(self, L: Array, method: str) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ from sommerpy.inference.combination import Combination
 from sommerpy.inference.contrasts import read_matrix
 from sommerpy.inference.means import averaging
 from sommerpy.inference.means.grid import MeansGrid
-from sommerpy.inference.satterthwaite import Shortcut
+from sommerpy.inference.satterthwaite import QuickVariances
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import effect_labels
 
@@ -201,7 +201,7 @@ class Means:
             return np.full(len(i), constant, float)
         means = self._combination
         solves = means.solves if len(i) < len(means) else len(means)
-        shortcut = Shortcut(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
+        shortcut = QuickVariances(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
         return self._denominators.single(str(df)).df_of_differences(means, i, j, variances, shortcut)
 
     def _pairs(self, versus: object) -> tuple[Array, Array]:
