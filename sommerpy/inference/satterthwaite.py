@@ -58,18 +58,18 @@ class Satterthwaite:
             return self.root.directions
         return np.hstack([self.root.directions, self.zeros.directions])
 
-    def df(self, rows: Combination, variances: Array, shortcut: QuickVariances | None = None) -> Array:
+    def df(self, rows: Combination, variances: Array, quick: QuickVariances | None = None) -> Array:
         """ν of each row. It is at least one, and infinite where the variance is known."""
-        if shortcut is None:
-            shortcut = QuickVariances(lambda estimate: replace(rows, estimate=estimate).variances(), rows.solves)
-        df = self._without_solves(rows, variances, shortcut)
+        if quick is None:
+            quick = QuickVariances(lambda estimate: replace(rows, estimate=estimate).variances(), rows.solves)
+        df = self._without_solves(rows, variances, quick)
         return self.df_by_solves(rows) if df is None else df
 
     def df_of_differences(
-        self, means: Combination, i: Array, j: Array, variances: Array, shortcut: QuickVariances
+        self, means: Combination, i: Array, j: Array, variances: Array, quick: QuickVariances
     ) -> Array:
         """With too many pairs and parameters, a pair gets the lesser ν that its means have against a common one."""
-        df = self._without_solves(means, variances, shortcut)
+        df = self._without_solves(means, variances, quick)
         if df is not None:
             return df
         count = len(means)
@@ -93,24 +93,24 @@ class Satterthwaite:
             df[part] = self._from_slopes(self.directions.T @ gradients, variances)
         return df
 
-    def _without_solves(self, rows: Combination, variances: Array, shortcut: QuickVariances) -> Array | None:
+    def _without_solves(self, rows: Combination, variances: Array, quick: QuickVariances) -> Array | None:
         """By the bound or by differences, or None where solves are the better way."""
         count = self.directions.shape[1]
         is_dear = len(variances) * self.estimate.problem.height > QUICK_SOLVES
         if not count or (is_dear and self.least_df >= PLAINLY_LARGE):
             return np.full(len(variances), np.inf)
-        is_cheaper = is_dear and count * (FACTORISATION + shortcut.solves) < len(variances)
+        is_cheaper = is_dear and count * (FACTORISATION + quick.solves) < len(variances)
         has_few = count <= FEW_PARAMETERS
-        if (has_few and rows.unseen) or (is_cheaper and (has_few or not shortcut.solves)):
+        if (has_few and rows.unseen) or (is_cheaper and (has_few or not quick.solves)):
             with suppress(np.linalg.LinAlgError):
-                return self._from_slopes(self._differenced(shortcut, variances), variances)
+                return self._from_slopes(self._differenced(quick, variances), variances)
         return None
 
-    def _differenced(self, shortcut: QuickVariances, variances: Array) -> Array:
+    def _differenced(self, quick: QuickVariances, variances: Array) -> Array:
         slopes = []
         for direction in self.directions.T:
             ahead, step = nudged(self.estimate, direction)
-            slopes.append((shortcut.variances(ahead) - variances) / step)
+            slopes.append((quick.variances(ahead) - variances) / step)
         return np.array(slopes)
 
     def _from_slopes(self, slopes: Array, variances: Array) -> Array:

@@ -69,8 +69,8 @@ class Denominators:
     def coefficient_df(self, variances: Array) -> Array:
         rows = Combination.of(self.estimate, sparse.eye_array(len(variances), format="csr"))
         solves = 0 if self.estimate.route.is_exact else len(rows)
-        shortcut = QuickVariances(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
-        return self.satterthwaite.df(rows, variances, shortcut)
+        quick = QuickVariances(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
+        return self.satterthwaite.df(rows, variances, quick)
 
     def t_test(self, L: Array, method: str) -> tuple[Array, Array]:
         """The standard error and the degrees of freedom of each row."""

@@ -201,8 +201,8 @@ class Means:
             return np.full(len(i), constant, float)
         means = self._combination
         solves = means.solves if len(i) < len(means) else len(means)
-        shortcut = QuickVariances(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
-        return self._denominators.single(str(df)).df_of_differences(means, i, j, variances, shortcut)
+        quick = QuickVariances(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
+        return self._denominators.single(str(df)).df_of_differences(means, i, j, variances, quick)
 
     def _pairs(self, versus: object) -> tuple[Array, Array]:
         count = len(self._index)
