@@ -158,6 +158,7 @@ def test_a_near_miss_in_unicode_form_or_scientific_notation(data):
     ("name", "code"),
     [
         *(("y", code) for code in (-9, -99, -999, -99.9, 999, 9999, 0, -1)),
+        *(("y", code) for code in (-88, -777, 8888, -32768, 65535, 1e30)),
         *(("dose", code) for code in (-9, 9999)),
         ("age", -9),
         ("age", 999),

@@ -1,10 +1,10 @@
-"""Numbers that stand for a missing value: -9, 999, -99.9 and their like, 0 and -1.
+"""Numbers that stand for a missing value: -9, 999, -888, -32768, 1e30 and their like, 0 and -1.
 
 A code counts only if it lies outside the column's other values, over all records or within one trait or trial. With
 the gap from the nearest of them, it must pass one of three tests:
 
-    sign    it is negative nines, and no other value is negative
-    far     it is nines, and the gap exceeds both the distance from the mean to that end and 2 + 30/n deviations
+    sign    it is below -1, and no other value is negative
+    far     it is not 0 or -1, and the gap exceeds both the distance from the mean to that end and 2 + 30/n deviations
     floor   it is 0 or -1, in at most a fifth of the records, and the gap exceeds 1.5 + 20/n deviations
 
 The terms in n, the number of other records, keep the chance gaps of many small groups from passing. So that designed
@@ -25,6 +25,10 @@ from sommerpy.base.labels import NINES
 from sommerpy.base.messages import counted, few
 from sommerpy.design.table import Table
 
+# Those that tell one kind of missing value from another, and those that loggers and programs write.
+RUNS = [int(digit * length) for digit in "78" for length in range(3, 7)]
+FILL_VALUES = [32767, 65535, 2**31 - 1, 1e20, 1e30, 1e37]
+SENTINELS = (*NINES, -77, -88, -32768, -(2**31), *(sign * code for code in RUNS + FILL_VALUES for sign in (1, -1)))
 FLOORS = (0.0, -1.0)
 LEAST_RECORDS = 5
 LEAST_DISTINCT = 8  # other values, for a zero to stand out from them
@@ -57,7 +61,7 @@ def missing_codes(name: str, table: Table, groupings: Sequence[tuple[str, ...]],
     is_known = ~np.isnan(values)
     low = values.min(where=is_known, initial=np.inf)
     high = values.max(where=is_known, initial=-np.inf)
-    codes = [code for code in (*NINES, *FLOORS) if low <= code <= high and (values == code).any()]
+    codes = [code for code in (*SENTINELS, *FLOORS) if low <= code <= high and (values == code).any()]
     if zero_is_real and 0 in codes:
         codes.remove(0)
     # One code must not hide another. Only zero is an ordinary value beside the rest.
