@@ -119,6 +119,8 @@ def test_columns_that_coercion_would_empty_get_other_advice(data):
         "Kar\u20111",
         "Kar-1\u200b",
         "\ufeffKar-1",
+        "Kar-1\0",
+        "Kar\0-1",
         "Golden\u00a0Rain",
     ]
     + [unicodedata.normalize("NFD", "Bl\u00e9 dur")],
