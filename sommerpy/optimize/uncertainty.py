@@ -23,6 +23,7 @@ from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 
 AT_LIMIT = 30  # a limit counts as reached where the standard error is this many times the distance to it
+CANCELLED = 1e-15  # a sum below this share of the sizes of its terms has no digit left
 
 
 class Uncertainty(NamedTuple):
@@ -49,7 +50,9 @@ class Uncertainty(NamedTuple):
         inside = depends[..., np.isin(status, ["free", "tied"])].any(axis=-1)
         is_held = on_boundary & (~inside | (along_face <= 1e-4 * variances))
         is_withheld = depends[..., self.withheld[own]].any(axis=-1)
-        return np.where(is_held | is_withheld, np.nan, np.sqrt(np.maximum(variances, 0.0)))
+        # Far from a covariate's origin, the variance of a curve is a difference of vast numbers.
+        is_rounding = variances < CANCELLED * (np.abs(J) @ np.abs(self.covariance[own, own]) * np.abs(J)).sum(axis=-1)
+        return np.where(is_held | is_withheld | is_rounding, np.nan, np.sqrt(np.maximum(variances, 0.0)))
 
     def mapped(self, M: Array) -> Uncertainty:
         """That of Mθ, whose entries are on the boundary if anything behind them is."""

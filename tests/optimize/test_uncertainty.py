@@ -96,3 +96,17 @@ def test_a_saved_fit_keeps_its_errors(tmp_path):
     assert_allclose(again.covariance_se(0), fit.covariance_se(0), rtol=1e-6)
     assert_allclose(again.correlation_se(0), fit.correlation_se(0))
     assert_allclose(again.df_denom, fit.df_denom, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("origin", "has_error"), [(2015, True), (12_000, False), (20_000, False), (100_000, False)])
+def test_a_distant_origin_gives_the_same_error_or_none(origin, has_error):
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"id": np.arange(20).repeat(6), "t": np.tile(np.arange(6), 20)})
+    intercepts, slopes = rng.normal(size=(2, 20))[:, data["id"]]
+    data["y"] = intercepts + slopes * (data["t"] - 2.5) / 2 + rng.normal(size=120)
+    near, far = (
+        sp.mmes("y ~ t", "vsm(usm(cbind(1, x)), ism(id))", data=data.assign(x=data["t"] + shift)).heritability(0)
+        for shift in (0, origin)
+    )
+    assert_allclose(far["estimate"], near["estimate"], rtol=1e-4)
+    assert_allclose(far["std_error"], near["std_error"] if has_error else np.nan, rtol=1e-3)
