@@ -16,8 +16,11 @@ from sommerpy.base.checks import choice
 from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
+from sommerpy.breeding.folds import members
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
+from sommerpy.design.scope import Scope
 from sommerpy.design.table import Table
+from sommerpy.design.weights import read_weight_matrix, vector_column
 from sommerpy.model import MixedModel, check_arguments
 from sommerpy.results.mixed import MixedModelResults
 
@@ -83,7 +86,7 @@ def fit_many(
     fixed : str or list of str
         One formula, or one for each trait.
     random, rcov, data, **options
-        As in `mmes`.
+        As in `mmes`. `weights`, `offset` and `W` over all the rows are split with them.
     by : str, optional
         The column that splits the data.
     overrides : mapping, optional
@@ -136,12 +139,32 @@ def split(
     overrides = overrides or {}
     positions = require_levels(list(overrides), levels, "overrides", f"the column {by!r}")
     overrides_at = dict(zip(positions, overrides.values()))
-    parts = [rows for _, rows in data.groupby(groups.codes)]
+    data, common = _following_rows(data, common)
     models: dict[Hashable, Arguments] = {}
-    for position, level in enumerate(levels.tolist()):
-        own = overrides_at.get(position, {})
-        models[level] = {**common, **own, "data": parts[position]}
+    for position, (level, rows) in enumerate(zip(levels.tolist(), members(groups.codes))):
+        with_own, own = _following_rows(data, overrides_at.get(position, {}), own_rows=len(rows))
+        models[level] = {**common, **own, "data": with_own.iloc[rows]}
     return models
+
+
+def _following_rows(
+    data: pd.DataFrame, arguments: Arguments, own_rows: int | None = None
+) -> tuple[pd.DataFrame, Arguments]:
+    """The data with a column for each argument that has a value for each row, and the arguments that name them.
+
+    One with `own_rows` values is already that of a single level.
+    """
+    scope = Scope(Table(data), {})
+    bound = dict(arguments)
+    for name in ("weights", "offset", "W"):
+        value: Any = arguments.get(name)
+        if not np.ndim(value) or np.shape(value)[0] == own_rows:
+            continue
+        if name == "W":
+            bound[name] = read_weight_matrix(value, scope, used=np.ones(len(data), dtype=bool))
+        else:
+            bound[name] = vector_column(name, value, scope)
+    return data.assign(**scope.table.added) if scope.table.added else data, bound
 
 
 class Finished(NamedTuple):

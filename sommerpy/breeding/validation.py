@@ -1,28 +1,35 @@
-"""Cross-validation: making the folds, choosing how each is predicted, and scoring. The algebra is in `held_out`."""
+"""Cross-validation and its scores. The folds are made in `folds`, and predicted in `held_out`.
+
+A mean that is estimated without a fold moves away from that fold's records. Its share of the predictions then differs
+between folds by minus their own deviations, and regressing the mean out leaves just that: an accuracy near −1 where
+nothing is known. So what a score takes out of the records must not move its predictions:
+
+- net of X, only Zû is scored, which does not depend on Xβ;
+- net of the means of groups that X lacks, such as random trials, each fold's Zû is taken about the means γ̂_k of its
+  training records, and those of the whole data are put in their place: it is predicted from y − Nγ̂_k + Nγ̂, where N
+  is X with the groups;
+- overall, the fold's drift of the grand mean is taken back.
+"""
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
+from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
-from sommerpy.base.checks import whole_number
-from sommerpy.base.messages import ConvergenceWarning, few, suggestion
-from sommerpy.breeding.common import require_fit, require_solves, threads
-from sommerpy.breeding.held_out import Shortcut, contrasts_only, refitted_errors, unknown_directions
-from sommerpy.breeding.parallel import Failure, failure_report, run_all
-from sommerpy.design.build import Design
-from sommerpy.design.scope import Scope
-from sommerpy.design.table import Column, Table, as_column
+from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.breeding.common import require_fit, require_solves
+from sommerpy.breeding.folds import Grouping, grouping, members, only_fold, partition
+from sommerpy.breeding.held_out import HeldOut, Learner, hold_out
+from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.table import Column
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.results.mixed import MixedModelResults
 
-LARGEST_BLOCK = 2e7  # records of a fold × all records. Beyond it one more factorisation costs less than P's columns.
+FLAT = 1e-6  # predictions with less than this share of the records' spread differ only by rounding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,22 +39,32 @@ class CrossValidation:
     Attributes
     ----------
     table : DataFrame
-        By record: its `fold`, the `observed` response, Xβ̂ + Zû `predicted` from the other folds, and the `residual`.
-        `contrast` marks records whose fixed level lies wholly in their fold. That level's effect is taken from them,
-        so only their differences are predictions, and a record alone in such a level is NaN.
+        By record: its `fold`, the `observed` response, Xβ̂ + Zû `predicted` from the other folds, the `residual`, and
+        the `random` part Zû. `contrast` marks records whose fixed level lies wholly in their fold. That level's effect
+        is taken from them, so only their differences are predictions, and a record alone in such a level is NaN.
     """
 
     table: pd.DataFrame
-    design: Design
+    _learner: Learner
+    _folds: Column
+    _held_out: HeldOut
+    _n_jobs: int | None
 
     def __repr__(self) -> str:
-        return f"Cross-validation in {self.table['fold'].nunique():,} folds\n{self.scores}"
+        return f"Cross-validation in {len(self._folds.values):,} folds\n{self.scores}"
 
     @cached_property
     def _scores(self) -> pd.DataFrame:
-        rows = np.flatnonzero(~self.table["contrast"])
-        overall = _score(*self.table[["observed", "predicted"]].to_numpy()[rows].T)
-        return pd.DataFrame([self._net_score(np.arange(len(self.table))), overall], ["net of fixed effects", "overall"])
+        everyone = np.zeros(len(self.table), dtype=int)
+        means, random = self._about_means(everyone)
+        (net,) = self._net_scores(everyone, means, random)
+
+        rows = ~self._held_out.contrast
+        observed = self.table["observed"].to_numpy()
+        error, moving_random, drift = self._held_out.predicted
+        steady = observed - error - drift + (random - moving_random)
+        overall = _score(observed[rows], steady[rows]) | {"rmse": _root_mean_square(error[rows])}
+        return pd.DataFrame([net, overall], ["net of fixed effects", "overall"])
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -56,7 +73,10 @@ class CrossValidation:
 
     @property
     def accuracy(self) -> float:
-        """The correlation of observed and predicted, once the fixed effects are regressed out of both."""
+        """The correlation of the records and their predicted Zû, once the fixed effects are regressed out of both.
+
+        It is zero where the other folds say nothing that tells the records apart.
+        """
         return float(self._scores["accuracy"].iloc[0])
 
     @property
@@ -64,38 +84,60 @@ class CrossValidation:
         """The regression of observed on predicted, likewise. Below one, the predictions are spread too widely."""
         return float(self._scores["slope"].iloc[0])
 
-    def scores_by(self, by: str | ArrayLike) -> pd.DataFrame:
-        """The scores net of the fixed effects for each level of a column of the model, or of a vector over the data."""
-        groups = _grouping(self.design, by)
-        return pd.DataFrame(map(self._net_score, _members(groups.codes)), groups.values)
+    def scores_by(self, by: Grouping) -> pd.DataFrame:
+        """The scores within each level of `by`, which is as in `cross_validate`, net of the fixed effects."""
+        groups = grouping(self._learner.design, by)
+        return pd.DataFrame(self._net_scores(groups.codes, *self._about_means(groups.codes)), groups.values)
 
-    def _net_score(self, rows: Array) -> dict[str, float]:
-        values = self.table[["observed", "predicted"]].to_numpy()[rows]
-        if self.design.offset is not None:
-            values -= self.design.offset[rows, None]
-        scored = ~np.isnan(values[:, 1])
-        # Without a random term nothing but the fixed effects is predicted, and what is left of that is an artefact.
-        if not (scored.any() and self.design.random):
-            return _score(*np.empty((2, 0)))
-        net = LeastSquares(self.design.fixed.X[rows[scored]]).residuals(values[scored])
-        return _score(*np.where(np.abs(net) > 1e-12 * np.abs(values[scored]).max(), net, 0.0).T)
+    def _about_means(self, groups: Array) -> tuple[Sparse, Array]:
+        """N, and a Zû in which no fold moves the means of these groups."""
+        learner = self._learner
+        N = sparse.hstack([learner.X, indicators(groups, groups.max() + 1)], format="csr")
+        N = N[:, find_aliasing(N).kept].sorted_indices()
+        adds_means = learner.X.shape[1] < N.shape[1] < N.shape[0]
+        spans_folds = (only_fold(groups, self._folds.codes) < 0).any()
+        if not (adds_means and spans_folds and learner.design.random):
+            return N, self._held_out.predicted.random
+
+        within = replace(learner, X=N)
+        whole = within.whole()
+        between = replace(learner, y=N @ whole.beta)
+        about_means = hold_out(within, whole, self._folds, self._n_jobs, thetas=self._held_out.thetas)
+        # At one θ for all folds, since a fold's own would move the shrinkage of the means with its records.
+        from_means = hold_out(between, between.whole(), self._folds, self._n_jobs)
+        return N, about_means.predicted.random + from_means.predicted.random
+
+    def _net_scores(self, groups: Array, N: Sparse, random: Array) -> list[dict[str, float]]:
+        y = self._learner.y
+        # Without a random term nothing but the fixed effects is predicted.
+        scored = ~np.isnan(self._held_out.predicted.error) & bool(self._learner.design.random)
+        net = np.zeros((len(y), 2))
+        if scored.any():
+            net[scored] = LeastSquares(N[scored]).residuals(np.column_stack([y, random])[scored])
+        net[np.abs(net[:, 0]) <= 1e-12 * np.abs(y), 0] = 0.0
+        return [_score(*net[rows[scored[rows]]].T) for rows in members(groups)]
 
 
 def _score(observed: Array, predicted: Array) -> dict[str, float]:
-    y, x = pd.Series(observed), pd.Series(predicted)
-    covariance = x.cov(y) if x.var() > 0 and y.var() > 0 else np.nan
-    return {
-        "accuracy": covariance / (x.std() * y.std() or np.nan),
-        "slope": covariance / (x.var() or np.nan),
-        "rmse": ((y - x) ** 2).mean() ** 0.5,
-        "records": len(y),
-    }
+    y = pd.Series(observed)
+    x = pd.Series(predicted)
+    accuracy = slope = np.nan
+    if y.std() > 0:
+        accuracy = 0.0
+        if x.std() > FLAT * y.std():
+            accuracy = x.corr(y)
+            slope = x.cov(y) / x.var()
+    return {"accuracy": accuracy, "slope": slope, "rmse": _root_mean_square(observed - predicted), "records": len(y)}
+
+
+def _root_mean_square(errors: Array) -> float:
+    return float(pd.Series(errors**2).mean() ** 0.5)
 
 
 def cross_validate(
     fit: MixedModelResults,
     folds: int | None = None,
-    by: str | ArrayLike | None = None,
+    by: Grouping | None = None,
     *,
     refit: bool = False,
     seed: int = 0,
@@ -108,8 +150,9 @@ def cross_validate(
     fit : MixedModelResults
     folds : int, optional
         The number of random folds. By default each record, or each level of `by`, is left out in turn.
-    by : str or vector, optional
-        Records that leave together: a column of the model, or any vector over the data, such as ``data["family"]``.
+    by : str, list of str or vector, optional
+        Records that leave together: the levels of a column or of a vector over the data, or the cells of several
+        columns, as in ``["id", "env"]``.
     refit : bool
         True estimates the variances again without each fold.
     seed : int
@@ -130,90 +173,23 @@ def cross_validate(
     0.71
     """
     require_fit(fit, "cross_validate", gaussian=True)
-    fold = _folds(fit.design, folds, by, seed)
+    design = fit.design
+    whole = fit.estimate
+    fold = partition(design, folds, by, seed)
     require_solves(fit, len(fold.values), "cross_validate")
-    sizes = np.bincount(fold.codes)[fold.codes]
-    in_large_fold = (sizes > 1) & (sizes * float(fit.nobs) > LARGEST_BLOCK)
-    fit_every_fold = bool(refit) or not fit.estimate.route.is_exact
-    fitted = in_large_fold | fit_every_fold
-    with threads(fit):
-        errors, blocks = _by_shortcut(fit, np.where(fitted, -1, fold.codes), (sizes == 1) & ~fitted)
-    if members := _members(np.where(fitted, fold.codes, -1)):
-        names = fold.values[[fold.codes[k[0]] for k in members]]
-        errors[np.concatenate(members)] = _by_fitting(fit, members, names, bool(refit), n_jobs)
-        blocks += [(k, unknown_directions(fit.design.fixed.X, k)) for k in members]
-    contrast = np.zeros(fit.nobs, dtype=bool)
-    for k, unknown in blocks:
-        if unknown.shape[1]:
-            errors[k], contrast[k] = contrasts_only(errors[k], unknown)
-    if np.isnan(errors).all():
+    observed = design.response.values
+    y = observed if design.offset is None else observed - design.offset
+    learner = Learner(design, y, design.fixed.X, whole.theta, whole.reml, whole.control)
+    held_out = hold_out(learner, whole, fold, n_jobs, refit=bool(refit))
+    error, random, _ = held_out.predicted
+    if np.isnan(error).all():
         raise ValueError("cross_validate: each record has a fixed effect of its own in its fold. Use other folds.")
-    y = fit.design.response.values
-    columns = {"observed": y, "predicted": y - errors, "residual": errors, "contrast": contrast}
-    return CrossValidation(pd.DataFrame({"fold": fold.values[fold.codes], **columns}, fit.design.index), fit.design)
-
-
-def _by_shortcut(fit: MixedModelResults, fold: Array, single: Array) -> tuple[Array, list[tuple[Array, Sparse]]]:
-    """The errors where `fold` is not −1, and each fold that may hold a fixed level, with its unknown directions."""
-    e = np.full(fit.nobs, np.nan)
-    records = np.flatnonzero(fold >= 0)
-    if not len(records):
-        return e, []
-    shortcut = Shortcut(fit)
-    if single.any():
-        e[single] = shortcut.singly(np.flatnonzero(single))
-    members = _members(np.where(np.isnan(e), fold, -1))
-    unknowns = [unknown_directions(fit.design.fixed.X, k) for k in members]
-    if members:
-        e[np.concatenate(members)] = np.concatenate(shortcut.in_blocks(members, unknowns))
-    e[records] = shortcut.errors(records, fold[records], e[records])
-    return e, list(zip(members, unknowns))
-
-
-def _by_fitting(
-    fit: MixedModelResults, members: list[Array], names: pd.Index, refit: bool, n_jobs: int | None
-) -> Array:
-    settings = fit.estimate.reml, fit.estimate.control, fit.estimate.theta, refit
-    outcomes = run_all(refitted_errors, [(fit.design, k, *settings) for k in members], n_jobs, " folds")
-    if failed := {name: outcome.reason for name, outcome in zip(names, outcomes) if isinstance(outcome, Failure)}:
-        advice = "\nWith refit=False the variances come from all the records." if refit else ""
-        raise ValueError(failure_report(failed, len(members), "folds") + advice)
-    if unsettled := [name for name, (_, converged) in zip(names, outcomes) if not converged]:
-        message = f"The fits without {len(unsettled):,} of the folds did not converge: {few(unsettled)}."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return np.concatenate([errors for errors, _ in outcomes])
-
-
-def _folds(design: Design, folds: int | None, by: str | ArrayLike | None, seed: int) -> Column:
-    count = len(design.index)
-    units = Column(np.arange(count), pd.RangeIndex(count), "whole") if by is None else _grouping(design, by)
-    if len(units.values) < 2:
-        raise ValueError(f"cross_validate: by has the one level {few(units.values)}, which leaves nothing to train on.")
-    if folds is None:
-        return units
-    if np.ndim(folds) or isinstance(folds, str):
-        raise ValueError("cross_validate: folds is the number of random folds. Give a column or your own folds in by=.")
-    folds = whole_number("folds", folds, least=2, most=len(units.values))
-    dealt = np.random.default_rng(seed).permutation(len(units.values)) % folds
-    return Column(dealt[units.codes], pd.RangeIndex(folds), "whole")
-
-
-def _grouping(design: Design, by: str | ArrayLike) -> Column:
-    """The levels of `by` among the records used."""
-    scope = Scope(Table(design.data), {})
-    if isinstance(by, str) and by not in scope.table:
-        advice = suggestion(by, design.data.columns) or f" Pass the column itself, as in by=data[{by!r}]."
-        raise ValueError(f"The model uses no column {by!r}.{advice}")
-    name = by if isinstance(by, str) else scope.add_column("(by)", by, "by")
-    values = scope.table.series(name)[design.used]
-    missing = values.isna()
-    if missing.any():
-        raise ValueError(f"by is missing in {missing.sum():,} records ({few(values.index[missing])}). Fill them in.")
-    groups = as_column(values)
-    return Column(np.unique(groups.codes, return_inverse=True)[1], groups.levels(), groups.kind)
-
-
-def _members(codes: Array) -> list[Array]:
-    """The positions of each code that occurs, other than −1."""
-    order = np.argsort(codes, kind="stable")[np.sum(codes < 0) :]
-    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(order) else []
+    columns = {
+        "fold": fold.values[fold.codes],
+        "observed": observed,
+        "predicted": observed - error,
+        "residual": error,
+        "contrast": held_out.contrast,
+        "random": random,
+    }
+    return CrossValidation(pd.DataFrame(columns, design.index, copy=True), learner, fold, held_out, n_jobs)

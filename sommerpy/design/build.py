@@ -44,6 +44,8 @@ class Design:
     ----------
     data
         A copy of the columns used, over all input rows. The caller's vectors have become columns of it.
+    source
+        The caller's frame, whose other columns may group the records later. Its values are not copied or pickled.
     context, arguments
         The outside values that the formulas name, and the other arguments of `build_design`, as `rebuild` uses them.
     used, reasons
@@ -61,6 +63,7 @@ class Design:
     """
 
     data: pd.DataFrame
+    source: pd.DataFrame
     context: Mapping[str, Any]
     arguments: Mapping[str, Any]
     used: Array
@@ -77,6 +80,9 @@ class Design:
     encoders: tuple[Encoder, ...]
     groups: Mapping[int, GroupEffects]
     rotation: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"source": pd.DataFrame()}
 
     @cached_property
     def index(self) -> pd.Index:
@@ -117,9 +123,9 @@ class Design:
             U = _diagonal(np.sqrt(weights)) @ U if has_matrix_weights else _diagonal(np.sqrt(weights))
         return self._unweighted(y).weighted(U)
 
-    def problem_on(self, rows: Array) -> Subset:
-        """The problem on a mask of the records used. Unlike `rebuild`, it keeps every level and basis."""
-        subset = self._unweighted().take(rows)
+    def problem_on(self, rows: Array, y: Array, X: Sparse) -> Subset:
+        """The problem of y and X on a mask of the records used. Unlike `rebuild`, it keeps every level and basis."""
+        subset = replace(self._unweighted(y), X=X).take(rows)
         if self.weight_root is None:
             return subset
         W = self.arguments["W"]
@@ -238,6 +244,7 @@ def build_design(
     }
     return Design(
         data=kept,
+        source=data.copy(deep=False),
         context=scope.used,
         arguments=arguments | {rule.argument: rule.method for rule in rules},
         used=records.used,

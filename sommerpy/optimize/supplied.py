@@ -61,8 +61,8 @@ def known_theta(design: Design, covPar: Any) -> Array:
     return _checked(terms, parts)
 
 
-def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
-    """θ from an earlier fit with the same terms and structures. Its records and levels may differ."""
+def carried_theta(problem: Problem, earlier: Problem, theta: Array, fill: bool = False) -> Array:
+    """θ from an earlier fit with the same terms and structures. Its records and levels may differ, as in `carried`."""
     sources = [same_terms(term, earlier.random) for term in problem.random]
     is_same_residual = same_terms(problem.residual[0], earlier.residual[:1])
     sections = earlier_sections(problem.residual, earlier.residual) if is_same_residual else {}
@@ -77,7 +77,7 @@ def carried_theta(problem: Problem, earlier: Problem, theta: Array) -> Array:
         )
     parts = []
     for term, (position,) in zip(problem.terms, sources):
-        values = carried_values(term, earlier.terms[position], theta[earlier.slices[position]])
+        values = carried_values(term, earlier.terms[position], theta[earlier.slices[position]], fill)
         first_section = min(position, len(earlier.random))
         parts.append(_with_held(term, values, earlier.terms[first_section]))
     return np.concatenate(parts)

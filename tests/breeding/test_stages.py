@@ -161,3 +161,18 @@ def test_progress_is_for_long_runs_in_a_terminal(terminal, delay, shown, capsys,
     monkeypatch.setattr("sommerpy.base.messages.QUIET_SECONDS", delay)
     parallel.run_all(abs, [(1,), (2,)], None, " trials")
     assert ("trials" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.parametrize("argument", ["weights", "offset", "W"])
+@pytest.mark.parametrize("labelled", [True, False])
+def test_fit_many_splits_vectors_with_the_rows(argument, labelled):
+    data = trials.trial()
+    value = data["w"].sort_values() if labelled else data["w"].to_numpy()
+    if argument == "W":
+        value = pd.DataFrame(np.diag(value), value.index, value.index) if labelled else np.diag(value)
+    own = data["w"][data["env"] == "b"].to_numpy()
+    overrides = {"b": {argument: np.diag(own) if argument == "W" else own}, "c": {argument: value}}
+    fits = sp.fit_many("y ~ x", "id", data=data, by="env", overrides=overrides, **{argument: value})
+    for env, rows in data.groupby("env"):
+        alone = sp.mmes("y ~ x", "id", data=rows, **{"offset" if argument == "offset" else "weights": "w"})
+        assert fits[env].llf == pytest.approx(alone.llf)

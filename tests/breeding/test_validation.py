@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import sommerpy as sp
-from sommerpy.breeding import validation
+from sommerpy.breeding import held_out
 
 N = len(trials.trial())
 BANDED = linalg.toeplitz(np.r_[2.0, 0.6, np.zeros(N - 2)])
@@ -34,32 +34,46 @@ def at_start(random, rcov, options, engine):
     return model.fit(covPar=model.vcParams.assign(value=lambda t: t["start"]), control={"formulation": engine})
 
 
-def dense_errors(fit, folds):
-    """y − Xβ̂ − Zû by generalised least squares on the other folds, less whatever those cannot estimate."""
+def dense_fits(fit, folds, X=None, y=None):
+    """y − Xβ̂ − Zû less whatever the other folds cannot estimate, Zû, and the drift, by generalised least squares."""
     design, problem, theta = fit.design, fit.estimate.problem, fit.estimate.theta
     U = np.eye(fit.nobs) if design.weight_root is None else design.weight_root.toarray()
     V = np.linalg.solve(U, np.linalg.solve(U, textbook.marginal_covariance(problem, theta)).T)
-    ZGZ = sum((t.Z @ (t.Z @ G).T for t, G in zip(design.random, textbook.priors(problem, theta))), np.zeros_like(V))
-    X, y = design.fixed.X.toarray(), design.response.values - (0 if design.offset is None else design.offset)
-    errors = np.empty(fit.nobs)
+    X = design.fixed.X.toarray() if X is None else X
+    y = design.response.values - (0 if design.offset is None else design.offset) if y is None else y
+    whole = np.linalg.solve(X.T @ np.linalg.solve(V, X), X.T @ np.linalg.solve(V, y))
+    errors, random, drift = np.zeros((3, fit.nobs))
     for name in set(folds):
         k, t = folds == name, folds != name
         Vi = np.linalg.inv(V[t][:, t])
         beta = np.linalg.pinv(X[t].T @ Vi @ X[t], rcond=1e-10) @ X[t].T @ Vi @ y[t]
-        error = y[k] - X[k] @ beta - ZGZ[k][:, t] @ Vi @ (y[t] - X[t] @ beta)
+        for term, G in zip(design.random, textbook.priors(problem, theta)):
+            Z = term.Z.toarray()
+            u = (G @ Z[t].T @ Vi @ (y[t] - X[t] @ beta)).reshape(term.shape)
+            tested = Z[t].any(axis=0).reshape(term.shape).any(axis=1)
+            u[~tested] = u[tested].mean(axis=0)
+            random[k] += Z[k] @ u.ravel()
+        error = y[k] - X[k] @ beta - random[k]
         unknown = X[k] @ linalg.null_space(X[t], rcond=1e-10)
         errors[k] = error - unknown @ np.linalg.pinv(unknown) @ error
-    return errors
+        drift[k] = np.mean(X[t] @ (beta - whole))
+    return errors, random, drift
 
 
 @pytest.mark.parametrize("folds", FOLDS)
 @pytest.mark.parametrize("case", CASES)
 def test_the_shortcut_equals_refits_at_fixed_variances(case, folds):
     fit = at_start(*CASES[case])
-    table = sp.cross_validate(fit, **FOLDS[folds]).table
-    assert_allclose(table["residual"], dense_errors(fit, table["fold"].to_numpy()), rtol=0, atol=1e-8)
+    found = sp.cross_validate(fit, **FOLDS[folds])
+    table = found.table
+    errors, random, drift = dense_fits(fit, table["fold"].to_numpy())
+    assert_allclose(table["residual"], errors, rtol=0, atol=1e-8)
+    assert_allclose(table["random"], random, rtol=0, atol=1e-8)
     assert table.index.equals(trials.trial().index)
     assert (table["contrast"] == (folds == "environments" and case != "no fixed effect")).all()
+    if folds != "environments" and case != "no fixed effect":
+        overall = np.corrcoef(table["observed"], table["predicted"] - drift)[0, 1]
+        assert found.scores.loc["overall", "accuracy"] == pytest.approx(overall)
 
 
 @pytest.mark.parametrize("folds", ["random", "environments"])
@@ -67,7 +81,7 @@ def test_the_shortcut_equals_refits_at_fixed_variances(case, folds):
 def test_large_folds_are_factorised_with_the_same_result(case, folds, monkeypatch):
     fit = at_start(*CASES[case])
     shortcut = sp.cross_validate(fit, **FOLDS[folds]).table
-    monkeypatch.setattr(validation, "LARGEST_BLOCK", 21.5 * N)  # some folds on each side
+    monkeypatch.setattr(held_out, "LARGEST_BLOCK", 21.5 * N)  # some folds on each side
     pd.testing.assert_frame_equal(sp.cross_validate(fit, **FOLDS[folds]).table, shortcut, rtol=0, atol=1e-8)
 
 
@@ -90,16 +104,15 @@ def test_a_record_alone_in_its_level_is_not_scored(engine):
     folds = np.r_[0, 0, 0, np.arange(N - 3) % 3]
     table = sp.cross_validate(fit, by=folds).table
     assert table.index[table["contrast"]].tolist() == [0, 1, 2]
-    assert_allclose(table["residual"], np.r_[np.nan, dense_errors(fit, folds)[1:]], atol=1e-8)
+    assert_allclose(table["residual"], np.r_[np.nan, dense_fits(fit, folds)[0][1:]], atol=1e-8)
 
 
 def test_scores_are_net_of_the_fixed_effects():
     data = trials.trial()
     found = pickle.loads(pickle.dumps(sp.cross_validate(sp.mmes("y ~ env", "id", data=data), 5)))
-    values = found.table[["observed", "predicted"]]
+    values = found.table[["observed", "random"]]
     y, x = (values - values.groupby(data["env"]).transform("mean")).to_numpy().T
     assert (found.accuracy, found.slope) == pytest.approx((np.corrcoef(x, y)[0, 1], np.polyfit(x, y, 1)[0]))
-    assert found.scores.loc["overall", "accuracy"] == pytest.approx(values.corr().iloc[0, 1])
     assert found.scores.loc["overall", "rmse"] == pytest.approx(np.sqrt((found.table["residual"] ** 2).mean()))
     assert found.scores_by("env").loc["c", "accuracy"] == pytest.approx(values[data["env"] == "c"].corr().iloc[0, 1])
     assert np.isnan(sp.cross_validate(sp.mmes("y ~ env", data=data)).accuracy)
@@ -127,10 +140,45 @@ def test_refit_without_an_environment(rcov):
         assert_allclose(table["residual"][held.index], errors - errors.mean(), atol=2e-3)
 
 
-def test_refit_names_a_fold_that_takes_a_covariance_with_it():
-    fit = at_start("vsm(usm(env), ism(id), Gu=K)", None, {}, "auto")
-    with pytest.raises(ValueError, match=r"5 of the 5 folds failed \('a', 'b'"):
-        sp.cross_validate(fit, by="env", refit=True)
+@pytest.mark.parametrize("folds", ["records", "lines"])
+@pytest.mark.parametrize("case", ["replicates", "spatial", "no fixed effect"])
+def test_scores_within_groups_hold_their_means_still(case, folds):
+    fit = at_start(*CASES[case])
+    found = sp.cross_validate(fit, **FOLDS[folds])
+    rows = trials.trial()["row"].to_numpy()
+    fold = found.table["fold"].to_numpy()
+    y = found.table["observed"].to_numpy()
+    N = linalg.orth(np.column_stack([fit.design.fixed.X.toarray(), textbook.indicators(rows)]))
+    U = np.eye(fit.nobs) if fit.design.weight_root is None else fit.design.weight_root.toarray()
+    Vi = U.T @ np.linalg.solve(textbook.marginal_covariance(fit.estimate.problem, fit.estimate.theta), U)
+    means = N @ np.linalg.solve(N.T @ Vi @ N, N.T @ Vi @ y)
+    values = np.column_stack([y, dense_fits(fit, fold, X=N)[1] + dense_fits(fit, fold, y=means)[1]])
+    net = values - N @ (N.T @ values)
+    expected = [np.corrcoef(net[rows == row].T)[0, 1] for row in range(1, 7)]
+    assert_allclose(found.scores_by("row")["accuracy"], expected, atol=1e-7)
+
+
+def test_refit_names_a_fold_that_leaves_too_little():
+    data = trials.trial()
+    fit = sp.mmes("y ~ x", "id + rep", data=data)
+    with pytest.raises(ValueError, match=r"(?s)2 of the 2 folds failed \(0, 1\).*refit=False"):
+        sp.cross_validate(fit, by="rep", refit=True)
+    assert sp.cross_validate(fit, by="rep", refit=False).accuracy > 0
+
+
+def test_groups_may_be_cells_or_any_column_of_the_data():
+    data = trials.trial()
+    fit = sp.mmes("y ~ env", "id", data=data)
+    cells = sp.cross_validate(fit, by=["id", "env"])
+    pd.testing.assert_frame_equal(cells.table, sp.cross_validate(fit, by=data["id"] + ":" + data["env"]).table)
+    assert len(cells.scores_by(["env", "rep"])) == 10
+    dams = sp.cross_validate(fit, by="dam").table
+    assert dams["fold"].tolist() == data["dam"].tolist()
+
+    copy = pickle.loads(pickle.dumps(fit))
+    with pytest.raises(ValueError, match=r"by=data\['dam'\]"):
+        sp.cross_validate(copy, by="dam")
+    pd.testing.assert_frame_equal(sp.cross_validate(copy, by=data["dam"]).table, dams)
 
 
 def test_groups_follow_their_rows_past_missing_responses():
@@ -146,7 +194,7 @@ def test_groups_follow_their_rows_past_missing_responses():
         ({"folds": 1}, "folds"),
         ({"folds": 13, "by": "id"}, "folds"),
         ({"folds": "id"}, "in by="),
-        ({"by": "dam"}, r"by=data\['dam'\]"),
+        ({"by": ["id", "dams"]}, "Did you mean 'dam'"),
         ({"by": np.ones(N)}, "one level"),
         ({"by": np.ones(3)}, "3 rows"),
         ({"by": np.r_[np.nan, np.arange(N - 1)]}, "missing in 1 records"),
