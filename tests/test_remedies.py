@@ -240,7 +240,7 @@ CALLS = [
     ),
     (
         "by=['trial', 'trait']",
-        lambda: fit("y ~ 1").plot.variogram(row="row", column="col", data=DATA),
+        lambda: fit("y ~ 1").plot.variogram(row="row", column="col", data=DATA, by="rep"),
         lambda: fit("y ~ 1").plot.variogram(row="row", column="col", data=DATA, by=["env", "rep"]),
     ),
     (
