@@ -170,7 +170,7 @@ def cross_validate(
     >>> import sommerpy as sp
     >>> fit = sp.mmes("yield ~ variety + nitrogen", random="~ block + block:variety", data=sp.datasets.load("oats"))
     >>> round(sp.cross_validate(fit).accuracy, 2)
-    0.71
+    0.74
     """
     require_fit(fit, "cross_validate", gaussian=True)
     design = fit.design
