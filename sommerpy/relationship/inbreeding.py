@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -136,14 +135,16 @@ def _sire_by_sire(
 @cache
 def _runner(loop: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
     if compiled:
-        return _numba().njit(cache=True)(loop)
+        return _compiler()(loop)
     # Python indexes a memoryview several times faster than an array.
     return lambda *arguments: loop(*(item.data if isinstance(item, np.ndarray) else item for item in arguments))
 
 
 @cache
-def _numba() -> ModuleType:
-    import numba.extending
+def _compiler() -> Callable[[Callable[..., Any]], Any]:
+    from numba.extending import register_jitable
 
-    numba.extending.register_jitable(_walk)
-    return numba
+    from sommerpy.linalg.compiled import compiled
+
+    register_jitable(_walk)
+    return compiled()

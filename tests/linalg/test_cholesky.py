@@ -3,6 +3,8 @@
 import pickle
 import subprocess
 import sys
+from copy import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,6 +123,38 @@ def test_missing_cholmod_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "sksparse", None)
     with pytest.raises(ValueError, match=r"sommerpy\[cholmod\]"):
         analyse(grid(3), "cholmod")
+
+
+class NewCholeskyFactor:
+    """What we use of scikit-sparse 0.5, which does not build against Debian 12's SuiteSparse."""
+
+    def __init__(self, A, *, supernodal_mode, order, lower):
+        self.perm = np.arange(A.shape[0])[::-1]
+
+    def get_perm(self):
+        return self.perm
+
+    def copy(self):
+        return copy(self)
+
+    def factorize(self, A):
+        self.L = np.linalg.cholesky(A.toarray()[np.ix_(self.perm, self.perm)])
+
+    def get_factor(self):
+        return sparse.csc_array(self.L)
+
+
+def test_cholmod_through_the_interface_of_scikit_sparse_0_5(monkeypatch):
+    cholmod = SimpleNamespace(CholeskyFactor=NewCholeskyFactor)
+    monkeypatch.setitem(sys.modules, "sksparse", SimpleNamespace(cholmod=cholmod))
+    C = grid(6)
+    assert_factors(analyse(C, "cholmod").factorise(C.data), C)
+
+
+def test_a_blas_with_64_bit_integers_is_refused(method, monkeypatch):
+    monkeypatch.setattr("scipy.show_config", lambda mode: {"Build Dependencies": {"blas": {"cython blas ilp64": True}}})
+    with pytest.raises(ValueError, match="32-bit integers.*Install SciPy from PyPI"):
+        analyse(grid(3), method)
 
 
 def test_an_ill_conditioned_inverse_is_as_accurate_as_the_condition_allows():

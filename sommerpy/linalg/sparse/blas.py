@@ -8,16 +8,19 @@ plain loops, which take less time than the call.
 import math
 from typing import Any, TypeAlias
 
+import scipy
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.extending import get_cython_function_address, intrinsic
 
+from sommerpy.linalg.compiled import compiled
+
 Address: TypeAlias = Any
 
 # Kernels allocate nothing, so they need no reference counts, which would cost more than a small panel's arithmetic.
-kernel = njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+kernel = compiled(nogil=True, error_model="numpy", _nrt=False)
 # What only kernels call is cached inside them, and needs no entry from Python.
 step = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -35,6 +38,15 @@ def at(typing: object, array: types.Array | types.CPointer, offset: types.Intege
         return builder.gep(data, [values[1]])
 
     return types.CPointer(array.dtype)(array, types.intp), generate
+
+
+def require_32_bit_integers() -> None:
+    """The routines are passed 32-bit integers. A BLAS that reads 64 would write outside the blocks."""
+    if scipy.show_config("dicts")["Build Dependencies"]["blas"].get("cython blas ilp64"):
+        raise ValueError(
+            "The sparse solver needs a SciPy whose BLAS takes 32-bit integers, but this one was built for 64 (ILP64). "
+            "Install SciPy from PyPI or conda-forge, as with: pip install --force-reinstall --only-binary scipy scipy"
+        )
 
 
 def _fortran(library: str, name: str, kinds: str) -> Any:
@@ -73,7 +85,7 @@ _dpotrf = _fortran("lapack", "dpotrf", "ciaii")
 def _typed(signature: str) -> Any:
     """As `step`, compiled once: left to itself, numba compiles again for each constant argument."""
     signature = signature.replace("block", "CPointer(f8), i8")
-    return njit(signature, cache=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return compiled(signature, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @_typed("void(i8, i8, i8, i8, block, i8, block, f8, block)")

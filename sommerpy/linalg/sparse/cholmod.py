@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -25,10 +24,30 @@ def _library() -> ModuleType:
     return cholmod
 
 
-def _analyse(indptr: Array, indices: Array) -> Any:
-    # The supernodal mode is LL', which stops at a negative pivot; the simplicial LDL' would go on.
-    matrix = _columns(np.ones(len(indices)), indptr, indices)
-    return _library().analyze(matrix, mode="supernodal", ordering_method="amd", use_long=True)
+class _Symbolic:
+    """CHOLMOD's analysis of a pattern, through either interface of scikit-sparse: 0.5 renamed every call.
+
+    The supernodal mode is LL', which stops at a negative pivot; the simplicial LDL' would go on.
+    """
+
+    def __init__(self, indptr: Array, indices: Array) -> None:
+        cholmod = _library()
+        matrix = _columns(np.ones(len(indices)), indptr, indices)
+        self._is_old = hasattr(cholmod, "analyze")
+        if self._is_old:
+            self._analysis = cholmod.analyze(matrix, mode="supernodal", ordering_method="amd", use_long=True)
+            self.order = self._analysis.P()
+        else:
+            self._analysis = cholmod.CholeskyFactor(matrix, supernodal_mode="supernodal", order="amd", lower=True)
+            self.order = self._analysis.get_perm()
+
+    def root(self, matrix: sparse.csc_matrix) -> Sparse:
+        """L, for a matrix with this pattern."""
+        if self._is_old:
+            return self._analysis.cholesky(matrix).L()
+        factor = self._analysis.copy()
+        factor.factorize(matrix)
+        return factor.get_factor()
 
 
 def _columns(values: Array, indptr: Array, indices: Array) -> sparse.csc_matrix:
@@ -47,13 +66,13 @@ class CholmodAnalysis(Analysis):
         self.bytes += 40 * self.entries  # CHOLMOD's factor, the copy it hands over, and that copy's slots
 
     def _find_supernodes(self, pattern: Sparse) -> Supernodes:
-        order = _analyse(pattern.indptr, pattern.indices).P()
+        order = _Symbolic(pattern.indptr, pattern.indices).order
         return find_supernodes(Graph.of(pattern.indptr, pattern.indices, order))
 
     @cached_property
-    def _symbolic(self) -> Any:
+    def _symbolic(self) -> _Symbolic:
         graph = self.supernodes.graph
-        return _analyse(graph.indptr, graph.indices)
+        return _Symbolic(graph.indptr, graph.indices)
 
     def __getstate__(self) -> dict[str, object]:
         """CHOLMOD's objects do not pickle; the same analysis is made again when needed."""
@@ -63,14 +82,14 @@ class CholmodAnalysis(Analysis):
         graph = self.supernodes.graph
         try:
             with blas_threads(self.flops):
-                theirs = self._symbolic.cholesky(_columns(values, graph.indptr, graph.indices)).L()
+                theirs = self._symbolic.root(_columns(values, graph.indptr, graph.indices))
         except _library().CholmodNotPositiveDefiniteError:
             return None
         if not np.isfinite(theirs.data).all():
             return None
         theirs.eliminate_zeros()  # its supernodes are padded in other places than ours
         # Our order only rearranges independent branches of its elimination tree, so the entries are the same.
-        order = np.argsort(self._symbolic.P())[graph.order]
+        order = np.argsort(self._symbolic.order)[graph.order]
         slots = self.supernodes.slots(Graph.of(theirs.indptr, theirs.indices, order))
         L = self.zeros()
         L[slots] = theirs.data

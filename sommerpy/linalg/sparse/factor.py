@@ -9,6 +9,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.linalg.sparse import supernodal
+from sommerpy.linalg.sparse.blas import require_32_bit_integers
 from sommerpy.linalg.sparse.ordering import minimum_degree
 from sommerpy.linalg.sparse.symbolic import Graph, Supernodes, find_supernodes
 from sommerpy.linalg.threads import blas_threads
@@ -33,6 +34,7 @@ class Analysis:
     """
 
     def __init__(self, pattern: Sparse) -> None:
+        require_32_bit_integers()
         self._mirror = _mirror_entries(pattern)
         self.supernodes = self._find_supernodes(pattern)
         height, width = self.supernodes.panel_shapes
