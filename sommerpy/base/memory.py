@@ -1,17 +1,72 @@
 """Refusing work that cannot fit in memory, before anything is allocated."""
 
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
-# A container's limit is invisible to the operating system's own count of free memory.
-CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+class Hierarchy(NamedTuple):
+    """Where one version of Linux's control groups keeps its accounts of memory."""
+
+    mount: str
+    limit: str
+    held: tuple[str, ...]  # the entries of memory.stat that cannot be reclaimed, as mapped and cached files can
+
+
+ROOT = Path("/")
+# By the controller's name in /proc/self/cgroup, where version 2 has none.
+HIERARCHIES = {
+    "": Hierarchy("sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+    "memory": Hierarchy("sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 def available_bytes() -> float:
-    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
-    left = [int(limit) - psutil.Process().memory_info().rss for limit in limits if limit.isdigit()]
-    return 0.9 * min([psutil.virtual_memory().available, *left])
+    """What may still be allocated. The machine's count of free memory knows nothing of a job's or container's limit."""
+    left = min([psutil.virtual_memory().available, *_left_in_groups(), *_left_in_process()])
+    return 0.9 * max(left, 0)
+
+
+def _left_in_groups() -> Iterator[int]:
+    for hierarchy, folder in _groups():
+        limit = _read(folder / hierarchy.limit)
+        if limit.isdigit():
+            counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            yield int(limit) - sum(int(counts.get(name, 0)) for name in hierarchy.held)
+
+
+def _groups() -> Iterator[tuple[Hierarchy, Path]]:
+    """This process's control groups, and their ancestors, whose limits bind it too."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = PurePosixPath(path.lstrip("/"))
+        for name in HIERARCHIES.keys() & controllers.split(","):
+            hierarchy = HIERARCHIES[name]
+            for group in (own, *own.parents):
+                yield hierarchy, ROOT / hierarchy.mount / group
+
+
+def _read(file: Path) -> str:
+    """Nothing where there is no such file to read: outside Linux, or for a group that a container hides."""
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _left_in_process() -> Iterator[int]:
+    """Under `ulimit -v` and `ulimit -d`. A mapped file does take address space."""
+    if sys.platform != "linux":
+        return
+    process = psutil.Process()
+    used = process.memory_info()
+    for resource, taken in {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}.items():
+        limit, _ = process.rlimit(resource)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - taken
 
 
 def size_text(size: float) -> str:
