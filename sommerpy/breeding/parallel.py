@@ -45,16 +45,19 @@ def run_all(
 ) -> list[Any]:
     """`attempt` for each tuple of arguments, in order. A long run shows its progress in a terminal or a notebook."""
     from joblib import Parallel, cpu_count, delayed, effective_n_jobs
+    from joblib.parallel import get_active_backend
 
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise ValueError(f"n_jobs must be a number of processes, or -1 for one on each core, not {n_jobs!r}.")
     workers = max(effective_n_jobs(n_jobs), 1)
     cores_each = max(cpu_count() // workers, 1)
+    backend, _ = get_active_backend()
+    return_as = "generator" if backend.supports_return_generator else "list"
     # Workers may be threads, and limits and filters belong to the process: only these outer ones restore them safely.
     with _threads_at_most(cores_each), warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
         # Memory-mapped inputs would be read-only, and would tie the results to temporary files.
-        pool = Parallel(n_jobs, return_as="generator", max_nbytes=None)
+        pool = Parallel(n_jobs, return_as=return_as, max_nbytes=None)
         outcomes = pool(delayed(_attempt_on_cores)(cores_each, function, task) for task in tasks)
         return list(progress_bar(outcomes, total=len(tasks), unit=unit))
 

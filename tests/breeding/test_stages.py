@@ -125,12 +125,14 @@ def test_warnings_carry_the_name_of_their_fit_once():
     assert [str(warning.message)[:8] for warning in caught] == ["c: 1 of "]
 
 
-def test_processes_give_the_same_fits():
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing"])
+def test_processes_give_the_same_fits(backend):
     arguments = {"fixed": "y ~ x", "random": "vsm(ism(id), Gu=ped)", "data": trials.trial(), "by": "env"}
-    here, there = (sp.fit_many(**arguments, context=trials.context(), n_jobs=n) for n in (1, 2))
+    with parallel_config(backend):
+        here, there = (sp.fit_many(**arguments, context=trials.context(), n_jobs=n) for n in (1, 2))
+        assert os.getpid() not in parallel.run_all(os.getpid, [()] * 4, 2, "")
     pd.testing.assert_frame_equal(there.varcomp, here.varcomp)
     pd.testing.assert_frame_equal(there["e"].pev[0], here["e"].pev[0])
-    assert os.getpid() not in parallel.run_all(os.getpid, [()] * 4, 2, "")
 
 
 def test_dask_gives_the_same_fits(tmp_path):
