@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from inspect import signature
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import pandas as pd
@@ -207,6 +207,34 @@ class MixedModel:
             return None
         same = np.array_equal(start.design.response.values, self.design.response.values)
         return start.predict(which="linear").to_numpy() if same else None
+
+
+@overload
+def mmes(
+    fixed: str,
+    random: str | None = None,
+    rcov: str | None = None,
+    data: pd.DataFrame | None = None,
+    *,
+    family: Any,
+    **options: Any,
+) -> GeneralisedResults: ...
+
+
+@overload
+def mmes(
+    fixed: str,
+    random: str | None = None,
+    rcov: str | None = None,
+    data: pd.DataFrame | None = None,
+    *,
+    reml: bool | None = None,
+    control: Control | Mapping[str, Any] | None = None,
+    start: MixedModelResults | None = None,
+    starts: int = 1,
+    covPar: Any = None,
+    **model: Any,
+) -> MixedModelResults: ...
 
 
 def mmes(
