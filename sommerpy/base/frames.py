@@ -33,9 +33,11 @@ def as_pandas(value: Any, labelled: bool = False) -> Any:
     if any(frame.index.names):  # Arrow restores the index of a table that came from pandas
         frame = frame.reset_index()
     if table.implementation.is_polars():
-        # polars sorts a Categorical as text, but lists its categories as they first appear.
-        for name in (name for name, dtype in table.schema.items() if dtype == nw.Categorical):
-            frame[name] = frame[name].cat.reorder_categories(frame[name].cat.categories.sort_values())
+        for name, dtype in table.schema.items():
+            if dtype == nw.Categorical:  # polars sorts it as text, but lists its categories as they first appear
+                frame[name] = frame[name].cat.reorder_categories(frame[name].cat.categories.sort_values())
+            elif dtype == nw.Enum:  # early releases of polars hand it over as unordered
+                frame[name] = frame[name].cat.as_ordered()
     return frame.set_index(frame.columns[0]) if labelled and _begins_with_ids(frame) else frame
 
 

@@ -107,7 +107,7 @@ def joint_codes(*columns: Labels) -> tuple[Array, pd.Index]:
     """Codes for the columns end to end, in order of appearance and −1 where missing, and the ids they stand for."""
     forms = _on_common_terms(*columns)
     end_to_end = pd.concat([pd.Series(form, dtype=form.dtype) for form in forms], ignore_index=True)
-    codes, distinct = pd.factorize(end_to_end.array)
+    codes, distinct = end_to_end.array.factorize()
     dtype = np.int64 if forms[0].dtype.kind == "i" else object
     return codes, pd.Index(np.asarray(distinct), dtype=dtype)
 

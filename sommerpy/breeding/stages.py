@@ -123,7 +123,7 @@ def two_stage(
 
     plots = {name: trials[name]["data"] for name in trial_means}
     table = _second_data(plots, trial_means, trial, genotype)
-    W = sparse.block_diag([means.precision for means in trial_means.values()], format="csr")
+    W = sparse.block_diag([sparse.coo_array(means.precision) for means in trial_means.values()], format="csr")
     arguments: Arguments = {"rcov": KNOWN_ERRORS, "context": context, **second}
     fit = mmes(**arguments, data=table, W=W)
     means_used = table[response][fit.design.used]

@@ -168,7 +168,7 @@ def _numbers(table: pd.DataFrame, who: str) -> Array:
         return table.to_numpy(np.result_type(bool, *dtypes))
     try:
         if np.dtype(object) in dtypes:
-            return table.fillna(np.nan).to_numpy(float)
+            return np.where(table.isna(), np.nan, table.to_numpy(object)).astype(float)
         return table.astype(float).to_numpy()
     except (TypeError, ValueError):
         text = [name for name, calls in table.items() if _holds_text(calls)]

@@ -183,8 +183,8 @@ def _draw_scores(axes: Axes, scores: pd.DataFrame, radius: float) -> pd.DataFram
     points(axes, *places.to_numpy().T)
     to_scores_and_back = (lambda value: value / unit, lambda value: value * unit)
     across, up = scores.columns
-    axes.secondary_xaxis("top", to_scores_and_back).set_xlabel(f"Score on {across}", color=INK)
-    axes.secondary_yaxis("right", to_scores_and_back).set_ylabel(f"Score on {up}", color=INK)
+    axes.secondary_xaxis("top", functions=to_scores_and_back).set_xlabel(f"Score on {across}", color=INK)
+    axes.secondary_yaxis("right", functions=to_scores_and_back).set_ylabel(f"Score on {up}", color=INK)
     return places.iloc[np.argsort(-lengths)]
 
 

@@ -24,7 +24,9 @@ def test_the_index_and_its_reliability(engine):
     prior, explained = np.diag(L @ G @ L.T), np.diag(L @ G @ Z.T @ P @ Z @ G @ L.T)
 
     ranked = sp.selection_index(fit, {"d": -1.5, "b": 2, "e": 0.5})
-    assert ranked["index"].is_monotonic_decreasing and ranked["rank"].tolist() == list(range(1, 15))
+    assert ranked["index"].is_monotonic_decreasing
+    # Untested sibs may tie, and then share a rank.
+    assert ranked["rank"].tolist() == [1 + (ranked["index"] > value).sum() for value in ranked["index"]]
     table = ranked.loc[fit.blups[0].index]
     assert_allclose(table["index"], L @ G @ Z.T @ P @ fit.estimate.problem.y, atol=1e-10)
     assert_allclose(table["reliability"], explained / prior, atol=1e-10)

@@ -163,5 +163,5 @@ def test_the_range_of_rho_is_found_past_an_exactly_singular_trial():
     # Stars of four leaves have the eigenvalues ±2, which is half the largest row sum: the first trial of a bisection.
     star = np.zeros((5, 5))
     star[0, 1:] = star[1:, 0] = 1
-    (rho,) = build("sar", pd.RangeIndex(600), W=sparse.block_diag([star] * 120)).parameters
+    (rho,) = build("sar", pd.RangeIndex(600), W=sparse.block_diag([sparse.coo_array(star)] * 120)).parameters
     assert rho.upper == pytest.approx(0.5, rel=2e-4)

@@ -17,7 +17,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, dense
 from sommerpy.optimize.em.m_step import best_scale, is_reduced_rank
@@ -56,7 +56,7 @@ def regress(posterior: Posterior, space: Space, seed: Array, expand: bool) -> Re
     # The unknowns are the free coordinates that the loadings follow, then one c for each expanded term.
     T = space.T[list(loadings)].toarray()
     moved = np.flatnonzero(T.any(axis=0))
-    D = sparse.block_diag([T[:, moved], np.eye(len(expanded))]).toarray()
+    D = linalg.block_diag(T[:, moved], np.eye(len(expanded)))
     gram = posterior.gram(regressors, seed)
     H = D.T @ gram[:-1, :-1] @ D
     g = D.T @ gram[:-1, -1]
