@@ -20,6 +20,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec"), variables)
 
 
+def test_ci_runs_the_test_command_of_the_readme():
+    (command,) = re.findall(r"^    (.*pytest.*)$", PAGES[0].read_text("utf-8"), re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text("utf-8")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)", BLOCK.sub("", page.read_text("utf-8")))
