@@ -128,6 +128,8 @@ def test_columns_that_coercion_would_empty_get_other_advice(data):
 )
 @pytest.mark.parametrize("model", [{"fixed": "y ~ line"}, {"random": "line:col"}, {"rcov": "dsumm(units, line)"}])
 def test_levels_that_look_alike(data, cell, model):
+    if len(pd.Series([cell, cell + "x"]).unique()) == 1:
+        pytest.skip("this release of pandas ends a text at its first NUL")
     faulty = slipped(data, "line", cell)
     said = notes(faulty, **model)
     assert "'line'" in said and ascii(cell) in said and said.isascii()
