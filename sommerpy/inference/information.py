@@ -49,7 +49,8 @@ def observed_root(estimate: Estimate) -> InformationRoot:
     """The average information stands in where the observed one is dear, or has no digits at a limit."""
     R = _average_root(estimate)
     is_sound = _can_difference(estimate, R) and not estimate.uncertainty.withheld.any()
-    return _refined(R, _observed(estimate, R) if is_sound else None, "observed")
+    observed = _observed(estimate, R) if is_sound else None
+    return _refined(R, None if observed is None else observed + _bending(estimate, R), "observed")
 
 
 def expected_root(estimate: Estimate) -> InformationRoot:
@@ -116,7 +117,9 @@ def _average_root(estimate: Estimate) -> Array:
     divisors = np.where(errors > 0, errors, np.inf)
     values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
     free = values > 1e-15 * len(values)
-    return np.asarray(errors[:, None] * vectors[:, free] * np.sqrt(values[free]))
+    R = errors[:, None] * vectors[:, free] * np.sqrt(values[free])
+    # A true direction is one standard error long. One of rounding error has no length, and points off the face.
+    return np.asarray(R[:, _average(estimate, R).diagonal() > 1e-6])
 
 
 def _refined(R: Array, information: Array | None, kind: str) -> InformationRoot:
@@ -158,6 +161,32 @@ def _within_cones(estimate: Estimate, theta: Array) -> Array:
             root = typical[:, None] * vectors * np.sqrt(np.maximum(values, 0.0))
             theta[at] = factor.approximate(root @ root.T)
     return theta
+
+
+def _bending(estimate: Estimate, R: Array) -> Array:
+    """What the curved face of a cone adds to the observed information: −2 tr(M N'Δ_k Σ⁺ Δ_l N).
+
+    To keep its rank along Δ, Σ rises by N'ΔΣ⁺ΔN in its null space N, where the score is the matrix M.
+    """
+    bending = np.zeros((R.shape[1], R.shape[1]))
+    for _, factor, at in estimate.problem.factors():
+        if not factor.needs_cone or "boundary" not in estimate.uncertainty.status[at]:
+            continue
+        scaling = np.diag(factor.at(estimate.sizes[at]).diagonal() ** -0.5)
+        shape = factor.at(estimate.theta[at])
+        values, vectors = linalg.eigh(scaling @ shape.matrix() @ scaling)
+        is_null = values < 1e-7
+        if is_null.all() or not is_null.any():
+            continue
+        N = scaling @ vectors[:, is_null]
+        inverse_root = scaling @ vectors[:, ~is_null] / np.sqrt(values[~is_null])
+        changes = shape.apply_derivatives(N)
+        sizes = estimate.sizes[at]
+        normals = (N.T @ changes).reshape(len(at), -1) * sizes[:, None]
+        M = linalg.lstsq(normals, estimate.point.score[at] * sizes, cond=1e-10)[0].reshape(N.shape[1], -1)
+        B = np.tensordot(R[at].T, inverse_root.T @ changes, 1)
+        bending -= 2 * np.tensordot(B @ M, B, ([1, 2], [1, 2]))
+    return bending
 
 
 def _can_difference(estimate: Estimate, R: Array) -> bool:

@@ -226,3 +226,21 @@ def test_a_vanished_factor_adds_no_direction_to_a_saved_fit(tmp_path):
     two.save(tmp_path / "two.fit")
     for fit in two, sp.load(tmp_path / "two.fit"):
         assert_allclose(fit.wald(denDF="kr")["denDF"], one.wald(denDF="kr")["denDF"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("slope", ["usm(cbind(1, x))", "usm(cbind(1, year))", "usm(leg(year, 1))"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_singular_matrix_has_the_degrees_of_freedom_of_its_root(slope, seed):
+    """The root is lmerTest's form. The noise has little trend, so intercepts and slopes correlate perfectly."""
+    rng = np.random.default_rng(seed)
+    data = layout(id=range(8), x=range(5))
+    noise = rng.normal(size=(8, 5))
+    basis = np.linalg.qr(np.vander(range(5), 2))[0]
+    noise -= 0.7 * noise @ basis @ basis.T
+    data["y"] = noise.ravel() + rng.normal(size=8).repeat(5) * (1 + 0.3 * data["x"])
+    data["year"] = data["x"] + 2010
+    data = data.drop([3, 11, 12, 25])
+    fit = sp.mmes("y ~ x", f"vsm({slope}, ism(id))", data=data)
+    root = sp.mmes("y ~ x", "vsm(rrm(cbind(1, x)), ism(id))", data=data)
+    assert_allclose(fit.llf, root.llf, atol=1e-5)
+    assert_allclose(fit.df_denom, root.df_denom, rtol=5e-3)
