@@ -1,6 +1,6 @@
 """Whether tests hold their level, and BLUP intervals their coverage, in small trials.
 
-python benchmarks/inference_study.py [--replicates 10000] [--trials blocks split-plot ...]
+python benchmarks/inference_study.py [--replicates 4000] [--trials blocks split-plot ...]
 
 One design has 3 varieties in 3 blocks. The other is a split plot of 5 blocks, 3 varieties on whole plots and 3 doses,
 with 8 of its 45 plots lost. No treatment has an effect.
@@ -117,7 +117,7 @@ def study(trial: Trial, count: int) -> dict[str, pd.Series | pd.DataFrame]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--replicates", type=int, default=10_000)
+    parser.add_argument("--replicates", type=int, default=4_000)
     parser.add_argument("--trials", nargs="+", default=list(TRIALS), choices=list(TRIALS))
     options = parser.parse_args()
     count = options.replicates
