@@ -36,6 +36,12 @@ def spans(size: int, width: int) -> list[slice]:
     return [slice(first, min(first + width, size)) for first in range(0, size, width)]
 
 
+def runs(firsts: Array, lengths: Array) -> Array:
+    """The consecutive numbers from each first, end to end."""
+    ends = np.cumsum(lengths)
+    return np.repeat(firsts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
 def number_rows(columns: Sequence[Array] | Array, sort: bool = False) -> Array:
     """Give equal rows of a table equal numbers, from zero: in order of first appearance, or else of the sorted rows.
 

@@ -156,8 +156,8 @@ class TracedLikelihood(Likelihood):
         super().__init__(engine)
         self.traces: dict[bytes, tuple[Array, Array]] = {}
 
-    def at(self, theta: Array) -> Point:
-        point = super().at(theta)
+    def at(self, theta: Array, to_beat: float = -np.inf) -> Point:
+        point = super().at(theta, to_beat)
         self.traces[theta.tobytes()] = point.traces, np.sqrt(point.evaluation.trace_covariance().diagonal())
         return point
 

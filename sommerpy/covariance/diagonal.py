@@ -29,6 +29,8 @@ class IdentityFactor(Factor):
 
 @dataclass(frozen=True, eq=False)
 class Diagonal(Factor):
+    is_linear = True
+
     def at(self, theta: Array) -> Shape:
         index = np.arange(self.size)
         return DiagonalShape(theta, scatter(np.ones(self.size), index, index, (self.size, self.size)))

@@ -85,6 +85,9 @@ class Entries:
     def row_sums(self, values: Array) -> Array:
         return np.bincount(self.rows, values, self.shape[0])
 
+    def scaled(self, c: float) -> Entries:
+        return replace(self, values=c * self.values, jacobian=c * self.jacobian)
+
     def transposed(self) -> Entries:
         return Entries(self.shape[::-1], self.columns, self.rows, self.values, self.jacobian)
 
@@ -126,6 +129,12 @@ class Precision(NamedTuple):
     @classmethod
     def identity(cls, size: int, parameters: int) -> Precision:
         return cls(Entries.identity(size, parameters), 0.0, np.zeros(parameters))
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it is so at every parameter value."""
+        Q = self.entries
+        return Q.is_diagonal and bool((Q.values == 1).all()) and not abs(Q.jacobian).sum()
 
     def padded(self, parameters: int) -> Precision:
         gradient = np.concatenate([self.log_det_gradient, np.zeros(parameters)])

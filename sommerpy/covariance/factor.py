@@ -93,6 +93,8 @@ class Factor(ABC):
     needs_cone = False
     # What `varcomp` calls the term's scale when this factor comes first and carries no variance itself.
     scale_name = "variance"
+    # True when K is affine in the parameters.
+    is_linear = False
     # True when K comes with each evaluation, and not from the parameters.
     is_supplied = False
     # True when K does not tell the levels apart, so that any label could be one more.
@@ -187,9 +189,18 @@ class Factor(ABC):
         """(Λ, ψ) with K = ΛΛ' + diag(ψ) and Λ lower triangular, for a factor-analytic family."""
         return None
 
-    def pilot(self) -> Factor | None:
-        """A cheaper released family whose fit should supply the start, where a plain start is not good enough."""
-        return None
+    @property
+    def rank(self) -> int:
+        """The number of columns of Λ, for a factor-analytic family."""
+        return 0
+
+    def from_loadings(self, loadings: Array, specific: Array) -> Array:
+        """The inverse of `loadings`, for a released factor-analytic family."""
+        raise NotImplementedError
+
+    def pilot(self) -> Factor:
+        """That family with one factor less, whose fit supplies a start."""
+        raise NotImplementedError
 
     def symmetries(self, theta: Array) -> Array:
         """Rows are the directions along which K stays the same, such as rotations of free loadings."""

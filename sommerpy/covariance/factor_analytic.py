@@ -7,7 +7,7 @@ have small loadings, so without constraints all of Λ is free, and its rotations
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ from sommerpy.covariance.arguments import (
     vector,
     with_fixed,
 )
-from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
+from sommerpy.covariance.diagonal import report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import root_curvature, standardised, triangular
@@ -43,7 +43,7 @@ class FactorAnalytic(Factor):
     columns: Array
 
     @property
-    def _rank(self) -> int:
+    def rank(self) -> int:
         return int(self.columns[-1]) + 1
 
     @property
@@ -54,7 +54,7 @@ class FactorAnalytic(Factor):
     def _parts(self, theta: Array) -> tuple[Array, Array]:
         """Λ, and the diagonal of Ψ."""
         count = len(self.rows)
-        loadings = np.zeros((self.size, self._rank))
+        loadings = np.zeros((self.size, self.rank))
         loadings[self.rows, self.columns] = theta[:count]
         specific = np.full(self.size, theta[count:] if self._specifics else 0.0)
         return loadings, specific
@@ -62,7 +62,7 @@ class FactorAnalytic(Factor):
     def at(self, theta: Array) -> Shape:
         loadings, specific = self._parts(theta)
         count = len(self.rows)
-        cells = self.rows * self._rank + self.columns
+        cells = self.rows * self.rank + self.columns
         d_loadings = scatter(np.ones(count), np.arange(count), cells, (len(theta), loadings.size))
         root = Entries.full(loadings, d_loadings)
         if not self._specifics:
@@ -85,29 +85,34 @@ class FactorAnalytic(Factor):
 
     def natural(self, theta: Array) -> list[Reported]:
         loadings, specific = self.loadings(theta)
-        cells = _triangle(self.size, self._rank)
+        cells = _triangle(self.size, self.rank)
         loading_rows = [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells]
         return loading_rows + self._specific_rows(specific)
 
     def from_natural(self, values: Array) -> Array:
-        cells = _triangle(self.size, self._rank)
-        loadings = np.zeros((self.size, self._rank))
+        cells = _triangle(self.size, self.rank)
+        loadings = np.zeros((self.size, self.rank))
         loadings[tuple(np.transpose(cells))] = values[: len(cells)]
         return np.r_[loadings[self.rows, self.columns], values[len(cells) :]]
 
     def released(self) -> Factor:
         loadings, specific = self.loadings(self.start)
         declared = self.parameters
-        cells = [(i, j) for j in range(self._rank) for i in range(self.size)]
+        cells = [(i, j) for j in range(self.rank) for i in range(self.size)]
         free = [_loading(self.levels, at, loadings[at], declared[0].given) for at in cells]
         free[0] = replace(free[0], reference=not self._specifics)
         for p, row in zip(declared[len(self.rows) :], self._specific_rows(specific)):
             free.append(replace(p, name=row.name, start=float(row.value), fixed=False))
         return FactorAnalytic(self.levels, tuple(free), *np.transpose(cells), name=self.name)
 
+    def from_loadings(self, loadings: Array, specific: Array) -> Array:
+        specific = specific.mean(keepdims=True) if self._specifics == 1 else specific[: self._specifics]
+        return np.concatenate([loadings[self.rows, self.columns], specific])
+
     def pilot(self) -> Factor:
-        diagonal = replace(dsm(self.levels).released(), name=self.name)
-        return diagonal.starting_at(self.at(self.start).diagonal())
+        kept = self.columns < self.rank - 1
+        parameters = (*compress(self.parameters, kept), *self.parameters[len(kept) :])
+        return replace(self, parameters=parameters, rows=self.rows[kept], columns=self.columns[kept])
 
     def _nearest(self, K: Array) -> Array:
         """Principal components of the correlations, less the noise that the remaining ones estimate."""
@@ -116,10 +121,10 @@ class FactorAnalytic(Factor):
             deviations = np.full(self.size, np.sqrt(K.diagonal().mean()) or 1.0)
             C = K / deviations**2
         values, vectors = linalg.eigh(C)
-        noise = max(values[: -self._rank].mean(), 0.0) if self._specifics else 0.0
-        strengths = values[-self._rank :] - noise
+        noise = max(values[: -self.rank].mean(), 0.0) if self._specifics else 0.0
+        strengths = values[-self.rank :] - noise
         # A column of zeros is a saddle point, which no step would leave.
-        common = vectors[:, -self._rank :] * np.sqrt(np.where(strengths > 1e-10, strengths, 0.01))
+        common = vectors[:, -self.rank :] * np.sqrt(np.where(strengths > 1e-10, strengths, 0.01))
         shares = np.full(self.size, noise) if self._specifics == 1 else 1 - (common**2).sum(axis=1)
         deviations = np.where(deviations > 0, deviations, 1e-6 * deviations.max())
         loadings = triangular(deviations[:, None] * common)
@@ -134,7 +139,7 @@ class FactorAnalytic(Factor):
         if self.is_normalised:
             return super().symmetries(theta)
         loadings, _ = self._parts(theta)
-        planes = list(combinations(range(self._rank), 2))
+        planes = list(combinations(range(self.rank), 2))
         directions = np.zeros((len(planes), len(theta)))
         for direction, (a, b) in zip(directions, planes):
             turn = np.zeros(loadings.shape)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -18,11 +19,14 @@ from sommerpy.base.labels import is_numbering, locate, require_levels
 from sommerpy.base.matrices import numbers, square, symmetric
 from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import Flags, Values, positive_definite, require_dense, vector, with_fixed
+from sommerpy.covariance.entries import Entries
 from sommerpy.covariance.factor import Factor, Parameter, Reported
-from sommerpy.covariance.roots import lower_root, require_semidefinite, standardised
-from sommerpy.covariance.shape import DenseShape, Shape
+from sommerpy.covariance.roots import loadings_and_diagonal, lower_root, require_semidefinite, standardised
+from sommerpy.covariance.shape import DenseShape, LatentShape, Shape, diagonal_root
 from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.roots import is_semidefinite
+
+MANY_LEVELS = 6
 
 MatrixFunction = Callable[..., Matrix]  # of the parameters and, for a derivative, the position of one
 ReportFunction = Callable[[Array], Mapping[str, float]]
@@ -36,8 +40,18 @@ class OwnMatrix(Factor):
     divisor: float
     whole: Relationship | pd.DataFrame | None  # None without labels
 
+    @cached_property
+    def _shape(self) -> Shape:
+        """A kernel of a few covariates plus a diagonal has the form of `fam`, which the engines can split."""
+        parts = loadings_and_diagonal(self.K) if self.size >= MANY_LEVELS else None
+        if parts is None:
+            return DenseShape(self.K, np.zeros((0, self.size, self.size)))
+        loadings, specific = parts
+        common = Entries.full(loadings, np.zeros((0, loadings.size)))
+        return LatentShape.of_root(common.beside(diagonal_root(specific, np.zeros((0, self.size)))))
+
     def at(self, theta: Array) -> Shape:
-        return DenseShape(self.K, np.zeros((0, self.size, self.size)))
+        return self._shape
 
     def corner(self, theta: Array) -> float:
         return self.divisor

@@ -28,6 +28,27 @@ def lower_root(K: Array) -> Array:
     return triangular(deviations[:, None] * vectors * np.sqrt(np.maximum(values, 0.0)))
 
 
+def loadings_and_diagonal(K: Array) -> tuple[Array, Array] | None:
+    """Λ and ψ with K = ΛΛ' + diag(ψ) to rounding, if Λ needs at most a third as many columns as it has rows.
+
+    With the levels dealt into three sets, ΛΛ' within one follows from its entries between them: K_ab K_cb⁺ K_ca.
+    """
+    C, deviations = standardised(K)
+    a, b, c = (np.arange(first, len(K), 3) for first in range(3))
+    common = C.copy()
+    for own, one, other in [(a, b, c), (b, c, a), (c, a, b)]:
+        through = C[np.ix_(own, one)] @ np.linalg.pinv(C[np.ix_(other, one)], rtol=1e-10)
+        common[own, own] = np.einsum("ij,ji->i", through, C[np.ix_(other, own)])
+    values, vectors = linalg.eigh(common)
+    kept = values > 1e-9
+    loadings = vectors[:, kept] * np.sqrt(values[kept])
+    specific = C.diagonal() - np.square(loadings).sum(axis=1)
+    specific[specific < 1e-12] = 0.0
+    if not 0 < kept.sum() <= len(K) / 3 or np.abs(loadings @ loadings.T + np.diag(specific) - C).max() > 1e-11:
+        return None
+    return deviations[:, None] * loadings, specific * deviations**2
+
+
 def require_semidefinite(K: Array) -> None:
     """Raise LinAlgError, which turns the optimizer back, where a user's formula leaves the covariance matrices."""
     if not np.isfinite(K).all() or K[0, 0] <= 0:

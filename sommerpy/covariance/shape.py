@@ -10,9 +10,10 @@ A factor gives whichever form is natural to it, and each form answers every ques
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -35,6 +36,18 @@ def diagonal_root(variances: Array, jacobian: Matrix) -> Entries:
     """diag(√variances), given the derivatives of the variances."""
     deviations = np.sqrt(np.maximum(variances, TINY))
     return Entries.diagonal(deviations, times(jacobian, 0.5 / deviations))
+
+
+class DerivativeRows(NamedTuple):
+    """The rows of ∂K V that may differ from zero: row k is that of `levels[k]` for `parameters[k]`."""
+
+    parameters: Array
+    levels: Array
+    values: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence[DerivativeRows]) -> DerivativeRows:
+        return cls(*map(np.concatenate, zip(*parts)))
 
 
 class Shape(ABC):
@@ -80,6 +93,11 @@ class Shape(ABC):
     @abstractmethod
     def precision(self) -> Precision:
         """K⁻¹, as sparse as the form allows."""
+
+    def derivative_rows(self, V: Array) -> DerivativeRows:
+        """`apply_derivatives`, without the rows that are known to be zero."""
+        parameters, levels = np.divmod(np.arange(self.count * self.size), self.size)
+        return DerivativeRows(parameters, levels, self.apply_derivatives(V).reshape(len(levels), -1))
 
     def low_rank(self) -> LatentShape | None:
         """K with an identity core and the root [Λ, D], if it has one here. D, the last `size` columns, is diagonal."""
@@ -136,6 +154,10 @@ class DiagonalShape(Shape):
     def apply_derivatives(self, V: Array) -> Array:
         return dense(self.jacobian)[:, :, None] * V
 
+    def derivative_rows(self, V: Array) -> DerivativeRows:
+        J = sparse.coo_array(self.jacobian)
+        return DerivativeRows(J.row, J.col, J.data[:, None] * V[J.col])
+
     def contract(self, T: Array) -> Array:
         return self.jacobian @ T.diagonal()
 
@@ -190,6 +212,10 @@ class DenseShape(Shape):
 
     def apply_derivatives(self, V: Array) -> Array:
         return self.derivatives @ V
+
+    def derivative_rows(self, V: Array) -> DerivativeRows:
+        parameters, levels = np.nonzero(self.derivatives.any(axis=2))
+        return DerivativeRows(parameters, levels, self.derivatives[parameters, levels] @ V)
 
     def contract(self, T: Array) -> Array:
         return self.derivatives.reshape(self.count, T.size) @ T.ravel()
@@ -308,8 +334,7 @@ class LatentShape(Shape):
 
     def low_rank(self) -> LatentShape | None:
         L = self.root
-        Q = self.core.entries
-        if not Q.is_diagonal or (Q.values != 1).any() or abs(Q.jacobian).sum():
+        if not self.core.is_identity:
             return None
         rank = L.shape[1] - self.size
         if rank < 0:
@@ -322,6 +347,7 @@ class LatentShape(Shape):
     def precision(self) -> Precision:
         if self.root.is_diagonal:
             return self.core.between(self.root)
-        if self.root.shape[1] < self.size:
+        strengths = np.bincount(self.root.columns, self.root.values**2)
+        if np.count_nonzero(~has_vanished(strengths)) < self.size:
             raise linalg.LinAlgError("A covariance of reduced rank has no inverse.")
         return DenseShape(self.matrix(), self.apply_derivatives(np.eye(self.size))).precision()

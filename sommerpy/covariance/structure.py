@@ -12,7 +12,7 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor, Parameter, Reported
-from sommerpy.covariance.shape import TINY, DiagonalShape, Shape
+from sommerpy.covariance.shape import TINY, DerivativeRows, DiagonalShape, Shape
 
 FEW_PARAMETERS = 3  # with more, one table over a factor's levels costs less than a product with each derivative
 
@@ -20,6 +20,8 @@ FEW_PARAMETERS = 3  # with more, one table over a factor's levels costs less tha
 @dataclass(frozen=True, eq=False)
 class Scale(Factor):
     """σ², as a factor of one level. It leads every product."""
+
+    is_linear = True
 
     @classmethod
     def create(cls, start: float | None = None, fixed: bool = False) -> Scale:
@@ -204,14 +206,14 @@ class Kronecker:
     def diagonal(self) -> Array:
         return reduce(np.multiply.outer, [shape.diagonal() for shape in self.shapes]).ravel()
 
-    def _unfold(self, V: Array, axis: int) -> Array:
+    def unfold(self, V: Array, axis: int) -> Array:
         """V with the index of one factor in its rows."""
         size = self.sizes[axis]
         slower = prod(self.sizes[:axis])
         return V.reshape(slower, size, -1).swapaxes(0, 1).reshape(size, -1)
 
     def _fold(self, V: Array, axis: int) -> Array:
-        """The inverse of `_unfold`, for one matrix or a stack of them."""
+        """The inverse of `unfold`, for one matrix or a stack of them."""
         stack = V.shape[:-2]
         folded = V.reshape(*stack, self.sizes[axis], prod(self.sizes[:axis]), -1).swapaxes(-2, -3)
         return folded.reshape(*stack, prod(self.sizes), -1)
@@ -220,7 +222,7 @@ class Kronecker:
         """Σ V, leaving out the factor at position `skip`."""
         for axis, shape in enumerate(self.shapes):
             if axis != skip:
-                V = self._fold(shape.apply(self._unfold(V, axis)), axis)
+                V = self._fold(shape.apply(self.unfold(V, axis)), axis)
         return V
 
     def apply_derivatives(self, V: Array) -> Array:
@@ -228,7 +230,7 @@ class Kronecker:
         by_factor = []
         for axis, shape in enumerate(self.shapes):
             if shape.count:
-                others_applied = self._unfold(self.apply(V, skip=axis), axis)
+                others_applied = self.unfold(self.apply(V, skip=axis), axis)
                 by_factor.append(self._fold(shape.apply_derivatives(others_applied), axis))
         return np.concatenate(by_factor)
 
@@ -238,8 +240,8 @@ class Kronecker:
         for axis, shape in enumerate(self.shapes):
             if not shape.count:
                 continue
-            left = self._unfold(U, axis).reshape(shape.size, -1, count)
-            right = self._unfold(self.apply(W, skip=axis), axis).reshape(left.shape)
+            left = self.unfold(U, axis).reshape(shape.size, -1, count)
+            right = self.unfold(self.apply(W, skip=axis), axis).reshape(left.shape)
             if shape.count <= FEW_PARAMETERS:
                 changes = shape.apply_derivatives(right.reshape(shape.size, -1))
                 by_factor.append(np.einsum("kaic,aic->kc", changes.reshape(-1, *left.shape), left))
@@ -247,6 +249,20 @@ class Kronecker:
                 pairs = zip(np.moveaxis(left, 2, 0).copy(), np.moveaxis(right, 2, 0).copy())
                 by_factor.append(np.column_stack([shape.contract(u @ w.T) for u, w in pairs]))
         return np.vstack(by_factor)
+
+    def derivative_rows(self, V: Array, skip: int | None = None) -> DerivativeRows:
+        """`apply_derivatives`, without the rows known to be zero, and the parameters of the factor at `skip`."""
+        coordinates = np.arange(len(V))[:, None]
+        parts = [DerivativeRows(np.arange(0), np.arange(0), V[:0])]
+        first = 0
+        for axis, shape in enumerate(self.shapes):
+            if shape.count and axis != skip:
+                own = shape.derivative_rows(self.unfold(self.apply(V, skip=axis), axis))
+                rows = self.unfold(coordinates, axis)[own.levels]  # the coordinates that have each level
+                parameters = np.repeat(first + own.parameters, rows.shape[1])
+                parts.append(DerivativeRows(parameters, rows.ravel(), own.values.reshape(rows.size, V.shape[1])))
+            first += shape.count
+        return DerivativeRows.joined(parts)
 
     def _by_factor(self, a: Array, b: Array) -> list[tuple[Shape, Array, Array]]:
         """Each shape, with its own levels in the coordinate pairs (a, b)."""

@@ -52,6 +52,7 @@ class Unstructured(Factor):
     """K as its lower triangle, by columns."""
 
     needs_cone = True
+    is_linear = True
 
     @classmethod
     def starting_like(cls, factor: Factor) -> Unstructured:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
@@ -64,6 +65,9 @@ class Term:
     section: str | None = None
     origin: Origin = Origin()
 
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @cached_property
     def identity(self) -> TermIdentity:
         return TermIdentity.of(self.label, self.origin.text, self.origin.main)
@@ -76,6 +80,21 @@ class Term:
     def template(self) -> Kronecker:
         """Σ at the declared start, for what does not depend on the parameters: its forms and patterns."""
         return self.structure.at(self.structure.start)
+
+    @cached_property
+    def by_column(self) -> sparse.csc_array:
+        """Z, in a form whose products do not pass over the records of other sections."""
+        return self.Z.tocsc()
+
+    def on_records(self, rows: Array) -> Term:
+        """The same term, with these rows of Z."""
+        term = replace(self, Z=self.Z[rows])
+        vars(term)["template"] = self.template
+        return term
+
+    def totals(self, r: Array) -> Array:
+        """Z'r."""
+        return self.by_column.T @ r
 
     def relate(self, U: Array) -> Array:
         """(I ⊗ A) U, laid out as coordinates × (levels · columns of U): ready for Σ or ∂Σ on the left."""
@@ -90,10 +109,6 @@ class Term:
     def prior_variances(self, covariance: Kronecker) -> Array:
         """The diagonal of Σ ⊗ A."""
         return np.outer(covariance.diagonal(), self.relationship.diagonal()).ravel()
-
-    def variates(self, covariance: Kronecker, related: Array) -> Array:
-        """The working variates (∂V/∂θ_j) r, one column for each parameter, given `related` = relate(Z'r)."""
-        return self.Z @ covariance.apply_derivatives(related).reshape(-1, self.Z.shape[1]).T
 
 
 class Subset(NamedTuple):

@@ -24,6 +24,7 @@ from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
+from sommerpy.design.variates import Variates
 from sommerpy.linalg.least_squares import LeastSquares
 
 ITERATIONS = 7  # of a typical fit, over which a cost that is paid once is spread
@@ -103,6 +104,11 @@ class Engine(ABC):
         """The `Evaluation.rounding` that the route has at the best of points."""
         return 0.0
 
+    @property
+    def unguarded(self) -> Engine | None:
+        """The route alone, if this engine hands points that lose their digits on it to others."""
+        return None
+
     @abstractmethod
     def least_cost(self) -> Cost:
         """A lower bound of `cost` that is quick to find. Raises `Ineligible` if the model does not suit."""
@@ -163,6 +169,14 @@ class Evaluation(ABC):
     def project(self, B: Array) -> Array:
         """PB."""
         return self.solve(B)[0]
+
+    def information(self, variates: Variates) -> Array:
+        """W'PW."""
+        count = variates.count
+        products = np.empty((count, count))
+        for part in panels(count, len(self.problem.y)):
+            products[:, part] = variates.inner(self.project(variates.take(part).toarray()))
+        return products
 
     def fixed_covariance(self, F: Array) -> Array:
         """Φ F, with Φ = (X'V⁻¹X)⁻¹."""

@@ -19,9 +19,11 @@ from scipy.linalg import blas, lapack
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved, kernel_of
 from sommerpy.engines.krylov import krylov_variances
+from sommerpy.linalg.products import gram
 from sommerpy.linalg.rounding import log_det_rounding
 
 KRYLOV_RECORDS = 1500  # below this, a Krylov pass costs as much as the iteration that it saves
@@ -123,6 +125,11 @@ class DirectEvaluation(Evaluation):
 
     def fixed_covariance(self, F: Array) -> Array:
         return linalg.cho_solve((self.R, False), F)
+
+    def information(self, variates: Variates) -> Array:
+        white = self._forward(variates.toarray())
+        white -= self.Q @ (self.Q.T @ white)
+        return gram(np.ascontiguousarray(white))
 
     def quadratic_forms(self, B: Array) -> Array:
         white = self._forward(B)

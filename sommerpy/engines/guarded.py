@@ -28,7 +28,12 @@ LOST = 1e-2
 
 # A route is dear beyond both this many flops and this multiple of the chosen route's.
 CHEAP_FLOPS = 1e10
-CHEAP_RATIO = 100
+CHEAP_RATIO = 10
+
+
+def trusted_rounding(records: int) -> float:
+    """It hardly grows with the records, since one small section may hold all the error."""
+    return TRUSTED * min(max(records / 100, 1), 10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,10 @@ class Guarded(Engine):
 
     def least_cost(self) -> Cost:
         return self.inner.least_cost()
+
+    @property
+    def unguarded(self) -> Engine:
+        return self.inner
 
     def running(self) -> AbstractContextManager[None]:
         return self.inner.running()
@@ -65,7 +74,7 @@ class Guarded(Engine):
         return is_within(self._costs[spare])
 
     def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        trusted = TRUSTED * np.clip(len(self.problem.y) / 100, 1, 10)  # one small section may hold all the error
+        trusted = trusted_rounding(len(self.problem.y))
         least, best = _attempt(self.inner, covariances)
         for spare in self._spares if least > trusted else ():
             may_help = least > max(trusted, spare.least_rounding)

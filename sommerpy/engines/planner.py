@@ -60,11 +60,12 @@ def _route(name: str, engine: Engine, flops: float) -> Route:
     return Route(name, engine.name, engine.solver, engine.determinant, flops)
 
 
-def plan(problem: Problem, reml: bool, control: Control, known: bool = False) -> Plan:
-    """`known` says that the covariances are given, so that pcg need only solve."""
+def plan(problem: Problem, reml: bool, control: Control, known: bool = False, like: Route | None = None) -> Plan:
+    """`known` says that the covariances are given, so that pcg need only solve. `like` spares the choice."""
     steps = reductions(problem)
     reduced = steps[-1].reduced if steps else problem
-    engines = {route: ROUTES[route](reduced, reml, control) for route in _allowed_routes(control, known)}
+    allowed = _allowed_routes(control, known) if like is None else [like.name]
+    engines = {route: ROUTES[route](reduced, reml, control) for route in allowed}
     choice = _cheapest(engines, control.execution.memory())
     engine = engines[choice.route]
     route = _route(choice.route, engine, choice.cost.flops)

@@ -17,9 +17,10 @@ from itertools import tee
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, unit_columns
+from sommerpy.base.arrays import Array, Sparse, count_within, dense, number_rows, unit_columns
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Counters, Diagonals, Engine, Evaluation, SolveCounts
 from sommerpy.linalg.least_squares import conditioning
 from sommerpy.relationship.base import Independent
@@ -55,6 +56,11 @@ class Reduced(Engine):
 
     def least_cost(self) -> Cost:
         return self.inner.least_cost()
+
+    @property
+    def unguarded(self) -> Engine | None:
+        inner = self.inner.unguarded
+        return inner and replace(self, inner=inner)
 
     def running(self) -> AbstractContextManager[None]:
         return self.inner.running()
@@ -95,6 +101,9 @@ class Wrapped(Evaluation):
 
     def counters(self) -> Counters:
         return self.inner.counters()
+
+    def information(self, variates: Variates) -> Array:
+        return self.inner.information(variates)
 
     def fixed_covariance(self, F: Array) -> Array:
         return self.inner.fixed_covariance(F)
@@ -289,6 +298,12 @@ class CollapsedEvaluation(Wrapped):
         r, b = self.inner.solve(means, F)
         within = (B - self.U.T @ means) / self.R[:, None]
         return self.U.T @ r + within, b
+
+    def information(self, variates: Variates) -> Array:
+        """What goes through factor scores is constant within the cells."""
+        of_means = variates.mapped(self.U)
+        within = variates.records - self.U.T @ of_means.records
+        return self.inner.information(of_means) + dense(within.T @ (sparse.diags_array(1 / self.R) @ within))
 
     def quadratic_forms(self, B: Array) -> Array:
         means = self.U @ B

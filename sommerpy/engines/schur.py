@@ -6,72 +6,70 @@ effects and all other terms form the border W, with the Schur complement C = W'V
 
     log|V| + log|X'V⁻¹X| = Σ log|V_e| + log|C| − log|prior|,        P_ee = V_e⁻¹ − V_e⁻¹ W_e C⁻¹ W_e' V_e⁻¹.
 
-W stays sparse, over the levels. Where A has a dense root B, it is applied to C as a whole.
+Each block gives a small dense gram matrix over the columns of the design that it touches. The border is sparse where
+the environments share few lines, as the years of a programme do.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators, number_rows
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel_of
-from sommerpy.engines.equations.latent import LatentTerm, Unknowns
-from sommerpy.engines.equations.patterns import Pattern, determines, split_into
-from sommerpy.engines.equations.splitting import Role, SplitCovariance, role_of, splittable
-from sommerpy.engines.equations.storage import Equations
+from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
+from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
+from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
+from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
+from sommerpy.engines.equations.system import EquationEvaluation, Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
 
+SMALL_BORDER = 1000  # up to here a dense factor is as quick as a sparse one
+DENSE_SHARE = 0.4  # and so it is for a border with more than this share of entries
+
+# What work outside BLAS costs in one iteration, in flops of a dense product.
+BLOCK_START = 6e7
+BLOCK_ENTRY = 1500
+SCATTER = 150
+SPARSE_ENTRY = 1500
+DENSE_ENTRY = 500
+
 
 class EnvironmentBlock(NamedTuple):
     records: Array
     kernels: dict[int, SparseKernel | DenseKernel]  # by the position of the term
-    W0: Sparse  # the block's rows, on the columns that it touches
-    root: Pattern  # of Λ, from those columns to `columns`
-    entries: Array  # where the entries of `root` lie among those of Λ
-    columns: Array  # of W
+    touched: Array  # the columns of W₀ that its records have
+    W0t: Sparse  # W₀' at those columns and records
+    first: int  # of its entries, among those of the blocks' gram matrices end to end
 
-    def within(self, order: int) -> Array:
-        """Where the block's columns meet in a flattened matrix over the whole border."""
-        return np.add.outer(self.columns * order, self.columns)
+    def within(self, values: Array) -> Array:
+        """A view of its own gram matrix."""
+        width = len(self.touched)
+        return values[self.first : self.first + width**2].reshape(width, width)
 
 
 class FactoredBlock(NamedTuple):
     block: EnvironmentBlock
     inverse: Array  # V_e⁻¹
-    W: Sparse
+    log_det: float
+    rounding: float
 
-    def projection(self, S: Array) -> tuple[Array, Array]:
-        """P_ee and Y = V_e⁻¹ W_e S, given S = C⁻¹ over the border's levels."""
-        Y = self.inverse @ (self.W @ S.take(self.block.within(len(S))))
-        P = self.inverse - self.inverse @ (self.W @ Y.T)
-        return P, Y
-
-
-class BlockShare(NamedTuple):
-    """What one block adds to the likelihood and to C."""
-
-    factored: FactoredBlock
-    log_det: float  # log|V_e|
-    rounding: float  # of that
-    gram: Array  # W_e'V_e⁻¹W_e
-    positions: Array  # of its entries, in the flattened border
-
-
-class BlockTraces(NamedTuple):
-    at_root: Array  # W₀'V₀⁻¹WC⁻¹, at the block's entries of Λ
-    local: dict[int, Array]  # the traces within the block, by the position of the term
+    def projection(self, fitted: Array) -> Array:
+        """P_ee, given the blocks of ΛC⁻¹Λ' end to end."""
+        Y = self.block.W0t @ self.inverse
+        return self.inverse - product(Y.T, product(self.block.within(fitted), Y))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,19 +82,10 @@ class Schur(Engine):
 
     @cached_property
     def environment(self) -> Array:
-        """The block of each record: its level in the first factor of a related term that can be split."""
-        n = len(self.problem.y)
-        for term in self.problem.random:
-            if term.relationship.is_identity:
-                continue
-            record = np.repeat(np.arange(n), np.diff(term.Z.indptr))
-            for level in splittable(term).values():
-                if determines(record, level):
-                    of_record = np.full(n, -1)
-                    of_record[record] = level
-                    _, numbers = np.unique(of_record, return_inverse=True)
-                    return numbers
-        raise Ineligible("Block-Schur needs a random term with Gu and a factor such as fam, rrm, dsm or csm.")
+        found = environments(self.problem)
+        if found is None:
+            raise Ineligible("Block-Schur needs a random term with fam, rrm or csm, or with dsm and a Gu.")
+        return found
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -109,75 +98,126 @@ class Schur(Engine):
     def border(self) -> list[int]:
         return [position for position, role in enumerate(self.roles) if role.shared]
 
-    @cached_property
-    def unknowns(self) -> Unknowns:
+    def _unknowns(self, storage: Storage) -> Unknowns:
         shared = []
         for position in self.border:
             term = self.problem.terms[position]
             split = self.roles[position].split(term.template)
             if split is not None:
-                shared.append(LatentTerm(term, split.shared, folded=False))
+                shared.append(LatentTerm(term, split.shared, storage, may_fold=False))
         return Unknowns(self.problem.X.shape[1], shared)
 
-    def least_cost(self) -> Cost:
+    @cached_property
+    def _outline(self) -> Unknowns:
+        """For the sizes, which decide the storage."""
+        return self._unknowns("sparse")
+
+    @cached_property
+    def _reach(self) -> Array:
+        """For each block, about how many columns of the border its records have."""
+        in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
+        reach = np.diff((in_block @ ones_like(self.problem.X)).indptr).astype(float)
+        for latent in self._outline.terms:
+            reach += latent.reach * np.diff((in_block @ ones_like(latent.term.Z)).indptr)
+        return reach
+
+    @cached_property
+    def _border_size(self) -> tuple[float, float]:
+        """Its order, and the entries of its dense known matrices."""
+        sizes = [latent.expected_size() for latent in self._outline.terms]
+        return self._outline.flat + sum(size.order for size in sizes), sum(size.in_dense_blocks for size in sizes)
+
+    def _must_be_dense(self) -> bool:
+        order, in_dense_blocks = self._border_size
+        is_full = max(in_dense_blocks, self._reach.max() ** 2) > DENSE_SHARE * order**2
+        return order <= SMALL_BORDER or is_full or self._outline.is_indefinite
+
+    def _block_cost(self) -> Cost:
         sizes = np.bincount(self.environment).astype(float)
-        flat = self.unknowns.flat
-        rank = sum(latent.rank for latent in self.unknowns.terms)
-        w = flat + float(sum(latent.rank * latent.term.shape[1] for latent in self.unknowns.terms))
-        touched = np.minimum(rank * sizes + flat, w)  # the columns of the border that each block reaches
-        products = 4 * sizes**3 + 2 * sizes**2 * touched
-        blocks = products + 600 * sizes**2 + 300 * touched**2 + 3e7
-        solves = len(self.problem.parameters) * (4 * sizes @ sizes + 2 * w**2)
+        squares = sizes @ sizes
+        scattered = self._reach @ self._reach
+        dense_kernels = sum(
+            not term.relationship.is_identity for term, role in zip(self.problem.terms, self.roles) if role.local
+        )
         return Cost(
-            flops=blocks.sum() + 8 * w**3 + 1000 * w**2 + solves,
-            bytes=8 * (5 * sizes @ sizes + 7 * w**2),
+            flops=4 * np.sum(sizes**3) + BLOCK_ENTRY * squares + BLOCK_START * len(sizes) + SCATTER * scattered,
+            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2),
+        )
+
+    def _dense_cost(self) -> Cost:
+        order, _ = self._border_size
+        levels = self._outline.flat + float(sum(latent.rank * latent.term.shape[1] for latent in self._outline.terms))
+        flops = 1.2 * order**3 + DENSE_ENTRY * levels**2 + len(self.problem.parameters) * order**2
+        blocks = self._block_cost()
+        return Cost(blocks.flops + flops, blocks.bytes + 8 * (2.2 * order**2 + levels**2))
+
+    def least_cost(self) -> Cost:
+        return self._dense_cost() if self._must_be_dense() else self._block_cost()
+
+    def cost(self) -> Cost:
+        blocks = self._block_cost()
+        most_entries = min(float(self._reach @ self._reach), self._border_size[0] ** 2)
+        if self._must_be_dense() or 8 * most_entries > self.control.execution.memory():
+            return self._dense_cost()
+        if isinstance(self.storage, DenseStorage):
+            return self._dense_cost()
+        analysis = self.storage.analysis()
+        entries = self.storage.pattern.nnz
+        solves = 2 * analysis.entries * len(self.problem.parameters)
+        return Cost(
+            flops=blocks.flops + 4 * analysis.flops + SPARSE_ENTRY * entries + solves,
+            bytes=blocks.bytes + (1 if self.reml else 2) * analysis.bytes + 40 * entries,
         )
 
     @cached_property
+    def storage(self) -> DenseStorage | SparseStorage:
+        if not self._must_be_dense():
+            unknowns = self._outline
+            # Every two effects that meet in a block are coupled.
+            in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
+            meet = ones_like(in_block @ ones_like(self.W0) @ ones_like(unknowns.root_pattern.ones()))
+            data = meet.T.tocsr() @ meet
+            if data.nnz <= DENSE_SHARE * data.shape[0] ** 2:
+                return SparseStorage.of(unknowns, data, "ldlt")
+        return DenseStorage(self._unknowns("dense"))
+
+    @cached_property
+    def W0(self) -> Sparse:
+        return sparse.hstack([self.problem.X, *(term.design() for term in self._outline.terms)], format="csr")
+
+    @cached_property
     def blocks(self) -> list[EnvironmentBlock]:
-        designs = [term.design() for term in self.unknowns.terms]
-        W0 = sparse.hstack([self.problem.X, *designs], format="csr")
         order = np.argsort(self.environment, kind="stable")
-        by_environment = split_into(order, np.bincount(self.environment))
-        return [self._block(records, W0[records]) for records in by_environment]
-
-    def _block(self, records: Array, W0: Sparse) -> EnvironmentBlock:
-        kernels = {}
+        members = split_into(order, np.bincount(self.environment))
+        kernels: list[dict[int, SparseKernel | DenseKernel]] = [{} for _ in members]
         for position, (term, role) in enumerate(zip(self.problem.terms, self.roles)):
-            if not role.local:
-                continue
-            Z = term.Z[records]
-            if Z.nnz:
-                kernels[position] = kernel_of(replace(term, Z=Z))
-        root = self.unknowns.root_pattern
-        touched = np.unique(W0.indices)
-        entries = np.flatnonzero(np.isin(root.rows, touched))
-        row_of = np.searchsorted(touched, root.rows[entries])
-        columns, column_of = np.unique(root.columns[entries], return_inverse=True)
-        pattern = Pattern(row_of, column_of, (len(touched), len(columns)))
-        return EnvironmentBlock(records, kernels, W0[:, touched], pattern, entries, columns)
+            for e in np.unique(self.environment[term.by_column.indices]) if role.local else ():
+                kernels[e][position] = kernel_of(term.on_records(members[e]))
+        blocks = []
+        first = 0
+        for records, own in zip(members, kernels):
+            rows = self.W0[records]
+            touched, columns = np.unique(rows.indices, return_inverse=True)
+            W0 = sparse.csr_array((rows.data, columns, rows.indptr), (len(records), len(touched)))
+            blocks.append(EnvironmentBlock(records, own, touched, W0.T.tocsr(), first))
+            first += len(touched) ** 2
+        return blocks
 
-    def to_latent(self, M: Array) -> Array:
-        """Rows over the border's levels to rows over its latent effects: diag(I, I ⊗ B)' M."""
-        return self._through_roots(M, forward=True)
+    @cached_property
+    def gram_pattern(self) -> Sparse:
+        """The blocks' gram matrices along a diagonal."""
+        widths = np.array([len(block.touched) for block in self.blocks])
+        lefts = np.cumsum(widths) - widths
+        columns = [np.tile(np.arange(left, left + width, dtype=np.int32), width) for left, width in zip(lefts, widths)]
+        indptr = np.append(0, np.cumsum(np.repeat(widths, widths)))
+        shape = (widths.sum(),) * 2
+        return narrowed(sparse.csr_array((np.ones(indptr[-1], bool), np.concatenate(columns), indptr), shape))
 
-    def to_levels(self, M: Array) -> Array:
-        """The way back: diag(I, I ⊗ B) M."""
-        return self._through_roots(M, forward=False)
-
-    def _through_roots(self, M: Array, forward: bool) -> Array:
-        first = self.unknowns.flat
-        parts = [M[:first]]
-        for latent in self.unknowns.terms:
-            B = latent.known.root
-            if B is not None and forward:
-                B = B.T
-            height = latent.term.shape[1] if B is None else B.shape[1]
-            for _ in range(latent.rank):
-                rows = M[first : first + height]
-                parts.append(rows if B is None else product(B, rows))
-                first += height
-        return np.vstack(parts)
+    @cached_property
+    def stacked_root(self) -> Sparse:
+        """The rows of Λ that each block touches, end to end. Its values are the positions of its entries in Λ."""
+        pattern = self.storage.unknowns.root_pattern
+        return narrowed(pattern.matrix(np.arange(len(pattern)))[np.concatenate([b.touched for b in self.blocks])])
 
     @cached_property
     def _unsplit(self) -> Direct:
@@ -195,29 +235,29 @@ class Schur(Engine):
         return SchurEvaluation(self, covariances, splits)
 
 
-class SchurEvaluation(Evaluation):
+def _with_values(pattern: Sparse, values: Array) -> Sparse:
+    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+
+
+class SchurEvaluation(EquationEvaluation):
     def __init__(self, engine: Schur, covariances: tuple[Kronecker, ...], splits: list[SplitCovariance]) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
+        self.W0 = engine.W0
         self.local = [split.local for split in splits]
         self.shared = [splits[position].shared for position in engine.border]
-        self.order = engine.unknowns.root_pattern.shape[1]
+        split_terms = (position for position in engine.border if engine.roles[position].local)
+        self.latent_of = {position: engine.border.index(position) for position in split_terms}
 
-        latent = engine.unknowns.at(self.shared)
-        self.log_det = -latent.log_det
-        self._block_rounding = 0.0
-        self.blocks: list[FactoredBlock] = []
-        gram = np.zeros((self.order, self.order))
-        for share in share_out(partial(self._factorise, latent.root), engine.blocks):
-            np.add.at(gram.ravel(), share.positions.ravel(), share.gram.ravel())
-            self.log_det += share.log_det
-            self._block_rounding += share.rounding
-            self.blocks.append(share.factored)
-
-        data = engine.to_latent(engine.to_latent(gram).T)
-        self.system = Equations(engine, engine.unknowns.dense_storage(), data, latent.prior)
-        self.log_det += self.system.objective.log_det
+        grams = np.empty(engine.gram_pattern.nnz)
+        self.blocks = list(share_out(partial(self._factorise, grams), engine.blocks))
+        unknowns = engine.storage.unknowns
+        latent = unknowns.at(self.shared)
+        self.root = unknowns.root_pattern.matrix(latent.root)
+        stacked = _with_values(engine.stacked_root, latent.root[engine.stacked_root.data])
+        self.system = Equations(engine, engine.storage, _with_values(engine.gram_pattern, grams), stacked, latent)
+        self.log_det = self.system.log_det + sum(factored.log_det for factored in self.blocks)
 
     def _block_covariance(self, block: EnvironmentBlock, first_term: int = 0) -> Array:
         """V_e, or the part of it that is due to the terms from this position on."""
@@ -228,82 +268,128 @@ class SchurEvaluation(Evaluation):
                 kernel.add_to(V, self.local[position])
         return V
 
-    def _factorise(self, root: Array, block: EnvironmentBlock) -> BlockShare:
+    def _factorise(self, grams: Array, block: EnvironmentBlock) -> FactoredBlock:
         V = self._block_covariance(block)
         variances = V.diagonal().copy()
         factor = DenseCholesky(V, overwrite=True)
         inverse = factor.inverse()
-        W = block.W0 @ block.root.matrix(root[block.entries])
-        return BlockShare(
-            factored=FactoredBlock(block, inverse, W),
-            log_det=factor.log_det,
-            rounding=EPSILON * float(variances @ inverse.diagonal()),
-            gram=W.T @ (W.T @ inverse).T,
-            positions=block.within(self.order),
-        )
-
-    def _over_levels(self, S: Array) -> Array:
-        """A symmetric matrix over the latent effects, carried to the border's levels."""
-        return self.engine.to_levels(self.engine.to_levels(S).T)
+        block.within(grams)[:] = block.W0t @ (block.W0t @ inverse).T
+        return FactoredBlock(block, inverse, factor.log_det, EPSILON * float(variances @ inverse.diagonal()))
 
     @cached_property
     def rounding(self) -> float:
-        return self._block_rounding + self.system.rounding()
+        return self.system.rounding() + sum(factored.rounding for factored in self.blocks)
 
-    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        def right_side(factored: FactoredBlock) -> Array:
-            return factored.W.T @ (factored.inverse @ B[factored.block.records])
-
-        right = np.zeros((self.order, B.shape[1]))
-        for part, factored in zip(share_out(right_side, self.blocks), self.blocks):
-            right[factored.block.columns] += part
-        latent = self.system.solve(self.engine.to_latent(right), F)
-        x = self.engine.to_levels(latent)
-        r = np.empty(B.shape)
+    def weigh(self, B: Matrix) -> Matrix:
+        if sparse.issparse(B):
+            return self._weigh_sparse(B.tocsr())
+        weighed = np.empty(B.shape)
 
         def fill(factored: FactoredBlock) -> None:
-            block = factored.block
-            residuals = B[block.records] - factored.W @ x[block.columns]
-            r[block.records] = factored.inverse @ residuals
+            records = factored.block.records
+            weighed[records] = product(factored.inverse, B[records])
 
-        list(share_out(fill, self.blocks))
-        p = self.problem.X.shape[1]
-        return r, x[:p]
+        list(share_out(fill, self.blocks) if B.shape[1] > 4 else map(fill, self.blocks))
+        return weighed
 
-    def diagonals(self) -> Diagonals:
-        S = self._over_levels(self.system.inverse)
-        values = np.empty((3, len(self.problem.y)))
+    def _weigh_sparse(self, B: Sparse) -> Sparse:
+        parts = []
         for factored in self.blocks:
-            P, _ = factored.projection(S)
-            R = self._block_covariance(factored.block, first_term=len(self.problem.random))
-            values[:, factored.block.records] = Diagonals.of_blocks(P, R)
-        return Diagonals(*values)
+            rows = B[factored.block.records]
+            used, columns = np.unique(rows.indices, return_inverse=True)
+            own = sparse.csr_array((rows.data, columns, rows.indptr), (rows.shape[0], len(used))).toarray()
+            values = product(factored.inverse, own)
+            indptr = len(used) * np.arange(len(own) + 1)
+            parts.append(sparse.csr_array((values.ravel(), np.tile(used, len(own)), indptr), rows.shape))
+        return sparse.vstack(parts, format="csr")[np.argsort(np.argsort(self.engine.environment, kind="stable"))]
 
-    def _block_traces(self, S: Array, factored: FactoredBlock) -> BlockTraces:
-        block = factored.block
-        P, Y = factored.projection(S)
-        local = {}
-        for position, kernel in block.kernels.items():
-            local[position] = kernel.traces(P, self.local[position]) / 2  # a kernel expects half of P
-        at_root = (block.W0.T @ Y)[block.root.rows, block.root.columns]
-        return BlockTraces(at_root, local)
+    def _block_traces(self, fitted: Array, factored: FactoredBlock) -> dict[int, Array]:
+        P = factored.projection(fitted)
+        kernels = factored.block.kernels.items()
+        return {
+            position: kernel.traces(P, self.local[position]) / 2 for position, kernel in kernels
+        }  # half of P is due
 
     def traces(self) -> Array:
-        unknowns = self.engine.unknowns
+        unknowns = self.engine.storage.unknowns
         slices = self.problem.slices
-        inverse = self.system.objective_inverse()
-        S = np.ascontiguousarray(self._over_levels(inverse))
-
+        posterior = self.system.posterior(fitted=True)
         traces = np.zeros(len(self.problem.parameters))
-        at_root = np.zeros(len(unknowns.root_pattern))
-        by_block = share_out(partial(self._block_traces, S), self.blocks)
-        for found, block in zip(by_block, self.engine.blocks):
-            at_root[block.entries] += found.at_root
-            for position, part in found.local.items():
+        for found in share_out(partial(self._block_traces, posterior.fitted.data), self.blocks):
+            for position, part in found.items():
                 traces[slices[position]] += part
 
-        at_prior = self.system.storage.at_prior(inverse)
-        shared = unknowns.traces(self.shared, at_root[unknowns.flat :], at_prior)
-        for position, part in zip(self.engine.border, shared):
+        at_root = np.bincount(self.engine.stacked_root.data, posterior.at_root, len(unknowns.root_pattern))
+        for position, part in zip(self.engine.border, unknowns.traces(self.shared, at_root, posterior.core_sums)):
             traces[slices[position]] += part
         return traces
+
+    @cached_property
+    def _fitted(self) -> Array:
+        """The blocks of ΛC⁻¹Λ', end to end, with the fixed effects under ML too."""
+        system = self.system
+        return system.storage.congruence.backward(system.A, system.M, system.inverse, of_A=False).on_M.data
+
+    def diagonals(self) -> Diagonals:
+        values = np.empty((3, len(self.problem.y)))
+        for factored in self.blocks:
+            R = self._block_covariance(factored.block, first_term=len(self.problem.random))
+            values[:, factored.block.records] = Diagonals.of_blocks(factored.projection(self._fitted), R)
+        return Diagonals(*values)
+
+    def pev(self, position: int) -> Array:
+        """For u = s + δ, shared and local, with K = Cov(δ, y_e):
+
+        PEV(u) = PEV(s) + Var(δ) − diag(K P_ee K') − 2 diag(ΛC⁻¹W_e'V_e⁻¹K')
+        """
+        term = self.problem.terms[position]
+        role = self.engine.roles[position]
+        variances = np.zeros(term.Z.shape[1])
+        rows_of_root = None
+        if role.shared:
+            number = self.engine.border.index(position)
+            of_shared = self._latent_pev(number, self.shared[number])
+            if of_shared is None:
+                return super().pev(position)
+            variances += of_shared
+            rows_of_root = self._rows_of(number)
+        if not role.local:
+            return variances
+        variances += term.prior_variances(self.local[position])
+        for factored in self.blocks:
+            if position not in factored.block.kernels:
+                continue
+            effects, K = _with_records(factored.block.kernels[position].term, self.local[position])
+            variances[effects] -= np.einsum("ij,ij->i", product(K, factored.projection(self._fitted)), K)
+            if rows_of_root is not None:
+                weighed = factored.block.W0t @ product(factored.inverse, K.T)
+                variances[effects] -= 2 * np.einsum(
+                    "ij,ji->i", self._with_block(rows_of_root[effects], factored.block), weighed
+                )
+        return np.maximum(variances, 0.0)
+
+    def _with_block(self, rows: Array, block: EnvironmentBlock) -> Array:
+        """ΛC⁻¹Λ', at these rows and at the columns that a block touches."""
+        if np.isin(rows, block.touched).all():
+            return block.within(self._fitted)[np.searchsorted(block.touched, rows)]
+        return self.root[rows] @ self.system.solve(self.root[block.touched].T.toarray())
+
+
+def _with_records(term: Term, sigma: Kronecker) -> tuple[Array, Array]:
+    """The effects that are correlated with a term's records, and their covariance with them."""
+    q, m = term.shape
+    columns = np.unique(term.Z.indices)
+    coordinate, level = np.divmod(columns, m)
+    indices = np.unravel_index(np.arange(q), sigma.sizes)
+    group = number_rows([index for index, shape in zip(indices, sigma.shapes) if shape.is_diagonal])
+    coordinates = np.flatnonzero(np.isin(group, group[coordinate]))
+    if term.relationship.is_identity:
+        levels = np.unique(level)
+        A = np.equal.outer(levels, level)
+    else:
+        levels = np.arange(m)
+        A = term.relationship.rows(level).T
+    between = reduce(np.multiply, sigma.sample(coordinates[:, None], coordinate), np.ones((len(coordinates), 1)))
+    G = (between[:, None] * A).reshape(-1, len(columns))
+    effects = np.add.outer(coordinates * m, levels).ravel()
+    return effects, dense(term.Z[:, columns] @ G.T).T

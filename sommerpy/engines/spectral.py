@@ -26,7 +26,8 @@ from sommerpy.design.problem import Problem, Term
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
 from sommerpy.engines.equations.patterns import determines, independent_groups, single_entries
-from sommerpy.engines.equations.storage import CholeskyFactor, Equations
+from sommerpy.engines.equations.storage import CholeskyFactor, DenseStorage
+from sommerpy.engines.equations.system import Equations
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import gram, product
 from sommerpy.linalg.rounding import EPSILON
@@ -244,10 +245,8 @@ class SpectralEvaluation(Evaluation):
         latent = unknowns.at(self._border)
         self.root = unknowns.root_pattern.matrix(latent.root)
         self.W0 = (self.whitener @ engine.W0).reshape(variances.size, -1)
-        self._half_whitened = gram(self.W0) @ self.root
-        data = self.root.T @ self._half_whitened
-        self.system = Equations(engine, unknowns.dense_storage(), data, latent.prior)
-        self.log_det = log_det_grid + self.system.objective.log_det - latent.log_det
+        self.system = Equations(engine, DenseStorage(unknowns), gram(self.W0), self.root, latent)
+        self.log_det = log_det_grid + self.system.log_det
 
     def _summed(self, members: Iterable[GridTerm]) -> Array:
         """The t × t covariance that these terms give the classes of a level."""
@@ -287,10 +286,9 @@ class SpectralEvaluation(Evaluation):
         if not self.engine.border:
             return {}
         unknowns = self.engine.unknowns
-        storage = self.system.storage
-        S = self.system.objective_inverse()
-        at_root = storage.sample(self._half_whitened, S, None, *unknowns.varying)
-        traces = unknowns.traces(self._border, at_root, storage.at_prior(S))
+        posterior = self.system.posterior(fitted=False)
+        at_root = unknowns.root_pattern.in_own_order(posterior.at_root)
+        traces = unknowns.traces(self._border, at_root, posterior.core_sums)
         return dict(zip(self.engine.border, traces))
 
     def _grid_traces(self) -> dict[int, Array]:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense
 from sommerpy.base.memory import require_memory
+from sommerpy.linalg.products import gram
 
 if TYPE_CHECKING:
     from sommerpy.linalg.sparse.factor import Analysis, SparseCholesky
@@ -49,21 +50,32 @@ class DenseCholesky:
         """C⁻¹B, for a vector or a block of columns."""
         return lapack.dpotrs(self.L, B, lower=True)[0] if B.size else np.zeros(B.shape)
 
+    def sandwich(self, B: Matrix) -> Array:
+        """B'C⁻¹B, from the forward solve alone."""
+        if not B.shape[0] * B.shape[1]:
+            return np.zeros((B.shape[1],) * 2)
+        return gram(blas.dtrsm(1.0, self.L, dense(B).T, side=True, lower=True, trans_a=True).T)
+
     def inverse(self) -> Array:
         """C⁻¹, with both triangles."""
         if not self.L.size:
             return np.zeros((0, 0))
-        inverse = lapack.dpotri(self.L, lower=True)[0]
-        for first in range(0, len(inverse), MIRROR_PANEL):
-            last = first + MIRROR_PANEL
-            inverse[first:last, last:] = inverse[last:, first:last].T
-            inverse[first:last, first:last] += np.tril(inverse[first:last, first:last], -1).T
-        return inverse.T
+        return mirrored(lapack.dpotri(self.L, lower=True)[0])
 
     def inverse_diagonal(self) -> Array:
         """diag(C⁻¹): the squared lengths of the columns of L⁻¹."""
         root = lapack.dtrtri(self.L, lower=True)[0] if self.L.size else self.L
         return np.einsum("ij,ij->j", root, root)
+
+
+def mirrored(lower: Array) -> Array:
+    """The symmetric, row-major matrix in the memory of a column-major lower triangle."""
+    for first in range(0, len(lower), MIRROR_PANEL):
+        last = first + MIRROR_PANEL
+        lower[first:last, last:] = lower[last:, first:last].T
+        square = lower[first:last, first:last]
+        square[:] = np.tril(square) + np.tril(square, -1).T
+    return lower.T
 
 
 def analyse(pattern: Sparse, method: str = "ldlt") -> "Analysis":

@@ -11,6 +11,7 @@ orthogonalises powers. A residual no larger than rounding error reveals a null v
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -134,6 +135,13 @@ class LeastSquares:
 
     def residuals(self, B: Array) -> Array:
         return self._fit(B)[1]
+
+    def sketched_residuals(self, S: Sparse, mapped: Callable[[Sparse], Array]) -> Array:
+        """S times the residuals of a block B that is known only by `mapped`, which gives MB for any sparse M."""
+        Z = self._basis.Z
+        lengths = self._basis.lengths[:, None]
+        coefficients = self._basis.elimination.solve(mapped(Z.T) / lengths) / lengths
+        return mapped(S) - (S @ Z) @ coefficients
 
     def _fit(self, B: Array) -> tuple[Array, Array]:
         Z = self._basis.Z

@@ -7,7 +7,7 @@ With the positive rows first, C = [A B; B' D] and F = A⁻¹B, the Schur complem
 
 import numpy as np
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix, dense
 from sommerpy.linalg.cholesky import DenseCholesky
 
 
@@ -33,6 +33,9 @@ class SignedCholesky:
         solution = -self._directions @ self._N.solve(self._directions.T @ B)
         solution[self._positive] += self._A.solve(B[self._positive])
         return solution
+
+    def sandwich(self, B: Matrix) -> Array:
+        return B.T @ self.solve(dense(B))
 
     def inverse(self) -> Array:
         inverse = -self._directions @ self._N.solve(self._directions.T)

@@ -9,21 +9,21 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
-from sommerpy.engines.planner import Plan, plan
+from sommerpy.engines.planner import Plan, Route, plan
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
-from sommerpy.optimize.loop import maximise
+from sommerpy.optimize.loop import maximise, rough_maximum
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.pilot import piloted_start
-from sommerpy.optimize.search import best_of, may_explore, spare_starts
+from sommerpy.optimize.search import best_of, may_explore
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_space
 from sommerpy.optimize.uncertainty import Uncertainty
 from sommerpy.optimize.whitening import Whitening
 
-PILOT_ITERATIONS = 2
+PILOT_ITERATIONS = 3
 
 
 def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None, starts: int = 1) -> Estimate:
@@ -33,7 +33,7 @@ def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None
         start = None if theta is None else whitening.forward(theta)
         return whitening.back(estimate(whitening.whitened, reml, control, start, starts))
     chosen = plan(problem, reml, control)
-    return climb(Likelihood(chosen.engine), chosen, theta, starts)
+    return climb(Likelihood(chosen.engine, chosen.route.flops), chosen, theta, starts)
 
 
 def climb(
@@ -48,11 +48,9 @@ def climb(
         space = _holding(whole, tuple(absorbed))
         refuse_constant_records(space)
         exact = line_search and chosen.route.is_exact
-        start = _completed(theta, whole.anchor, likelihood)
+        start = _completed(theta, whole.anchor, likelihood, chosen.route)
         first = maximise(likelihood, space, start, control, exact)
         explore = theta is None and may_explore(first, control, chosen.route)
-        if starts == 1 and explore:
-            starts += spare_starts(first, chosen.route)
         optimum, ascent = best_of(first, space, control, starts, explore)
     outcome = _at_point(optimum.point, chosen)
     return replace(
@@ -104,13 +102,13 @@ def _at_point(point: Point, chosen: Plan) -> Estimate:
     )
 
 
-def _completed(theta: Array | None, default: Array, likelihood: Likelihood) -> Array:
+def _completed(theta: Array | None, default: Array, likelihood: Likelihood, route: Route) -> Array:
     """θ, with the best cheap start wherever it has NaN."""
     if theta is None:
         theta = np.full(len(default), np.nan)
     if not np.isnan(theta).any():
         return theta
-    piloted = piloted_start(likelihood.problem, default, lambda pilot: _rough_fit(pilot, likelihood))
+    piloted = piloted_start(likelihood.problem, default, lambda pilot: _rough_fit(pilot, likelihood, route))
     refined = likelihood.engine.refine_start(piloted)
     return np.where(np.isnan(theta), refined, theta)
 
@@ -124,7 +122,7 @@ def _holding(space: Space, held: tuple[int, ...]) -> Space:
     return replace(space, anchor=anchor, held=held)
 
 
-def _rough_fit(problem: Problem, main: Likelihood) -> Point:
+def _rough_fit(problem: Problem, main: Likelihood, route: Route) -> Point:
     """A few iterations on the pilot model, whose work counts as that of the main one."""
     control = replace(
         main.engine.control,
@@ -132,9 +130,10 @@ def _rough_fit(problem: Problem, main: Likelihood) -> Point:
         update=Update(main.engine.control.update.blendWeight or 0.0),
         diagnostics=Diagnostics(),
     )
-    chosen = plan(problem, main.engine.reml, control)
+    chosen = plan(problem, main.engine.reml, control, like=route)
     space = default_space(problem, control.execution.inverseTol)
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
+    start = piloted_start(problem, space.anchor, lambda pilot: _rough_fit(pilot, main, route))
     with chosen.engine.running():
-        return maximise(likelihood, space, space.anchor, control, chosen.route.is_exact).point
+        return rough_maximum(likelihood, space, start, control, chosen.route.is_exact)

@@ -57,7 +57,8 @@ def _at_bound(model: QuadraticModel, target: Array) -> Array:
     at_bound = (target - lower <= rounding) | (upper - target <= rounding)
     # A standard deviation reaches zero only in the limit, so a hundredth of a standard error counts as there.
     is_deviation = np.array([p.degree == 0.5 and p.lower >= 0 for p in space.parameters], dtype=bool)
-    is_negligible = (target**2 * model.H.diagonal() < 1e-4) & (target < 1e-2 * space.units)
+    least = np.minimum(target, model.phi)
+    is_negligible = (least**2 * model.H.diagonal() < 1e-4) & (least < 1e-2 * space.units)
     at_bound |= is_deviation & is_negligible
     # So does the ratio of variances that stands for one under `fixed` or a tie.
     is_variance = (space.degrees == 1) & (lower == 0)

@@ -10,15 +10,21 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import few
-from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import rough_variances
+from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.products import gram
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_space, without_uneven_weights
+
+DEPENDENT = 1e-12  # an eigenvalue of the variates' cosines
+SKETCH_CELLS = 1e7  # records × parameters, beyond which the variates are compared on random sums of the records
+SKETCH_ENTRIES = 4  # the sums that each record enters
 
 
 class ProbedVariates(NamedTuple):
@@ -75,19 +81,23 @@ def _beside_start(space: Space, rng: np.random.Generator) -> Array:
     return space.theta(np.minimum(start + nudges, halfway_up))
 
 
-def _variates(problem: Problem, covariances: tuple[Kronecker, ...], z: Array) -> Array:
-    """∂V_j z, one column for each parameter."""
-    terms = zip(problem.terms, covariances)
-    return np.hstack([term.variates(sigma, term.relate(term.Z.T @ z)) for term, sigma in terms])
+def _unrelated(problem: Problem, z: Array) -> list[Array]:
+    """(I ⊗ A) Z'z for each term, with A replaced by its typical variance times I."""
+    return [term.totals(z).reshape(term.shape) * term.relationship.typical_variance() for term in problem.terms]
 
 
-def _rough_variates(problem: Problem, covariances: tuple[Kronecker, ...], z: Array) -> Array:
-    """The same, with each A replaced by its typical variance times I."""
-    parts = []
-    for term, sigma in zip(problem.terms, covariances):
-        unrelated = (term.Z.T @ z).reshape(term.shape)
-        parts.append(term.variates(sigma, unrelated) * term.relationship.typical_variance())
-    return np.hstack(parts)
+def _sketch(records: int, columns: int, rng: np.random.Generator) -> Sparse:
+    """Random sums of the records. They keep the lengths of this many columns roughly, and dependences exactly."""
+    rows = rng.integers(2 * columns + 50, size=SKETCH_ENTRIES * records)
+    values = rng.standard_normal(len(rows)) / np.sqrt(SKETCH_ENTRIES)
+    return sparse.csr_array((values, (rows, np.arange(len(rows)) // SKETCH_ENTRIES)), (2 * columns + 50, records))
+
+
+def _projected(problem: Problem, variates: Variates, S: Sparse) -> Array:
+    """S (I − H) W."""
+    if not sparse.issparse(variates.records):
+        return S @ problem.least_squares.residuals(variates.records)
+    return problem.least_squares.sketched_residuals(S, lambda M: variates.mapped(M).toarray())
 
 
 def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) -> ProbedVariates:
@@ -97,36 +107,41 @@ def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) ->
     covariances = problem.covariances(theta)
     # Each record is measured in its own standard deviation, so that a trait in large units drowns no other.
     deviations = np.sqrt(rough_variances(problem, covariances))
-    gram = np.zeros((len(space), len(space)))
+    products = np.zeros((len(space), len(space)))
     raw = np.zeros(len(space))
     for _ in range(probes):
+        S = sparse.diags_array(1 / deviations, format="csr")
+        if n * len(space) > SKETCH_CELLS and n > 4 * len(space):
+            S = _sketch(n, len(space), rng) @ S
         z = project(rng.standard_normal(n) / deviations)
-        W = _variates(problem, covariances, z) @ space.T
-        W = project(W) / deviations[:, None]
-        gram += W.T @ W
+        W = _projected(problem, Variates.of(problem, covariances, z), S) @ space.T
+        products += gram(np.ascontiguousarray(W))
         # An absorbed variate is rounding error on both sides, so its size is judged on a probe that X has not emptied.
         z = rng.standard_normal(n) / deviations
-        W = _rough_variates(problem, covariances, z) @ space.T
-        raw += np.square(W / deviations[:, None]).sum(axis=0)
+        W = Variates.of(problem, covariances, z, _unrelated(problem, z)).mapped(S).toarray() @ space.T
+        raw += np.square(W).sum(axis=0)
 
     # A correlation that pairs no records has a variate of pure rounding error, so it is judged against its whole term.
     by_term = np.bincount(space.term_of, raw * space.phi(theta) ** 2)
     is_correlation = [p.kind in ("tanh", "bounded_logit") for p in space.parameters]
     least = np.where(is_correlation, 1e-6 * by_term[space.term_of], 0.0)
-    return ProbedVariates(gram, np.maximum(raw, least))
+    return ProbedVariates(products, np.maximum(raw, least))
 
 
-def _dependent(space: Space, theta: Array, gram: Array, among: Array) -> Array:
+def _dependent(space: Space, theta: Array, products: Array, among: Array) -> Array:
     """The coordinates that take part in a linear dependence that is not a known symmetry."""
-    among = among & (gram.diagonal() > 0)
-    lengths = np.sqrt(gram.diagonal()[among])
+    among = among & (products.diagonal() > 0)
+    lengths = np.sqrt(products.diagonal()[among])
     flat = space.symmetries(theta)[among] * lengths[:, None]
     if flat.size:
         flat = linalg.orth(flat)
-    cosines = gram[np.ix_(among, among)] / lengths / lengths[:, None]
-    values, vectors = np.linalg.eigh(cosines + flat @ flat.T)
-    dependences = vectors[:, values < 1e-12]
+    cosines = products[np.ix_(among, among)] / lengths / lengths[:, None]
+    cosines += flat @ flat.T
     involved = np.zeros(len(space), dtype=bool)
+    with suppress(np.linalg.LinAlgError):
+        DenseCholesky(cosines - DEPENDENT * np.eye(len(cosines)), overwrite=True)
+        return involved
+    _, dependences = linalg.eigh(cosines, subset_by_value=(-np.inf, DEPENDENT))
     involved[among] = np.linalg.norm(dependences, axis=1) > 1e-3
     return involved
 

@@ -10,68 +10,86 @@ With r = Py and the working variates w_j = (∂V/∂θ_j) r,
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
-from sommerpy.base.arrays import Array, panels
+from sommerpy.base.arrays import Array
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Engine
+from sommerpy.engines.guarded import trusted_rounding
 
 
 class Likelihood:
-    """The objective of one fit. `work` counts what it has been asked for."""
+    """The objective of one fit. `flops` is the cost of an iteration, and `work` counts what it has been asked for."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, flops: float = 0.0) -> None:
         self.engine = engine
+        self.flops = flops
         self.problem = engine.problem
         # P annihilates X, so least-squares residuals serve for y, and a large mean costs no accuracy.
         self.origin = self.problem.least_squares.coefficients(self.problem.y)
         self.y = self.problem.y - self.problem.X @ self.origin
         self.work: Counter[str] = Counter()
 
-    def at(self, theta: Array) -> Point:
-        """Raises LinAlgError where V is not positive definite."""
+    def at(self, theta: Array, to_beat: float = -np.inf) -> Point:
+        """Raises LinAlgError where V is not positive definite.
+
+        A point that lies below `to_beat` by far more than its rounding is not handed to a more careful route.
+        """
         self.work["likelihoodEvaluations"] += 1
-        return Point(self, theta)
+        unguarded = self.engine.unguarded
+        if to_beat > -np.inf and unguarded is not None:
+            with suppress(np.linalg.LinAlgError):
+                point = Point(self, theta, unguarded)
+                rounding = point.evaluation.rounding
+                if rounding <= trusted_rounding(len(self.y)) or point.llf + 100 * rounding < to_beat:
+                    return point
+        return Point(self, theta, self.engine)
 
 
 class Point:
     """Everything known at one θ. Derivatives are computed on first use."""
 
-    def __init__(self, likelihood: Likelihood, theta: Array) -> None:
+    def __init__(self, likelihood: Likelihood, theta: Array, engine: Engine) -> None:
         problem = likelihood.problem
         self.likelihood = likelihood
         self.problem = problem
         self.theta = theta
         self.covariances = problem.covariances(theta)
-        self.evaluation = likelihood.engine.at(self.covariances)
+        self.evaluation = engine.at(self.covariances)
 
         r, b = self.evaluation.solve(likelihood.y[:, None])
         self.r = r[:, 0]
         b = b[:, 0]
         self.beta = likelihood.origin + b
-        self.related = [term.relate(term.Z.T @ self.r) for term in problem.terms]  # (I ⊗ A) Z'r
+        self.related = [term.relate(term.totals(self.r)) for term in problem.terms]  # (I ⊗ A) Z'r
         self.effects = [sigma.apply(related).ravel() for sigma, related in zip(self.covariances, self.related)]
 
         # This form of y'Py is stationary at the solution, so an error in r enters only squared.
-        Vr = sum(term.Z @ u for term, u in zip(problem.terms, self.effects))
-        yPy = self.r @ (2 * (likelihood.y - problem.X @ b) - Vr)
+        rVr = sum(term.totals(self.r) @ u for term, u in zip(problem.terms, self.effects))
+        yPy = 2 * self.r @ (likelihood.y - problem.X @ b) - rVr
         constant = likelihood.engine.freedom * np.log(2 * np.pi)
         deviance = constant + self.evaluation.log_det + yPy
         self.llf = float(problem.log_det_weights - deviance) / 2
 
-    def _variates(self) -> Array:
-        parts = zip(self.problem.terms, self.covariances, self.related)
-        return np.hstack([term.variates(sigma, related) for term, sigma, related in parts])
+    @cached_property
+    def variates(self) -> Variates:
+        return Variates.of(self.problem, self.covariances, self.r, self.related)
 
     @cached_property
     def quadratic_forms(self) -> Array:
         """r'(∂V/∂θ_j) r."""
-        forms = []
-        for term, sigma, related in zip(self.problem.terms, self.covariances, self.related):
-            Zr = (term.Z.T @ self.r).reshape(related.shape)
-            forms.append(np.tensordot(sigma.apply_derivatives(related), Zr))
-        return np.concatenate(forms)
+        return self.variates.inner(self.r)
+
+    def bend(self, theta: Array) -> Array:
+        """[V(θ) − V] r, less its part that is linear in the change of θ."""
+        change = -self.variates.times(theta - self.theta)
+        parts = zip(self.problem.terms, self.problem.covariances(theta), self.related, self.effects)
+        for term, sigma, related, effects in parts:
+            change += term.by_column @ (sigma.apply(related).ravel() - effects)
+        return change
 
     @cached_property
     def traces(self) -> Array:
@@ -86,11 +104,7 @@ class Point:
     def information(self) -> Array:
         """The average information. Rows of parameters that are fixed in the formulas are left at zero."""
         self.likelihood.work["aiEvaluations"] += 1
-        W = self._variates()
         free = np.flatnonzero([not parameter.fixed for parameter in self.problem.parameters])
         AI = np.zeros((len(self.theta), len(self.theta)))
-        for part in panels(len(free), len(W)):
-            columns = free[part]
-            WPW = W.T @ self.evaluation.project(W[:, columns])
-            AI[np.ix_(free, columns)] = WPW[free]
+        AI[np.ix_(free, free)] = self.evaluation.information(self.variates.take(free))
         return (AI + AI.T) / 4

@@ -14,6 +14,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from sommerpy.control import Control
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.observed import differenced, observed_information
 from sommerpy.optimize.probe import revive_vanished_terms, step_along_face
-from sommerpy.optimize.proposal import FAR, QuadraticModel, Secant
+from sommerpy.optimize.proposal import QuadraticModel, Secant, far_gain
 from sommerpy.optimize.record import Iterate, Record
 from sommerpy.optimize.ridge import leap_along_ridge
 from sommerpy.optimize.space import Space
@@ -30,10 +31,22 @@ from sommerpy.optimize.steps import Step, Stepper, attempt, blend_weight
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 
 PATIENCE = 3
-SECANTS = 6
+SECANTS = 6  # and more for many parameters
 SLOW = 12  # iterations, after which AI is not converging as it should
 COURSE = 4  # iterations, which show where a slow climb is heading
+DEAR = 2e10  # flops in an iteration
 LOWEST_FLOOR = 1e-10
+
+
+class Rival(NamedTuple):
+    """An earlier maximum. A climb that is still below it when the fit has made so many evaluations is given up."""
+
+    llf: float
+    evaluations: float
+
+    def ends(self, model: QuadraticModel) -> bool:
+        point = model.point
+        return point.likelihood.work["likelihoodEvaluations"] >= self.evaluations and point.llf < self.llf + 1e-4
 
 
 @dataclass(frozen=True)
@@ -58,20 +71,36 @@ class Optimum:
         return uncertainty(self.model, self.converged)
 
 
-def maximise(likelihood: Likelihood, space: Space, theta: Array, control: Control, exact: bool = True) -> Optimum:
+def maximise(
+    likelihood: Likelihood, space: Space, theta: Array, control: Control, exact: bool = True, rival: Rival | None = None
+) -> Optimum:
     """Climb from θ. Without an `exact` determinant there is no line search, and the score alone is brought to zero."""
-    began = time.perf_counter()
-    model = QuadraticModel(space, likelihood.at(space.nearest(theta)))
-    record = Record(model.point, control, began)
-    climb = Climb(model, control, record, exact, observed_at=likelihood.work["likelihoodEvaluations"])
-    del model  # its factorisation may be large
+    climb = _begin(likelihood, space, theta, control, exact)
     stop = None
     while stop is None:
-        stop = climb.iterate()
+        stop = "abandoned" if rival and rival.ends(climb.model) else climb.iterate()
     point = climb.model.point
     if stop == "converged" and exact:
         point = _leave_floor(climb.model)
-    return Optimum(point, climb.model, stop, record)
+    return Optimum(point, climb.model, stop, climb.record)
+
+
+def rough_maximum(likelihood: Likelihood, space: Space, theta: Array, control: Control, exact: bool) -> Point:
+    """Where `maxIters` steps lead, or fewer if they come near the maximum. The last point costs no derivatives."""
+    climb = _begin(likelihood, space, theta, control, exact)
+    for _ in range(control.convergence.maxIters):
+        was_near = not climb.model.is_far
+        if climb.iterate() or was_near:
+            break
+    return climb.model.point
+
+
+def _begin(likelihood: Likelihood, space: Space, theta: Array, control: Control, exact: bool) -> Climb:
+    began = time.perf_counter()
+    model = QuadraticModel(space, likelihood.at(space.nearest(theta)))
+    record = Record(model.point, control, began)
+    evaluations = likelihood.work["likelihoodEvaluations"]
+    return Climb(model, control, record, exact, evaluations, is_dear=exact and likelihood.flops > DEAR)
 
 
 @dataclass
@@ -83,8 +112,10 @@ class Climb:
     record: Record
     exact: bool
     observed_at: int  # the count of evaluations at the start, or when the observed information was last taken
+    is_dear: bool = False  # an iteration costs so much that none is spent on polishing
     settled: bool = False  # without a line search: the last step was too small to matter
     stuck: bool = False  # the last iteration found no step
+    damping: float = 0.0
     em_margin: float = 0.1  # pure EM asks for the certificate when this share of the tolerance seems left to gain
 
     @property
@@ -157,7 +188,7 @@ class Climb:
 
     def _has_converged(self) -> bool:
         change = abs(self.record.last["deltaLL"])
-        return self._is_flat and bool(self._is_still() or change <= self._tolerance)
+        return self._is_flat and bool(self.is_dear or self._is_still() or change <= self._tolerance)
 
     def _em_has_converged(self) -> bool:
         """EM's gains fall geometrically. The AI is built only once their sum to infinity looks small."""
@@ -176,7 +207,7 @@ class Climb:
         """It costs an evaluation for each parameter, so it waits until faltering steps have cost about as much."""
         cost = len(differenced(self.model))
         spent = self.record.work["likelihoodEvaluations"] - self.observed_at
-        is_near = self.record.last["deltaLL"] < FAR
+        is_near = self.record.last["deltaLL"] < far_gain(self.model.space)
         if not cost or self._is_flat or not is_near:
             return False
         if self.model.observed is not None:
@@ -196,7 +227,7 @@ class Climb:
 
     def _step(self, weight: float) -> tuple[Step | None, str]:
         """The step, and the policy or trigger that chose it."""
-        stepper = Stepper(self.model, self.control, self.record, self.exact)
+        stepper = Stepper(self.model, self.control, self.record, self.exact, self.damping)
         if weight > 0:
             return stepper.blended(weight), self.policy
         is_slow = self.record.iteration % SLOW == 0 or self.record.last["update"] == "probe"
@@ -244,6 +275,7 @@ class Climb:
     def _accept(self, step: Step, policy: str, weight: float) -> None:
         old = self.model
         point = step.point
+        self.damping = step.damping
         self.settled = not self.exact and self._is_still()
         learns_curvature = weight < 1 and step.update != "probe"
         if learns_curvature:
@@ -263,13 +295,13 @@ class Climb:
 
 
 def _secants(model: QuadraticModel, point: Point) -> list[Secant]:
-    if model.predicted_gain > FAR:
+    if model.is_far:
         return []
     latest = Secant(
         step=model.space.phi(point.theta) - model.phi,
         fall=model.g - model.space.T.T @ point.score,
     )
-    return [*model.secants, latest][-SECANTS:]
+    return [*model.secants, latest][-(SECANTS + min(len(model.space) // 10, 20)) :]
 
 
 def _with_lower_floor(model: QuadraticModel, factor: float) -> QuadraticModel:

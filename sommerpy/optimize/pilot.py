@@ -1,4 +1,13 @@
-"""Starts for families whose likelihood has several maxima, from the principal components of a cheaper fit."""
+"""Starts for loadings, whose likelihood has several maxima: one factor at a time, from one that connects all levels.
+
+Where years share few lines, the principal components of a cheaper fit are the years, and the climb from them is long.
+So the first factor starts with equal correlations. Each further one is the v that a quadratic model of the likelihood
+in the covariances prefers, at a rough fit of the factors before it:
+
+    maximise Σ_(a≠b) M_ab v_a v_b − ½ I_ab (v_a v_b)²
+
+With t = Z'Py and U = (I ⊗ A) t by level, the score of a covariance is about M = tU', and its information I = t²(U²)'.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +15,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor
@@ -14,43 +22,52 @@ from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.likelihood import Point
 
+FIRST_SHARE = 0.6  # of each variance, that the first factor starts with
+LEAST_SPECIFIC = 0.1  # the share that a specific variance keeps beside a new factor
+CANDIDATES = 8
+ROUNDS = 200
+
 
 def piloted_start(problem: Problem, theta: Array, rough_fit: Callable[[Problem], Point]) -> Array:
-    """θ with the factors that ask for a pilot, and all the others, started from a rough fit of the pilot model."""
-    simpler = _pilot_problem(problem)
+    """θ with its loadings started as above, and all else from the same rough fit, which is itself started so."""
+    theta = theta.copy()
+    simpler = _with_a_factor_less(problem)
     if simpler is None:
+        for _, factor, at in problem.factors():
+            if _is_ours_to_start(factor):
+                variances = factor.at(theta[at]).diagonal()
+                loadings = np.tril(np.ones_like(factor.loadings(theta[at])[0]))  # type: ignore[index]
+                loadings *= np.sqrt(FIRST_SHARE * variances / loadings.sum(axis=1))[:, None]
+                theta[at] = factor.from_loadings(loadings, (1 - FIRST_SHARE) * variances)
         return theta
     pilot = rough_fit(simpler)
-    theta = theta.copy()
     for (position, factor, at), (_, stand_in, source) in zip(problem.factors(), pilot.problem.factors()):
-        fitted = pilot.theta[source]
         if stand_in is factor:
             # A variance that the pilot sent to zero restarts inside, since the fuller model may need it.
-            theta[at] = 0.95 * fitted + 0.05 * theta[at]
+            is_variance = np.array([p.degree == 1 for p in factor.parameters], dtype=bool)
+            theta[at] = pilot.theta[source] + 0.05 * is_variance * (theta[at] - pilot.theta[source])
             continue
-        least = 0.1 * factor.at(theta[at]).diagonal()
-        variances = np.maximum(stand_in.at(fitted).diagonal(), least)
         axis = pilot.problem.terms[position].structure.factors.index(stand_in)
-        correlations = _correlations(pilot, position, axis)
-        theta[at] = factor.approximate(correlations * np.sqrt(np.outer(variances, variances)))
+        typical = factor.at(theta[at]).diagonal()
+        theta[at] = factor.from_loadings(*_grown(pilot, position, axis, typical))
     return theta
 
 
-def _stand_in(factor: Factor) -> Factor | None:
-    """The factor's pilot, unless the user has chosen a start."""
-    if any(p.given or p.fixed for p in factor.parameters):
-        return None
-    return factor.pilot()
+def _is_ours_to_start(factor: Factor) -> bool:
+    """Whether it has loadings for which the user has chosen no start."""
+    return factor.rank > 0 and not any(p.given or p.fixed for p in factor.parameters)
 
 
-def _pilot_problem(problem: Problem) -> Problem | None:
-    """The problem with stand-ins for the factors that have them. None if there are none, or ties would be lost."""
-    if problem.ties or not any(_stand_in(factor) for _, factor, _ in problem.factors()):
+def _with_a_factor_less(problem: Problem) -> Problem | None:
+    """The factors of the highest rank lose one. None if that rank is one, or ties would be lost."""
+    highest = max((factor.rank for _, factor, _ in problem.factors() if _is_ours_to_start(factor)), default=0)
+    if problem.ties or highest < 2:
         return None
 
     def simplified(term: Term) -> Term:
-        factors = tuple(_stand_in(factor) or factor for factor in term.structure.factors)
-        return replace(term, structure=Structure(factors))
+        factors = term.structure.factors
+        lowered = tuple(f.pilot() if f.rank == highest and _is_ours_to_start(f) else f for f in factors)
+        return term if lowered == factors else replace(term, structure=Structure(lowered))
 
     return replace(
         problem,
@@ -59,20 +76,34 @@ def _pilot_problem(problem: Problem) -> Problem | None:
     )
 
 
-def _correlations(pilot: Point, position: int, axis: int) -> Array:
-    """Those of the pilot's predictions, stretched because shrinkage and sparse testing weaken them."""
+def _grown(pilot: Point, position: int, axis: int, typical: Array) -> tuple[Array, Array]:
+    """The pilot's Λ with one more column, and its ψ with as much less."""
     term = pilot.problem.terms[position]
-    sizes = term.structure.sizes
+    sigma = pilot.covariances[position]
+    theta = pilot.theta[pilot.problem.slices[position]][term.structure.slices[axis]]
+    loadings, specific = term.structure.factors[axis].loadings(theta)  # type: ignore[misc]
+    variances = np.maximum(sigma.shapes[axis].diagonal(), 0.1 * typical)
 
-    def by_level(values: Array) -> Array:
-        """A row for each level of the factor."""
-        table = values.reshape(*sizes, -1)
-        return np.moveaxis(table, axis, 0).reshape(sizes[axis], -1)
+    deviations = np.sqrt(variances)[:, None]
+    t = deviations * sigma.unfold(term.totals(pilot.r).reshape(term.shape), axis)
+    U = deviations * sigma.unfold(sigma.apply(pilot.related[position], skip=axis), axis)
+    information = t**2 @ (U**2).T
+    v = _best_factor(t @ U.T, (information + information.T) / 2)
 
-    products = by_level(term.Z.T @ pilot.r) @ by_level(pilot.related[position]).T
-    deviations = np.sqrt(np.maximum(products.diagonal(), 1e-300))
-    between = products / deviations / deviations[:, None]
-    between[between == 0] = 0.02  # an unlinked level would start without loadings, at a saddle
-    np.fill_diagonal(between, 0.0)
-    depth = max(-linalg.eigvalsh(between)[0], 0.2)  # divided by this, the correlations stay semidefinite
-    return np.eye(len(between)) + between * 0.9 / depth
+    room = np.sqrt(0.2 + 0.9 * specific / variances)
+    column = np.clip(v, -room, room) * deviations[:, 0]
+    return np.column_stack([loadings, column]), np.maximum(specific - column**2, LEAST_SPECIFIC * variances)
+
+
+def _best_factor(M: Array, information: Array) -> Array:
+    """On the scale of correlations, by damped power iterations from several starts, under a weak ridge."""
+    between = 1 - np.eye(len(M))
+    M = M * between
+    information = information * between
+    rng = np.random.default_rng(0)
+    V = rng.normal(0, 0.3, (len(M), CANDIDATES))
+    for _ in range(ROUNDS):
+        V = (V + M @ V / (information @ V**2 + 1)) / 2
+    gains = (V * (M @ V) - V**2 * (information @ V**2) / 2 - V**2).sum(axis=0)
+    # A column of zeros is a saddle point, which no step would leave.
+    return V[:, gains.argmax()] + rng.normal(0, 0.02, len(M))

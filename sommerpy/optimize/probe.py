@@ -41,7 +41,7 @@ def revive_vanished_terms(model: QuadraticModel) -> Point | None:
         for quantiles in _latin_hypercube(count, len(space), rng):
             trial = random_start(space, rng, quantiles) * shrinkage
             phi = np.where(moved, trial, model.phi)
-            point = attempt(model, _feasible(space, phi))
+            point = attempt(model, _feasible(space, phi), to_beat)
             if point is not None and point.llf > to_beat:
                 best = point
                 to_beat = point.llf

@@ -20,14 +20,20 @@ import numpy as np
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
+from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.products import product
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.quadratic import MatrixBound, best_step
 from sommerpy.optimize.space import Box, Space
 
-FAR = 2.0  # a predicted gain in log-likelihood above which the quadratic model is not trusted to the boundary
 SHRINK = 0.1  # from afar, a variance keeps at least this share of its distance to the boundary
 GROW = 10.0
 LEAST_CONDITION = np.finfo(float).eps ** 0.5
+
+
+def far_gain(space: Space) -> float:
+    """A predicted gain above which the quadratic model is not trusted to the boundary."""
+    return max(2.0, len(space) / 10)
 
 
 class Secant(NamedTuple):
@@ -71,9 +77,7 @@ class QuadraticModel:
         if H is None:
             H = self.information + self._curvature()
         H = H + np.diag(1e-13 * H.diagonal() + 1e-9 / self.sizes**2)
-        for secant in self.secants:
-            H = _secant_update(H, secant)
-        return H
+        return _with_secants(H, self.secants)
 
     def _curvature(self) -> Array:
         """The positive part of each factor's own curvature, judged in the typical sizes of its parameters."""
@@ -83,8 +87,10 @@ class QuadraticModel:
         for _, factor, at in self.space.problem.factors():
             curvature = factor.curvature(theta[at], score[at])
             if curvature.any():
+                bends = curvature.any(axis=0)
+                at = at[bends]
                 sizes = self.space.sizes[at]
-                values, vectors = linalg.eigh(curvature * sizes * sizes[:, None])
+                values, vectors = linalg.eigh(curvature[np.ix_(bends, bends)] * sizes * sizes[:, None])
                 vectors = vectors / sizes[:, None]
                 total[np.ix_(at, at)] = vectors * np.maximum(values, 0) @ vectors.T
         return self.space.reduce(total)
@@ -97,8 +103,7 @@ class QuadraticModel:
     @cached_property
     def predicted_gain(self) -> float:
         """What the full step should gain. A loss shows that rounding has spoilt it, and certifies nothing."""
-        d = self.full_step
-        return abs(float(self.g @ d - d @ self.H @ d / 2))
+        return abs(self.gain(self.full_step))
 
     @property
     def certificate(self) -> float:
@@ -108,8 +113,8 @@ class QuadraticModel:
     def step(self, ridge: float = 0.0) -> Array:
         """The model's maximum within the caps. A ridge, relative to the caps, turns it towards the score."""
         self.point.likelihood.work["aiSolves"] += 1
-        far = self.predicted_gain > FAR
-        caps = self._caps(far)
+        far = self.is_far
+        caps = self.caps
         target = self.phi + self.full_step
         within_caps = ((caps.lower <= target) & (target <= caps.upper)).all()
         if within_caps and not far and not ridge:
@@ -117,9 +122,18 @@ class QuadraticModel:
         H = self.H
         if far and self.observed is None:
             H = H / self._overstatement()
-        H = H + ridge * np.diag(H.diagonal() + 1 / self.sizes**2)
         shrink = SHRINK if far else 0.0
-        return constrained_step(self.space, self.phi, self.g, H, caps, shrink)
+        return constrained_step(self.space, self.phi, self.g, self.damped(H, ridge), caps, shrink)
+
+    def damped(self, H: Array, ridge: float) -> Array:
+        return H + ridge * np.diag(H.diagonal() + 1 / self.sizes**2) if ridge else H
+
+    def gain(self, step: Array) -> float:
+        return float(self.g @ step - step @ self.H @ step / 2)
+
+    @property
+    def is_far(self) -> bool:
+        return self.predicted_gain > far_gain(self.space)
 
     def _overstatement(self) -> Array:
         """For a variance, AI exceeds the expected information by about the ratio r'V_j r / tr(P V_j)."""
@@ -131,7 +145,9 @@ class QuadraticModel:
         ratio = np.clip(ratio, 0.05, 20)
         return np.sqrt(np.outer(ratio, ratio))
 
-    def _caps(self, far: bool) -> Box:
+    @cached_property
+    def caps(self) -> Box:
+        far = self.is_far
         caps = np.empty((len(self.phi), 2))
         for k in range(len(caps)):
             caps[k] = self._reach(k, far)
@@ -173,28 +189,34 @@ class QuadraticModel:
         if not self.g @ self.full_step > 0:
             return False
         moving = self.full_step != 0
-        _, H = _scaled(self.space, self.phi, self.H)
-        values = np.linalg.eigvalsh(H[np.ix_(moving, moving)])
-        return bool(values[0] > LEAST_CONDITION * values[-1])
+        _, H = scaled(self.space, self.phi, self.H)
+        H = H[np.ix_(moving, moving)]
+        H[np.diag_indices(len(H))] -= LEAST_CONDITION
+        try:
+            DenseCholesky(H, overwrite=True)
+        except np.linalg.LinAlgError:
+            return False
+        return True
 
 
-def _scaled(space: Space, phi: Array, H: Array) -> tuple[Array, Array]:
+def scaled(space: Space, phi: Array, H: Array) -> tuple[Array, Array]:
     """Scales that give H a unit diagonal, and H so scaled with its symmetries penalised."""
     scales = 1 / np.sqrt(np.abs(H.diagonal()) + 1e-100)
     flat = space.symmetries(space.theta(phi)) / scales[:, None]
     if flat.size:
         lengths = np.maximum(np.linalg.norm(flat, axis=0), 1e-300)
         flat = linalg.orth(flat / lengths)
-    return scales, H * scales * scales[:, None] + flat @ flat.T
+    H = H * scales
+    H *= scales[:, None]
+    H[np.diag_indices(len(H))] += 1e-12
+    return scales, H + product(flat, flat.T) if flat.size else H
 
 
 def constrained_step(space: Space, phi: Array, g: Array, H: Array, box: Box, shrink: float = 0.0) -> Array:
     """The d that maximises g'd − ½ d'Hd with φ + d in a box and the cones, which keep `shrink` of their slack."""
     if not len(phi):
         return np.zeros(0)
-    scales, H = _scaled(space, phi, H)
-    least = np.linalg.eigvalsh(H)[0]
-    H[np.diag_indices(len(H))] += max(1e-12 - 2 * least, 0.0)  # against rounding
+    scales, H = scaled(space, phi, H)
     cones = [
         MatrixBound(
             positions=cone.positions,
@@ -208,21 +230,27 @@ def constrained_step(space: Space, phi: Array, g: Array, H: Array, box: Box, shr
     to_upper = box.upper - phi
     low = to_lower / scales
     high = to_upper / scales
-    x = best_step(H, g * scales, low, high, cones)
+    try:
+        x = best_step(H, g * scales, low, high, cones)
+    except np.linalg.LinAlgError:  # from rounding
+        H[np.diag_indices(len(H))] += 1e-11 - 2 * min(np.linalg.eigvalsh(H)[0], 0.0)
+        x = best_step(H, g * scales, low, high, cones)
     # A step to a bound is taken unscaled, so that rounding does not leave it short.
     return np.select([x == low, x == high], [to_lower, to_upper], x * scales)
 
 
-def _secant_update(H: Array, secant: Secant) -> Array:
-    """BFGS, with Powell's damping so that H stays positive definite."""
-    step, fall = secant
-    predicted = H @ step
-    expected = step @ predicted
-    seen = step @ fall
-    if expected < 1e-12:
-        return H  # the fall is rounding error
-    if seen < 0.1 * expected:
-        fall = predicted + (fall - predicted) * 0.9 * expected / (expected - seen)
-    removed = np.outer(predicted, predicted) / expected
-    added = np.outer(fall, fall) / (step @ fall)
-    return H - removed + added
+def _with_secants(H: Array, secants: Sequence[Secant]) -> Array:
+    """BFGS, with Powell's damping so that H stays positive definite. The updates add up to Σ ± vv'."""
+    vectors = np.zeros((0, len(H)))
+    signs = np.zeros(0)
+    for step, fall in secants:
+        predicted = H @ step + (signs * (vectors @ step)) @ vectors
+        expected = step @ predicted
+        seen = step @ fall
+        if expected < 1e-12:
+            continue  # the fall is rounding error
+        if seen < 0.1 * expected:
+            fall = predicted + (fall - predicted) * 0.9 * expected / (expected - seen)
+        vectors = np.vstack([vectors, predicted / np.sqrt(expected), fall / np.sqrt(step @ fall)])
+        signs = np.append(signs, [-1.0, 1.0])
+    return H + product(vectors.T * signs, vectors) if len(signs) else H

@@ -3,8 +3,9 @@
     maximise g'x − ½ x'Hx    subject to    lower ≤ x ≤ upper,    S_c + Σ_j x_j B_cj ⪰ 0
 
 The problem is convex and as small as the number of covariance parameters. Solving it exactly is what lets a fit land
-on a zero variance or a singular matrix in one step, and leave again when the score points inward. The method is
-primal-dual path following, with the direction of Helmberg, Rendl, Vanderbei and Wolkowicz for the cones.
+on a zero variance or a singular matrix in one step, and leave again when the score points inward. A few guesses at the
+active sides of the box usually settle it. Otherwise the method is primal-dual path following, with the direction of
+Helmberg, Rendl, Vanderbei and Wolkowicz for the cones.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.linalg.cholesky import DenseCholesky
 
 GAP = 1e-13  # the duality gap for each constraint at which the path ends
+GUESSES = 15
 SNAP = 1e-6  # a coordinate this near its bound, in standard errors, is on it
 
 
@@ -86,9 +89,8 @@ class Inequalities(NamedTuple):
 
 def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound]) -> Array:
     """H is positive definite, with a diagonal near one."""
-    x = np.linalg.solve(H, g)
-    in_box = ((lower <= x) & (x <= upper)).all()
-    if in_box and all(np.linalg.eigvalsh(cone.at(x))[0] >= 0 for cone in cones):
+    x = _by_active_sets(H, g, lower, upper)
+    if x is not None and all(np.linalg.eigvalsh(cone.at(x))[0] >= 0 for cone in cones):
         return x
 
     margin = np.minimum((upper - lower) / 10, 0.1)
@@ -102,6 +104,23 @@ def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[Ma
     on_lower = (x - lower < SNAP) & (pull < 0)
     on_upper = (upper - x < SNAP) & (pull > 0)
     return np.select([on_lower, on_upper], [lower, upper], x)
+
+
+def _by_active_sets(H: Array, g: Array, lower: Array, upper: Array) -> Array | None:
+    """The maximum within the box alone: hold what has left it, release what is pulled inward. None if that cycles."""
+    on_lower = (lower >= 0) & (g < 0)
+    on_upper = (upper <= 0) & (g > 0)
+    for _ in range(GUESSES):
+        free = ~(on_lower | on_upper)
+        x = np.select([on_lower, on_upper], [lower, upper], 0.0)
+        x[free] = DenseCholesky(H[np.ix_(free, free)], overwrite=True).solve((g - H @ x)[free])
+        pull = g - H @ x
+        to_lower = np.where(free, x < lower, on_lower & (pull <= 0))
+        to_upper = np.where(free, x > upper, on_upper & (pull >= 0))
+        if np.array_equal(to_lower, on_lower) and np.array_equal(to_upper, on_upper):
+            return x
+        on_lower, on_upper = to_lower, to_upper
+    return None
 
 
 def _follow_path(H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBound], x: Array) -> Array:

@@ -59,10 +59,10 @@ def leap_along_ridge(model: QuadraticModel, earlier: Array) -> Point | None:
     to_beat = model.point.llf + model.predicted_gain
     for length in np.unique(np.minimum(LEAPS, longest)):
         phi = unbounded.phi(here + length * course)
-        point = attempt(model, space.phi(space.nearest(space.theta(phi))))
+        point = attempt(model, space.phi(space.nearest(space.theta(phi))), to_beat)
         if point is None:
             break
-        point = _on_crest(space, point)
+        point = _on_crest(space, point, to_beat)
         if point.llf <= to_beat:
             break
         best = point
@@ -79,7 +79,7 @@ def _longest(space: Space, unbounded: Unbounded, here: Array, course: Array) -> 
     return float(np.min(room[room > 1e-6], initial=np.inf))
 
 
-def _on_crest(space: Space, point: Point) -> Point:
+def _on_crest(space: Space, point: Point, to_beat: float) -> Point:
     trial = QuadraticModel(space, point)
-    corrected = attempt(trial, trial.phi + trial.step(DAMPING))
+    corrected = attempt(trial, trial.phi + trial.step(DAMPING), to_beat)
     return corrected if corrected is not None and corrected.llf > point.llf else point

@@ -8,14 +8,18 @@ import numpy as np
 
 from sommerpy.base.arrays import Array
 from sommerpy.control import Control, Convergence
+from sommerpy.covariance.factor import Factor
 from sommerpy.engines.planner import Route
-from sommerpy.optimize.loop import Optimum, maximise
+from sommerpy.optimize.loop import Optimum, Rival, maximise
 from sommerpy.optimize.outcome import Ascent, Maximum
 from sommerpy.optimize.ranges import best_by_section, range_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 
 SPARE = 3
+BUDGET = 3  # the evaluations of the default's extra starts, as a multiple of those of the first climb
+SHORT_CLIMB = 20  # the fewest evaluations that a first climb counts as
+LEAST_CLIMB = 5
 CHEAP = 1e9  # flops in an iteration
 FEW_RECORDS = 1500  # these get the spare starts at any cost, so that the route does not decide the maximum
 DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
@@ -40,11 +44,13 @@ class Search:
         self.ends = [ClimbEnd(first.point.llf, first.converged)]
         self.tops = [space.phi(first.point.theta)]
 
-    def climb_from(self, phi: Array) -> None:
+    def climb_from(self, phi: Array, evaluations: float = np.inf) -> None:
+        """The climb is given up if it is still the lower after so many evaluations."""
         if self.control.diagnostics.verbose:
             print(f"start {len(self.ends) + 1}")
+        rival = Rival(self.best.point.llf, self.spent + evaluations)
         try:
-            found = maximise(self.best.point.likelihood, self.space, self.space.theta(phi), self.control)
+            found = maximise(self.best.point.likelihood, self.space, self.space.theta(phi), self.control, rival=rival)
         except np.linalg.LinAlgError:
             self.ends.append(ClimbEnd(np.nan, False))  # a family that the user wrote may have no covariance there
             return
@@ -52,6 +58,17 @@ class Search:
         self.tops.append(self.space.phi(found.point.theta))
         if _displaces(found, self.best):
             self.best = found
+
+    @property
+    def spent(self) -> int:
+        return self.best.point.likelihood.work["likelihoodEvaluations"]
+
+    def climb_within(self, starts: list[Array], budget: float) -> None:
+        """Each start has an equal share of the evaluations that are left until the fit has made `budget` in all."""
+        for number, phi in enumerate(starts):
+            share = (budget - self.spent) / (len(starts) - number)
+            if share >= LEAST_CLIMB:
+                self.climb_from(phi, share)
 
 
 def may_explore(first: Optimum, control: Control, route: Route) -> bool:
@@ -61,18 +78,39 @@ def may_explore(first: Optimum, control: Control, route: Route) -> bool:
     return route.is_exact and not steered and not was_cut_short
 
 
-def spare_starts(first: Optimum, route: Route) -> int:
-    """How many more starts a default fit takes: a few, if they are cheap and other maxima are likely."""
+def _spare_starts(first: Optimum, rng: np.random.Generator) -> list[Array]:
+    """A few for a default fit, if they are cheap and other maxima are likely. Only the terms in doubt start afresh."""
     space = first.model.space
-    if route.flops > CHEAP and len(space.problem.y) > FEW_RECORDS:
-        return 0
-    factors = space.problem.factors()
-    has_loadings = any(factor.pilot() and space.is_free[at].any() for _, factor, at in factors)
-    residual_cones = [cone for cone in space.cones if cone.floor]
-    singular_residual = any(cone.null_space(first.model.phi).size for cone in residual_cones)
-    if has_loadings or singular_residual or (_shape_errors(first) > LOOSE).any():
-        return SPARE
-    return 0
+    if first.point.likelihood.flops > CHEAP and len(space.problem.y) > FEW_RECORDS:
+        return []
+    errors = _shape_errors(first)
+    in_doubt = np.isin(space.term_of, space.term_of[errors > LOOSE]) & ~(errors < TIGHT)
+    if any(cone.floor and cone.null_space(first.model.phi).size for cone in space.cones):
+        in_doubt[:] = True
+    loaded = [(factor, at) for _, factor, at in space.problem.factors() if factor.rank and space.is_free[at].any()]
+    for _, at in loaded:
+        in_doubt |= np.isin(space.leaders, at)
+    if not in_doubt.any():
+        return []
+    settled = 0.9 * first.model.phi + 0.1 * space.phi(space.anchor)
+    starts = []
+    for _ in range(SPARE):
+        theta = space.theta(np.where(in_doubt, random_start(space, rng), settled))
+        for factor, at in loaded:
+            if space.is_free[at].all():
+                variances = factor.at(first.point.theta[at]).diagonal() + 0.1 * factor.at(space.anchor[at]).diagonal()
+                theta[at] = _random_loadings(factor, variances, rng)
+        starts.append(space.phi(theta))
+    return starts
+
+
+def _random_loadings(factor: Factor, variances: Array, rng: np.random.Generator) -> Array:
+    """Parameters that keep these variances."""
+    directions = rng.normal(size=(factor.size, factor.rank))
+    directions[:, 0] += 1.0
+    common = rng.uniform(0.1, 0.95, factor.size) * variances
+    loadings = directions * (np.sqrt(common) / np.linalg.norm(directions, axis=1))[:, None]
+    return factor.from_loadings(loadings, variances - common)
 
 
 def _shape_errors(fit: Optimum) -> Array:
@@ -93,16 +131,19 @@ def _shape_errors(fit: Optimum) -> Array:
 def best_of(first: Optimum, space: Space, control: Control, starts: int, explore: bool) -> tuple[Optimum, Ascent]:
     """The highest of a first climb and of further ones, and a record of where they all ended.
 
-    With `explore`, a field beside a nugget starts at a short and a long range. `starts` − 1 random starts follow.
+    With `explore`, a field beside a nugget starts at a short and a long range, and a few spare starts follow, all
+    within a budget. The `starts` − 1 random starts that the user asks for replace the spare ones, and have none.
     """
     search = Search(first, space, control)
+    rng = np.random.default_rng(control.execution.seed)
     if explore:
-        for phi in range_starts(space):
-            search.climb_from(phi)
+        budget = search.spent + BUDGET * max(search.spent, SHORT_CLIMB)
+        search.climb_within(list(range_starts(space)), budget)
         crossed = best_by_section(space, search.best.point, search.tops)
         if crossed is not None:
             search.climb_from(crossed)
-    rng = np.random.default_rng(control.execution.seed)
+        if starts == 1:
+            search.climb_within(_spare_starts(search.best, rng), budget)
     # A correlation that the data pin down seldom has a second maximum, and the climb back from near ±1 is long.
     pinned = np.zeros(len(space), dtype=bool)
     if starts > 1 and first.converged:
@@ -126,7 +167,7 @@ def _displaces(found: Optimum, best: Optimum) -> bool:
 
     A climb that stalled has met rounding, so its height is no evidence against a maximum.
     """
-    if best.converged and found.stop == "stalled":
+    if best.converged and found.stop == "stalled" or found.stop == "abandoned":
         return False
     credit = DISTINCT if found.converged else 0.0
     head_start = 1.1 * DISTINCT if best.converged else 0.1 * DISTINCT

@@ -148,6 +148,12 @@ class Space:
         first_section = self.problem.slices[len(self.problem.random)]
         return np.arange(len(self.anchor)) >= first_section.start
 
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether V is affine in φ: no term has two factors that move, or one that is not linear."""
+        moving = [(term, factor) for term, factor, at in self.problem.factors() if self.is_free[at].any()]
+        return all(factor.is_linear for _, factor in moving) and len({term for term, _ in moving}) == len(moving)
+
     def can_rescale(self, theta: Array, positions: Iterable[int]) -> bool:
         """Whether the Σ of these terms can be multiplied by a constant without breaking a tie or a fixed value."""
         scaled = theta.copy()

@@ -11,6 +11,7 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import size_text
 from sommerpy.control import Control
+from sommerpy.optimize.bend import bent
 from sommerpy.optimize.em.expansion import regress
 from sommerpy.optimize.em.m_step import exact_axis, is_reduced_rank, m_step
 from sommerpy.optimize.em.moments import Posterior
@@ -20,6 +21,9 @@ from sommerpy.optimize.record import Record
 from sommerpy.optimize.space import Space
 
 LINE_TRIALS = 25
+DAMPED_TRIALS = 6
+LEAST_DAMPING = 1e-3
+MOST_BEND = 0.4
 LEAST_GAIN = 1e-10  # of a recovery step
 RIDGES = (1e-4, 1e-2, 1.0, 1e2)
 LAST_WEIGHT = 0.03  # where a decaying blend ends
@@ -31,6 +35,7 @@ class Step(NamedTuple):
     line: float  # the share of the proposal that was taken
     trust: float = np.nan  # the share of the AI step that the caps allowed
     notPD: int = 0  # trials at which V was not positive definite
+    damping: float = 0.0  # with which the next step should begin
 
 
 def blend_weight(control: Control, iteration: int) -> float:
@@ -45,11 +50,11 @@ def blend_weight(control: Control, iteration: int) -> float:
     return LAST_WEIGHT ** min(progress, 1.0)
 
 
-def attempt(model: QuadraticModel, phi: Array) -> Point | None:
-    """The point at φ, or None where V is not positive definite."""
+def attempt(model: QuadraticModel, phi: Array, to_beat: float = -np.inf) -> Point | None:
+    """The point at φ, or None where V is not positive definite. One that is far below `to_beat` may be inexact."""
     theta = model.space.theta(np.clip(phi, *model.space.bounds))
     try:
-        point = model.point.likelihood.at(theta)
+        point = model.point.likelihood.at(theta, to_beat)
     except np.linalg.LinAlgError:
         return None
     return point if np.isfinite(point.llf) else None
@@ -63,12 +68,41 @@ class Stepper:
     control: Control
     record: Record
     exact: bool = True
+    damping: float = 0.0
 
     def ai(self, trials: int = LINE_TRIALS) -> Step | None:
-        direction = self.model.step()
         update = "AI" if self.model.observed is None else "Newton"
+        is_curved = self.exact and trials > 1 and not self.model.space.is_linear
+        step = self._along_valley(update) if is_curved else None
+        if step is not None:
+            return step
+        direction = self.model.step()
         step = self._search(direction, update, trials)
         return None if step is None else self._with_trust(step, direction)
+
+    def _along_valley(self, update: str) -> Step | None:
+        """Where V is curved, a poor step is damped and not halved, which shortens only its weak directions."""
+        model = self.model
+        damping = self.damping
+        first = 0.0  # the length of the first step that is tried
+        failures = 0
+        for _ in range(DAMPED_TRIALS):
+            straight = self.control.proposal.stepWeight * model.step(damping)
+            found = bent(model, straight, damping)
+            if found is None:
+                return None
+            if found.bend <= MOST_BEND:
+                first = first or model.trust(straight)
+                point = attempt(model, model.phi + found.step, model.point.llf)
+                failures += point is None
+                slope = model.g @ straight
+                gain = -np.inf if point is None else point.llf - model.point.llf
+                if point is not None and gain > 1e-4 * abs(slope):
+                    line = model.trust(straight) / first if first else 1.0
+                    agreement = gain / max(model.gain(straight), slope / 2)
+                    return Step(point, update, line, first, failures, _next_damping(damping, agreement))
+            damping = max(5 * damping, 3 * LEAST_DAMPING)
+        return None
 
     def regularised(self) -> Step | None:
         """AI with a growing ridge, which turns it towards the score."""
@@ -150,7 +184,7 @@ class Stepper:
         slope = model.g @ direction
         failures = 0
         for length in 0.5 ** np.arange(trials):
-            point = attempt(model, model.phi + length * direction)
+            point = attempt(model, model.phi + length * direction, model.point.llf)
             if point is None:
                 failures += 1
                 continue
@@ -160,6 +194,15 @@ class Stepper:
             if length * slope < max(least_gain, 1e-14):
                 break  # no shorter step can gain enough
         return None
+
+
+def _next_damping(damping: float, agreement: float) -> float:
+    """From the share of its predicted gain that a step achieved."""
+    if agreement < 0.25:
+        return max(2 * damping, LEAST_DAMPING)
+    if agreement < 0.6:
+        return damping
+    return damping / 5 if damping > LEAST_DAMPING else 0.0
 
 
 def _require_moments(posterior: Posterior, space: Space) -> None:

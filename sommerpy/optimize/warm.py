@@ -90,7 +90,7 @@ def _converted(term: Term, default: Array, source: Term, values: Array) -> Array
     """The parameters nearest to the source's Σ on the coordinates that the terms share, or else to its overall size."""
     structure = term.structure
     old = source.structure.at(values)
-    if old.is_diagonal and any(factor.pilot() for factor in structure.factors):
+    if old.is_diagonal and any(factor.rank for factor in structure.factors):
         return np.nan  # loadings need correlations, which the pilot supplies
     is_small = max(structure.size, source.structure.size) <= LARGEST and source.structure.size > 1
     labels = source_structure(term, source).coordinates().astype(str) if is_small else None

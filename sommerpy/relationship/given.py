@@ -71,7 +71,7 @@ class GivenCovariance(Relationship):
     def root(self) -> CovarianceRoot:
         """Negative eigenvalues count as zero, since no draw can have them."""
         B, Q, _ = self.latent()
-        if B is None or Q is None:
+        if B is None or Q is None or not self.is_indefinite:
             return super().root()
         return latent_root(self.size, B[:, Q.diagonal() > 0], None)
 
@@ -138,7 +138,7 @@ class GivenPrecision(Relationship):
         return np.asarray(padded[i, j])
 
     def latent(self) -> Latent:
-        return Latent(None, sparse.csr_array(self.inverse), self.factor.log_det)
+        return Latent(None, self.inverse, self.factor.log_det)
 
     def latent_size(self) -> LatentSize:
         return LatentSize(self.size, dense=not sparse.issparse(self.inverse))

@@ -10,24 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, spans
 from sommerpy.base.memory import require_room
-from sommerpy.linalg.cholesky import DenseCholesky, cholesky
-from sommerpy.linalg.operators import Product
+from sommerpy.linalg.cholesky import DenseCholesky, cholesky, mirrored
+from sommerpy.linalg.operators import Product, take
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.sparse.superlu import superlu
 
-WELL_CONDITIONED = 1e-7  # a reciprocal condition number above which an inverse keeps nine digits
-NONSINGULAR = 1e-12  # and one below which a matrix is singular but for rounding
+NONSINGULAR = 1e-12  # a reciprocal condition number below which a matrix is singular but for rounding
+
+# A level is a combination of others if this share of its variance is left, and independent if that share is.
+NULL_PIVOT = 1e-10
+LEAST_PIVOT = 1e-5
+MOST_ROUNDING = 1e-8  # that a precision may add to a log-determinant
 
 
 class Latent(NamedTuple):
     """A = B Q⁻¹ B', the form in which A enters Henderson's equations. None stands for the identity."""
 
     root: Matrix | None  # B, levels × order
-    precision: Sparse | None  # Q, order × order, both triangles
+    precision: Matrix | None  # Q, order × order, both triangles
     log_det: float  # log|Q|
 
 
@@ -73,16 +77,45 @@ def _has_cholesky(A: Array, slack: float, dtype: type) -> bool:
 
 
 def dense_latent(A: Array) -> Latent:
-    """The inverse if it can be trusted, since that leaves the design sparse. Otherwise a root of A's rank."""
-    require_room(len(A), len(A), copies=5)
+    """The inverse over as many levels as are independent, if it can be trusted. Otherwise a root of A's rank.
+
+    With those levels first, A = [I; T] A₁₁ [I; T]'. Centred markers or a few clones leave T only a few rows.
+    """
+    require_room(len(A), len(A), copies=3)
     sd = np.sqrt(A.diagonal())
     sd = np.where(sd > 0, sd, 1.0)
+    return _pivoted_latent(A, sd) or _eigen_latent(A, sd)
+
+
+def _pivoted_latent(A: Array, sd: Array) -> Latent | None:
+    correlation = A / sd
+    correlation /= sd[:, None]
+    L, pivots, rank, _ = lapack.dpstrf(correlation.T, tol=NULL_PIVOT, lower=True, overwrite_a=True)
+    del correlation
+    order = pivots - 1
+    kept, rest = order[:rank], order[rank:]
+    if not rank or L[rank - 1, rank - 1] ** 2 < LEAST_PIVOT:
+        return None
+    if 2 * rank <= len(A):
+        return Latent(sd[:, None] * np.tril(L[:, :rank])[np.argsort(order)], None, 0.0)
+    below = L[rank:, :rank].copy()
+    L = np.asfortranarray(L[:rank, :rank])
+    T = blas.dtrsm(1.0, L, below, side=True, lower=True) * sd[rest, None] / sd[kept] if len(rest) else below
+    log_det = -2 * float(np.log(L.diagonal() * sd[kept]).sum())
+    Q = mirrored(lapack.dpotri(L, lower=True, overwrite_c=True)[0])
+    if EPSILON * np.trace(Q) > MOST_ROUNDING:
+        return None
+    Q /= sd[kept]
+    Q /= sd[kept, None]
+    if rank == len(A):
+        return Latent(None, take(Q, np.argsort(order)), log_det)
+    B = sparse.vstack([sparse.eye_array(rank, format="csr"), sparse.csr_array(T)], format="csr")
+    return Latent(B[np.argsort(order)], Q, log_det)
+
+
+def _eigen_latent(A: Array, sd: Array) -> Latent:
+    require_room(len(A), len(A), copies=5)
     correlation = A / sd / sd[:, None]
-    factor = trusted_cholesky(correlation)
-    if factor is not None:
-        inverse = factor.inverse() / sd / sd[:, None]
-        log_det = factor.log_det + 2 * float(np.log(sd).sum())
-        return Latent(None, sparse.csr_array(inverse), -log_det)
     values, vectors = linalg.eigh(correlation, overwrite_a=True, driver="evd")
     # Rounding scatters the zero eigenvalues to both sides, so the most negative one shows how far.
     kept = values > max(len(A) * EPSILON * values[-1], -2 * values[0])
@@ -102,24 +135,24 @@ def signed_latent(A: Array) -> Latent:
 
 def latent_root(size: int, B: Matrix | None, Q: Matrix | None) -> CovarianceRoot:
     """The root of B Q⁻¹ B', a matrix of this size. None stands for the identity."""
-    inner = np.asarray if Q is None else _inverse_root(sparse.csr_array(Q))
+    inner = np.asarray if Q is None else _inverse_root(Q)
     if B is None:
         return CovarianceRoot(size, inner)
     return CovarianceRoot(B.shape[1], lambda z: B @ inner(z))
 
 
-def _inverse_root(Q: Sparse) -> Product:
+def _inverse_root(Q: Matrix) -> Product:
     """z ↦ Q⁻¹Fz, where FF' = Q."""
-    if Q.count_nonzero() == Q.shape[0]:
+    if sparse.issparse(Q) and Q.count_nonzero() == Q.shape[0]:
         return partial(np.multiply, Q.diagonal()[:, None] ** -0.5)
     factor = cholesky(Q)
     if isinstance(factor, DenseCholesky):
         return partial(linalg.solve_triangular, factor.L, lower=True, trans="T", check_finite=False)
-    F: Matrix = sparse_root(Q)
+    F: Matrix = sparse_root(sparse.csr_array(Q))
     return lambda z: factor.solve(F @ z)
 
 
-def trusted_cholesky(A: Array, least: float = WELL_CONDITIONED) -> DenseCholesky | None:
+def trusted_cholesky(A: Array, least: float) -> DenseCholesky | None:
     """None unless A's reciprocal condition number exceeds `least`. Rounding lets many singular matrices factorise."""
     try:
         factor = DenseCholesky(A)

@@ -105,10 +105,11 @@ def test_loadings_are_reported_in_one_rotation(name):
 def test_a_pilot_gives_a_start_inside_the_family():
     factor = build("fam", k=2).released()
     pilot = factor.pilot()
-    assert pilot.at(pilot.start).is_diagonal and not pilot.is_normalised
+    assert pilot.rank == 1 and not pilot.is_normalised
+    assert_allclose(factor.from_loadings(*factor.loadings(factor.start)), factor.start)
     loadings, specific = factor.loadings(factor.approximate(np.ones((3, 3))))
     assert np.linalg.matrix_rank(loadings) == 2 and (specific > 0).all()
-    assert build("usm").pilot() is None and build("usm").loadings(build("usm").start) is None
+    assert not build("usm").rank and build("usm").loadings(build("usm").start) is None
 
 
 @pytest.mark.parametrize("release", [False, True])

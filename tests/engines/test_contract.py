@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.util import find_spec
 
+import forms
 import numpy as np
 import pytest
 import textbook
@@ -10,7 +11,6 @@ import trials
 from numpy.testing import assert_allclose
 
 import sommerpy as sp
-from sommerpy.engines import henderson
 from sommerpy.engines.planner import plan
 from sommerpy.optimize.likelihood import Likelihood
 
@@ -18,6 +18,8 @@ ROUTES = {
     "direct": {"formulation": "direct"},
     "dense": {"solve": {"method": "ldlt"}},
     "sparse": {"solve": {"method": "ldlt"}},
+    "large dense": {"solve": {"method": "ldlt"}},
+    "large sparse": {"solve": {"method": "ldlt"}},
     "dense cholmod": {"solve": {"method": "cholmod"}},
     "sparse cholmod": {"solve": {"method": "cholmod"}},
 }
@@ -38,9 +40,7 @@ def witness(random, rcov, fixed="y ~ env + x", weights="w"):
 def control(request, monkeypatch):
     if "cholmod" in request.param and not find_spec("sksparse"):
         pytest.skip("needs the cholmod extra")
-    if "sparse" in request.param:
-        monkeypatch.setattr(henderson, "SMALL_ORDER", 0)
-        monkeypatch.setattr(henderson, "DENSE_SHARE", 1.0)
+    forms.apply(monkeypatch, request.param)
     return sp.mmes_control(**ROUTES[request.param])
 
 
@@ -97,6 +97,9 @@ ON_A_GRID = [
     ("vsm(usm(env), ism(id), Gu=pairwise) + row", None),
 ]
 IN_BLOCKS = [
+    ("vsm(fam(env, k=2), ism(id)) + vsm(dsm(env), ism(col))", "dsumm(vsm(ar1m(col), ar1m(row)), by=env)"),
+    ("vsm(fam(env, k=2), ism(id), Gu=ped) + vsm(fam(env), ism(id)) + vsm(usm(rep), ism(env:dam))", None),
+    ("vsm(csm(env, variance='heterogeneous'), ism(id), Gu=G)", None),
     ("vsm(fam(env), ism(id), Gu=pairwise)", None),
     ("vsm(dsm(env), ism(id), Gu=K)", None),
     ("vsm(fam(env, k=2), ism(id), Gu=G) + env:col + row", "vsm(dsm(env), ism(units))"),
@@ -113,8 +116,10 @@ SPECIAL = [
 
 @pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
 @pytest.mark.parametrize("fixed", ["y ~ env + x", "y ~ env", "y ~ 0"])
+@pytest.mark.parametrize("form", ["small", "large", "large sparse"])
 @pytest.mark.parametrize(("settings", "random", "rcov"), SPECIAL)
-def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml):
+def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml, form, monkeypatch):
+    forms.apply(monkeypatch, form)
     problem, theta, V, derivatives = witness(random, rcov, fixed, None)
     engine = plan(problem, reml, sp.mmes_control(**settings)).engine
     assert_matches_textbook(Likelihood(engine).at(theta), V, derivatives, reml)

@@ -43,7 +43,7 @@ def test_a_fit_too_large_for_memory_is_refused_with_its_size():
     [
         ({"formulation": "spectral"}, "id", None, "needs a random term with Gu"),
         ({"formulation": "spectral"}, "vsm(ism(id), Gu=K)", "vsm(usm(env), ism(plot))", "only within the levels"),
-        ({"solve": {"blockSchur": "force"}}, "vsm(usm(env), ism(id), Gu=K)", None, "fam, rrm, dsm or csm"),
+        ({"solve": {"blockSchur": "force"}}, "vsm(usm(env), ism(id), Gu=K)", None, "fam, rrm or csm"),
         ({"solve": {"blockSchur": "force"}}, "vsm(dsm(env), ism(id), Gu=K)", "vsm(usm(env), ism(plot))", "independent"),
     ],
 )

@@ -5,6 +5,7 @@
 
 from importlib.util import find_spec
 
+import forms
 import numpy as np
 import pytest
 import textbook
@@ -12,7 +13,6 @@ import trials
 from numpy.testing import assert_allclose
 
 import sommerpy as sp
-from sommerpy.engines import henderson
 from sommerpy.engines.base import Ineligible
 from sommerpy.engines.planner import plan
 from sommerpy.optimize.likelihood import Likelihood
@@ -49,6 +49,11 @@ ROUTES = {
     "direct": {"formulation": "direct"},
     "dense": {"solve": {"method": "ldlt"}},
     "sparse": {"solve": {"method": "ldlt"}},
+    "large dense": {"solve": {"method": "ldlt"}},
+    "large sparse": {"solve": {"method": "ldlt"}},
+    "large schur": {"solve": {"blockSchur": "force"}},
+    "large sparse schur": {"solve": {"blockSchur": "force"}},
+    "large spectral": {"formulation": "spectral"},
     "spectral": {"formulation": "spectral"},
     "schur": {"solve": {"blockSchur": "force"}},
 }
@@ -148,6 +153,9 @@ def test_every_exact_route_matches_the_dense_formulas(seed, monkeypatch):
     dV = list(derivatives(problem, theta))
     score = np.array([r @ D @ r - np.vdot(weight, D) for D in dV]) / 2
     expected_information = np.array([np.vdot(weight @ D, D @ weight) for D in dV]) / 2
+    W = np.array([D @ r for D in dV])
+    average = W @ P @ W.T / 2
+    scales = np.sqrt(np.abs(average.diagonal()) + 1e-6)
     # A score matters in its own standard deviations. Where the data say nothing, it matters by the gain that it
     # promises, and a correlation near its edge moves only by multiples of its distance from there.
     room = np.array([1 - abs(x) if p.kind == "tanh" else 1.0 for p, x in zip(problem.parameters, theta)])
@@ -155,18 +163,18 @@ def test_every_exact_route_matches_the_dense_formulas(seed, monkeypatch):
 
     for route, settings in ROUTES.items():
         with monkeypatch.context() as patch:
-            if "sparse" in route:
-                patch.setattr(henderson, "SMALL_ORDER", 0)
-                patch.setattr(henderson, "DENSE_SHARE", 1.0)
+            forms.apply(patch, route)
             try:
                 engine = plan(problem, reml, sp.mmes_control(**settings)).engine
             except Ineligible:
                 continue
             point = Likelihood(engine).at(theta)
+            information = point.information
         assert point.llf == pytest.approx(llf, abs=1e-6, rel=1e-8), route
         assert_allclose(point.beta, phi @ X.T @ np.linalg.solve(V, y), atol=1e-5, err_msg=route)
         assert_allclose(point.evaluation.fixed_variances(), phi.diagonal(), rtol=1e-5, err_msg=route)
         assert_allclose(point.effects[0], ZG.T @ r, atol=1e-5, rtol=1e-5, err_msg=route)
         assert_allclose(point.evaluation.pev(0), pev, atol=1e-5, rtol=1e-5, err_msg=route)
         free = [not p.fixed for p in problem.parameters]
+        assert (np.abs(information - average) / scales / scales[:, None])[np.ix_(free, free)].max() < 1e-4, route
         assert (np.abs(point.score - score) / allowed)[free].max() <= 1, route

@@ -54,10 +54,9 @@ class WatchedEvaluation(Wrapped):
         self.seen["traces"] += 1
         return self.inner.traces()
 
-    def project(self, B):
-        """A fit projects nothing but the working variates, once for each average information."""
-        self.seen["project"] += 1
-        return self.inner.project(B)
+    def information(self, variates):
+        self.seen["information"] += 1
+        return self.inner.information(variates)
 
 
 class Spoilt(Likelihood):
@@ -67,8 +66,8 @@ class Spoilt(Likelihood):
         super().__init__(engine)
         self.faults = list(faults)
 
-    def at(self, theta):
-        point = super().at(theta)
+    def at(self, theta, to_beat=-np.inf):
+        point = super().at(theta, to_beat)
         if self.faults:
             spoil = self.faults.pop(0)
             spoil(point)
@@ -127,7 +126,7 @@ def check_counters(estimate, seen, m_steps):
     updates = pd.DataFrame(estimate.history)["update"]
     assert direct["likelihoodEvaluations"] == seen["at"]
     assert direct["scoreEvaluations"] == seen["traces"]
-    assert blend["aiEvaluations"] == seen["project"]
+    assert blend["aiEvaluations"] == seen["information"]
     assert direct["acceptedStates"] == len(updates) - 1
     assert blend["momentPreparations"] == recovery["attemptedSteps"] == m_steps
     assert recovery["acceptedSteps"] == updates.isin(["EM", "PXEM"]).sum()

@@ -85,8 +85,8 @@ def test_a_range_that_shrinks_below_the_spacing():
     table = sp.mmes("y ~ 1", rcov="vsm(metricm(east))", data=data).varcomp
     assert has_no_errors(table[1:])
     assert table["estimate"].iloc[1] < 0.2
-    # A little more than that of independent records, since the range may leave its limit.
-    assert 1 < table["std_error"].iloc[0] / (data["y"].var() * np.sqrt(2 / 29)) < 1.25
+    # The limit is independent records.
+    assert table["std_error"].iloc[0] == pytest.approx(data["y"].var() * np.sqrt(2 / 29), rel=1e-2)
 
 
 def test_a_saved_fit_keeps_its_errors(tmp_path):

@@ -187,7 +187,7 @@ def test_the_latent_form_is_the_same_covariance(case):
     known, A = case
     root, Q, log_det = known.latent()
     B = np.eye(len(A)) if root is None else dense(root)
-    Q = np.eye(B.shape[1]) if Q is None else Q.toarray()
+    Q = np.eye(B.shape[1]) if Q is None else dense(Q)
     assert_allclose(B @ inv(Q) @ B.T, A, atol=1e-9)
     assert log_det == pytest.approx(np.linalg.slogdet(Q)[1], abs=1e-8)
     assert B.shape[1] <= known.latent_size().order

@@ -88,8 +88,9 @@ def test_grm_from_a_dask_array(chunks):
 def test_latent_form_is_in_the_smaller_space(markers):
     G = grm_matrix(COUNTS[:, :markers])
     root, precision, _ = G.latent()
-    assert precision is None and root.shape[1] <= G.latent_size().order == min(markers, 300)
-    np.testing.assert_allclose(root @ root.T, vanraden(COUNTS[:, :markers]), atol=1e-9)
+    assert root.shape[1] <= G.latent_size().order == min(markers, 300)
+    core = np.eye(root.shape[1]) if precision is None else np.linalg.inv(precision)
+    np.testing.assert_allclose(root @ core @ root.T, vanraden(COUNTS[:, :markers]), atol=1e-9)
 
 
 @pytest.mark.parametrize("markers", [40, 600])

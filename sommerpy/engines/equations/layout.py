@@ -13,13 +13,17 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Sparse
 from sommerpy.design.problem import Problem
-from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Unknowns
+from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Storage, Unknowns
+from sommerpy.engines.equations.patterns import narrowed
 from sommerpy.engines.equations.residual import ResidualPrecision
 
 
 @dataclass(frozen=True, eq=False)
 class EquationLayout:
+    """`storage` is as for `LatentTerm`."""
+
     problem: Problem
+    storage: Storage | None = None
 
     @cached_property
     def residual(self) -> ResidualPrecision:
@@ -27,7 +31,7 @@ class EquationLayout:
 
     @cached_property
     def unknowns(self) -> Unknowns:
-        terms = [LatentTerm(term, term.template) for term in self.problem.random]
+        terms = [LatentTerm(term, term.template, self.storage) for term in self.problem.random]
         return Unknowns(self.problem.X.shape[1] + self.residual.holes, terms)
 
     @cached_property
@@ -35,7 +39,13 @@ class EquationLayout:
         """W₀."""
         X = self._with_holes(self.problem.X)
         Z = [self._with_holes(term.design()) for term in self.unknowns.terms]
-        return sparse.hstack([X, self.residual.dummies(), *Z], format="csr")
+        return narrowed(sparse.hstack([X, self.residual.dummies(), *Z], format="csr"))
+
+    def stored(self, storage: Storage) -> EquationLayout:
+        """The same, for equations that are factorised in this form."""
+        layout = EquationLayout(self.problem, storage)
+        vars(layout)["residual"] = self.residual
+        return layout
 
     def _with_holes(self, part: Sparse) -> Sparse:
         empty_rows = sparse.csr_array((self.residual.holes, part.shape[1]))

@@ -54,20 +54,43 @@ class Pattern:
         columns = np.concatenate([block.columns + left for block, left in zip(blocks, lefts)])
         return cls(rows, columns, (int(tops[-1]), int(lefts[-1])))
 
+    @property
+    def positions(self) -> tuple[Array, Array]:
+        return self.rows, self.columns
+
     def __len__(self) -> int:
         return len(self.rows)
 
     @cached_property
     def _numbered(self) -> Sparse:
-        return sparse.csr_array((np.arange(len(self)), (self.rows, self.columns)), self.shape)
+        return narrowed(sparse.csr_array((np.arange(len(self)), self.positions), self.shape))
 
     def matrix(self, values: Array) -> Sparse:
         """The matrix with these values at the positions. Zeros keep their place."""
         numbered = self._numbered
         return sparse.csr_array((values[numbered.data], numbered.indices, numbered.indptr), self.shape)
 
+    def in_own_order(self, values: Array) -> Array:
+        """The inverse of `matrix`, for values that are aligned with its data."""
+        ordered = np.empty(len(self))
+        ordered[self._numbered.data] = values
+        return ordered
+
     def ones(self) -> Sparse:
         return self.matrix(np.ones(len(self)))
+
+
+def narrowed(M: Sparse) -> Sparse:
+    """With sorted indices of 32 bits, which the compiled kernels take without a copy."""
+    M.sort_indices()
+    if max(M.nnz, *M.shape) >= 2**31:
+        return M
+    return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)
+
+
+def ones_like(M: Sparse) -> Sparse:
+    """Positive values cannot cancel, so products of these have the structural pattern."""
+    return sparse.csr_array((np.ones(M.nnz, np.float32), M.indices, M.indptr), M.shape)
 
 
 def kronecker_values(factors: Sequence[Entries]) -> Array:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.entries import Entries
-from sommerpy.covariance.shape import LatentShape
+from sommerpy.covariance.entries import Entries, times
+from sommerpy.covariance.shape import DiagonalShape, LatentShape, Shape
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Term
+from sommerpy.design.problem import Problem, Term
+from sommerpy.engines.equations.congruence import entry_rows
 from sommerpy.engines.equations.patterns import determines, independent_groups
 
 
@@ -38,17 +39,16 @@ class Role(NamedTuple):
             return None
         # The root is [Λ  Ψ^½].
         k = shape.root.shape[1] - shape.size
-        loadings = _columns(shape.root, 0, k)
-        specific = _columns(shape.root, k, k + shape.size)
-        return SplitCovariance(
-            local=_with_root(sigma, self.axis, specific),
-            shared=_with_root(sigma, self.axis, loadings),
-        )
+        loadings = LatentShape.of_root(_columns(shape.root, 0, k))
+        D = _columns(shape.root, k, k + shape.size)
+        by_level = np.argsort(D.rows)
+        specific = DiagonalShape(D.values[by_level] ** 2, times(D.jacobian, 2 * D.values)[:, by_level])
+        return SplitCovariance(_with_shape(sigma, self.axis, specific), _with_shape(sigma, self.axis, loadings))
 
 
-def _with_root(sigma: Kronecker, axis: int, root: Entries) -> Kronecker:
+def _with_shape(sigma: Kronecker, axis: int, shape: Shape) -> Kronecker:
     shapes = list(sigma.shapes)
-    shapes[axis] = LatentShape.of_root(root)
+    shapes[axis] = shape
     return Kronecker(tuple(shapes))
 
 
@@ -69,6 +69,24 @@ def splittable(term: Term) -> dict[int, Array]:
     levels = np.unravel_index(coordinate, term.template.sizes)
     shapes = enumerate(term.template.shapes)
     return {axis: levels[axis] for axis, shape in shapes if shape.size > 1 and shape.low_rank()}
+
+
+def environments(problem: Problem) -> Array | None:
+    """The block of each record: its level in the largest factor that is worth splitting. None if there is none."""
+    n = len(problem.y)
+    best = None
+    for term in problem.random:
+        record = entry_rows(term.Z)
+        for axis, level in splittable(term).items():
+            has_loadings = not term.template.shapes[axis].is_diagonal
+            if not (has_loadings or not term.relationship.is_identity) or not determines(record, level):
+                continue
+            of_record = np.full(n, -1)
+            of_record[record] = level
+            _, numbers = np.unique(of_record, return_inverse=True)
+            if best is None or numbers.max() > best.max():
+                best = numbers
+    return best
 
 
 def role_of(term: Term, environment: Array) -> Role:

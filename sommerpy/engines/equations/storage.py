@@ -1,4 +1,4 @@
-"""Where Henderson's C lives: as one dense block, or on a fixed sparse pattern analysed once.
+"""Where C lives: as one dense block, or on a fixed sparse pattern analysed once.
 
 Both factorise C, or the part of it from row `first` on (ML leaves the fixed effects out), and both return an inverse
 that is right wherever C has an entry and zero in the rows left out.
@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels
-from sommerpy.engines.base import Engine
-from sommerpy.engines.equations.patterns import MOSTLY_ZERO, Pattern
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.engines.equations.congruence import Congruence, entry_rows
+from sommerpy.engines.equations.latent import Unknowns
+from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
-from sommerpy.linalg.rounding import log_det_rounding
 from sommerpy.linalg.signed import SignedCholesky
 
 if TYPE_CHECKING:
@@ -36,78 +36,69 @@ class Factorised(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DenseStorage:
-    """A single supernode, straight through LAPACK. Small models come here, and compile nothing.
+    """A single supernode, straight through LAPACK. Small models come here, and compile nothing."""
 
-    `is_negative` marks the effects whose prior variance is negative, where a known matrix is indefinite.
-    """
+    unknowns: Unknowns
 
-    prior: Pattern
-    is_negative: Array | None = None
+    @cached_property
+    def congruence(self) -> Congruence:
+        return Congruence(None)
 
-    def operand(self, matrix: Sparse) -> Matrix:
-        """The form in which this matrix multiplies fastest."""
-        size = matrix.shape[0] * matrix.shape[1]
-        if size < 20_000 or matrix.nnz > MOSTLY_ZERO * size:
-            return matrix.toarray()
-        return matrix
-
-    def assemble(self, data: Matrix, prior: Array) -> Array:
-        C = dense(data)
-        C[self.prior.rows, self.prior.columns] += prior
+    def assemble(self, data: Array, cores: list[Array]) -> Array:
+        """C, which may take the memory of W'R⁻¹W."""
+        unknowns = self.unknowns
+        C = data if unknowns.known_roots is None else unknowns.known_roots.restrict(data)
+        for term, span, core in zip(unknowns.terms, unknowns.spans, cores):
+            term.add_dense_prior(C[span, span], core)
         return C
-
-    def factorise(self, C: Array, first: int = 0) -> Factorised:
-        kept = C[first:, first:]
-        factor = DenseCholesky(kept) if self.is_negative is None else SignedCholesky(kept, self.is_negative[first:])
-
-        def invert() -> Array:
-            S = factor.inverse()
-            return np.pad(S, (first, 0)) if first else S
-
-        return Factorised(factor, invert)
 
     def diagonal(self, C: Array) -> Array:
         return C.diagonal().copy()
 
-    def at_prior(self, S: Array) -> Array:
-        return S[self.prior.rows, self.prior.columns]
+    def _factor(self, C: Array, first: int) -> tuple[CholeskyFactor, Callable[[], Array]]:
+        factor: DenseCholesky | SignedCholesky
+        if self.unknowns.is_indefinite:
+            factor = SignedCholesky(C, self.unknowns.is_negative[first:])
+        else:
+            factor = DenseCholesky(C, overwrite=not first)
+        return factor, factor.inverse
 
-    def sample(self, A: Matrix, S: Array, B: Matrix | None, i: Array, j: Array) -> Array:
-        """(A S B')[i, j]. None stands for the identity."""
-        AS = A @ S
-        if B is None:
-            return AS[i, j]
-        if len(i) > 0.02 * A.shape[0] * B.shape[0]:
-            return (B @ AS.T)[j, i]
-        values = np.empty(len(i))
-        for part in panels(len(i), len(S)):
-            values[part] = (AS[i[part]] * dense(B[j[part]])).sum(axis=1)
-        return values
+    def factorise(self, C: Array, first: int = 0) -> Factorised:
+        """The whole of C may be overwritten by its factor."""
+        factor, invert = self._factor(C[first:, first:], first)
+        return Factorised(factor, (lambda: np.pad(invert(), (first, 0))) if first else invert)
+
+    def core_sums(self, S: Array) -> list[Array]:
+        return [term.dense_core_sums(S[span, span]) for term, span in zip(self.unknowns.terms, self.unknowns.spans)]
 
 
 @dataclass(frozen=True, eq=False)
 class FullCholmodStorage(DenseStorage):
     """A mostly full C for a user who asked for CHOLMOD: dense products around its factor."""
 
-    def factorise(self, C: Array, first: int = 0) -> Factorised:
-        kept = C[first:, first:]
-        shape = kept.shape
-        pattern = sparse.csr_array(np.ones(shape))
-        factor = analyse(pattern, "cholmod").factorise(kept.ravel())
-
-        def invert() -> Array:
-            S = factor.selected_inverse().reshape(shape)
-            return np.pad(S, (first, 0))
-
-        return Factorised(factor, invert)
+    def _factor(self, C: Array, first: int) -> tuple[CholeskyFactor, Callable[[], Array]]:
+        shape = C.shape
+        factor = analyse(sparse.csr_array(np.ones(shape)), "cholmod").factorise(C.ravel())
+        return factor, lambda: factor.selected_inverse().reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
 class SparseStorage:
-    prior: Pattern
+    unknowns: Unknowns
     pattern: Sparse
     method: str
     _analyses: dict[int, Analysis] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, unknowns: Unknowns, data: Sparse, method: str) -> SparseStorage:
+        """From the structural pattern of W'R⁻¹W. Λ'Λ adds what PEV needs."""
+        root = ones_like(unknowns.root_pattern.ones())
+        pattern = data + (root.T @ root + ones_like(unknowns.prior_pattern.ones()))
+        return cls(unknowns, ones_like(narrowed(pattern.tocsr())), method)
+
+    @cached_property
+    def congruence(self) -> Congruence:
+        return Congruence(self.pattern)
 
     def analysis(self, first: int = 0) -> Analysis:
         if first not in self._analyses:
@@ -115,92 +106,51 @@ class SparseStorage:
             self._analyses[first] = analyse(kept, self.method)
         return self._analyses[first]
 
-    def operand(self, matrix: Sparse) -> Sparse:
-        return matrix
-
     @cached_property
     def _prior_positions(self) -> Array:
         """Where each entry of the prior lies among those of C."""
         from sommerpy.linalg.sparse.sampled import on_pattern
 
         # The entries are numbered from one, so that zero collects the rest of the pattern.
-        numbered = self.prior.matrix(np.arange(1.0, len(self.prior) + 1))
-        numbers = on_pattern(numbered, self.pattern).astype(np.int64)
-        positions = np.empty(len(self.prior) + 1, dtype=np.int64)
+        prior = self.unknowns.prior_pattern
+        numbers = on_pattern(prior.matrix(np.arange(1.0, len(prior) + 1)), self.pattern).astype(np.int64)
+        positions = np.empty(len(prior) + 1, dtype=np.int64)
         positions[numbers] = np.arange(len(numbers))
         return positions[1:]
 
-    def _kept(self, first: int) -> Array | slice:
-        """The entries of the pattern from row and column `first` on."""
-        if not first:
-            return slice(None)
+    @cached_property
+    def _diagonal_positions(self) -> Array:
+        return np.flatnonzero(entry_rows(self.pattern) == self.pattern.indices)
+
+    def _kept(self, first: int) -> Array:
+        """Marks the entries of the pattern from row and column `first` on."""
         in_columns = self.pattern.indices >= first
         in_rows = np.arange(self.pattern.nnz) >= self.pattern.indptr[first]
         return in_columns & in_rows
 
-    def assemble(self, data: Sparse, prior: Array) -> Array:
-        from sommerpy.linalg.sparse.sampled import on_pattern
-
-        C = on_pattern(data, self.pattern)
-        C[self._prior_positions] += prior
-        return C
-
-    def factorise(self, C: Array, first: int = 0) -> Factorised:
-        factor = self.analysis(first).factorise(C[self._kept(first)])
-
-        def invert() -> Sparse:
-            pattern = self.pattern
-            values = np.zeros(pattern.nnz)
-            values[self._kept(first)] = factor.selected_inverse()
-            return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
-
-        return Factorised(factor, invert)
-
-    @cached_property
-    def _diagonal_positions(self) -> Array:
-        rows = np.repeat(np.arange(self.pattern.shape[0]), np.diff(self.pattern.indptr))
-        return np.flatnonzero(rows == self.pattern.indices)
+    def assemble(self, data: Sparse, cores: list[Array]) -> Array:
+        """The values of C, in the memory of those of W'R⁻¹W."""
+        priors = [term.prior_values(core) for term, core in zip(self.unknowns.terms, cores)]
+        data.data[self._prior_positions] += np.concatenate([np.zeros(0), *priors])
+        return data.data
 
     def diagonal(self, C: Array) -> Array:
         return C[self._diagonal_positions]
 
-    def at_prior(self, S: Sparse) -> Array:
-        return S.data[self._prior_positions]
+    def factorise(self, C: Array, first: int = 0) -> Factorised:
+        factor = self.analysis(first).factorise(C[self._kept(first)] if first else C)
 
-    def sample(self, A: Sparse, S: Sparse, B: Sparse | None, i: Array, j: Array) -> Array:
-        from sommerpy.linalg.sparse.sampled import sampled_triple
+        def invert() -> Sparse:
+            pattern = self.pattern
+            values = factor.selected_inverse()
+            if first:
+                values, kept = np.zeros(pattern.nnz), values
+                values[self._kept(first)] = kept
+            return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
 
-        if B is None:
-            B = sparse.eye_array(S.shape[0], format="csr")
-        return sampled_triple(A, S, B, i, j)
+        return Factorised(factor, invert)
 
-
-class Equations:
-    """C, factorised. The *objective* part is all of it under REML, and leaves out the fixed effects under ML."""
-
-    def __init__(self, engine: Engine, storage: DenseStorage | SparseStorage, data: Matrix, prior: Array) -> None:
-        C = storage.assemble(data, prior)
-        self.storage = storage
-        self.left_out = 0 if engine.reml else engine.problem.X.shape[1]
-        self._whole = storage.factorise(C)
-        self._part = storage.factorise(C, self.left_out) if self.left_out else self._whole
-        self.factor = self._whole.factor
-        self.objective = self._part.factor
-        self._diagonal = storage.diagonal(C)
-        self._diagonal[: engine.problem.X.shape[1]] = 0.0  # collinear fixed effects cost every route the same
-
-    def rounding(self) -> float:
-        return log_det_rounding(self._diagonal, self.factor.solve)
-
-    def solve(self, right: Array, F: Array | None) -> Array:
-        """C⁻¹(right − [F; 0]), overwriting `right`."""
-        if F is not None:
-            right[: len(F)] -= F
-        return self.factor.solve(right)
-
-    @cached_property
-    def inverse(self) -> Matrix:
-        return self._whole.invert()
-
-    def objective_inverse(self) -> Matrix:
-        return self._part.invert() if self.left_out else self.inverse
+    def core_sums(self, S: Sparse) -> list[Array]:
+        terms = self.unknowns.terms
+        parts = split_into(S.data[self._prior_positions], [len(term.prior_pattern) for term in terms])
+        return [term.core_sums(part) for term, part in zip(terms, parts)]

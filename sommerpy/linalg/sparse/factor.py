@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse, panels
+from sommerpy.linalg.products import gram, sparse_gram
 from sommerpy.linalg.sparse import supernodal
 from sommerpy.linalg.sparse.blas import require_32_bit_integers
 from sommerpy.linalg.sparse.ordering import minimum_degree
@@ -17,6 +18,7 @@ from sommerpy.linalg.threads import blas_threads
 BATCH_FLOPS = 1e10  # between returns to Python, where an interrupt is noticed
 MOVE_FLOPS = 50.0  # take as long as gathering or scattering one entry
 LARGE_PANEL_FLOPS = 2e7  # below this, waking BLAS threads costs more than they save
+WHOLE_BYTES = 2**28  # of a block of right-hand sides that is solved at once
 WORTH_SECOND_ORDER = 2e4  # flops for each entry of the pattern
 
 
@@ -128,6 +130,22 @@ class SparseCholesky:
         analysis.sweep(supernodal.solve_forward, touched, self._L, X, work)
         analysis.sweep(supernodal.solve_backward, touched, self._L, X, work, backward=True)
         return X[graph.turn].reshape(B.shape)
+
+    def sandwich(self, B: Matrix) -> Array:
+        """B'C⁻¹B, from the forward solve alone. Most rows of L⁻¹B are as sparse as those of B, and are kept so."""
+        order = self._analysis.supernodes.graph.order
+        B = B[order].tocsc() if sparse.issparse(B) else B[order]
+        if 8 * B.shape[0] * B.shape[1] <= WHOLE_BYTES:
+            return gram(self._forward(B))
+        halves = [sparse.csr_array(self._forward(B[:, part])) for part in panels(B.shape[1], B.shape[0])]
+        return sparse_gram(sparse.hstack(halves, format="csr"))
+
+    def _forward(self, B: Matrix) -> Array:
+        X = B.toarray(order="C") if sparse.issparse(B) else np.array(B, float, order="C")
+        if X.size:
+            touched = X.shape[1] * self._analysis.height
+            self._analysis.sweep(supernodal.solve_forward, touched, self._L, X, np.empty(touched.max()))
+        return X
 
     def selected_inverse(self) -> Array:
         """The entries of C⁻¹ on the pattern, aligned with its data."""

@@ -22,7 +22,7 @@ def on_pattern(M: Sparse, pattern: Sparse) -> Array:
         raise ValueError(f"A matrix of shape {M.shape} does not lie on a pattern of shape {pattern.shape}.")
     values = np.zeros(pattern.nnz)
     place = np.full(M.shape[1], -1, np.int64)
-    if not _spread(_rows(M), _rows(pattern, values), place):
+    if not _spread(rows_of(M), rows_of(pattern, values), place):
         raise ValueError("The matrix has an entry outside the pattern.")
     return values
 
@@ -43,7 +43,7 @@ def sampled_triple(A: Sparse, S: Sparse, B: Sparse, i: Array, j: Array) -> Array
         raise ValueError(f"Cannot sample {A.shape} @ {S.shape} @ {B.shape}.T at {i.shape} rows and {j.shape} columns.")
     if i.size and (min(i.min(), j.min()) < 0 or i.max() >= A.shape[0] or j.max() >= B.shape[0]):
         raise IndexError("A sampled entry lies outside the product.")
-    matrices = _rows(A), _rows(S), _rows(B)
+    matrices = rows_of(A), rows_of(S), rows_of(B)
     out = np.empty(len(i))
     for batch in spans(len(i), PAIRS_PER_CALL):
         if not _triples(*matrices, i[batch], j[batch], out[batch]):
@@ -51,7 +51,7 @@ def sampled_triple(A: Sparse, S: Sparse, B: Sparse, i: Array, j: Array) -> Array
     return out
 
 
-def _rows(M: Sparse, data: Array | None = None) -> Rows:
+def rows_of(M: Sparse, data: Array | None = None) -> Rows:
     """The arrays of M in the one set of types that the kernels are compiled for."""
     M = M.tocsr()
     data = M.data if data is None else data

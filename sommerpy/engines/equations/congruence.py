@@ -1,0 +1,106 @@
+"""C = A'MA for a symmetric M, and the way back that the traces take.
+
+Mixed-model equations are two such steps: from R⁻¹ to the design's gram matrix, and from that through the roots to C.
+With S = C⁻¹, the derivatives of log|C| are 2 MAS in A and ASA' in M. Small or dense operands compile nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels
+from sommerpy.engines.equations.patterns import MOSTLY_ZERO
+from sommerpy.linalg.products import product
+
+if TYPE_CHECKING:
+    from sommerpy.linalg.sparse.congruence import SparseCongruence
+
+WORTH_COMPILING = 1e7  # cells of A
+
+
+class Gradients(NamedTuple):
+    on_A: Array  # MAS, at the entries of A
+    on_M: Matrix  # ASA', dense or on the pattern of M
+
+
+@dataclass(frozen=True, eq=False)
+class Congruence:
+    """For one pattern of M.
+
+    Attributes
+    ----------
+    target
+        The pattern of C and S. None if they are dense.
+    """
+
+    target: Sparse | None
+    _compiled: list[SparseCongruence] = field(default_factory=list)
+
+    def _kernels(self, A: Sparse, M: Matrix) -> SparseCongruence | None:
+        cells = A.shape[0] * A.shape[1]
+        is_plain = not sparse.issparse(M) or cells < WORTH_COMPILING or A.nnz > MOSTLY_ZERO * cells
+        if self.target is None and is_plain:
+            return None
+        if not self._compiled:
+            from sommerpy.linalg.sparse.congruence import SparseCongruence
+
+            self._compiled.append(SparseCongruence(A, M))
+        return self._compiled[0]
+
+    def forward(self, A: Sparse, M: Matrix) -> Matrix:
+        kernels = self._kernels(A, M)
+        if kernels is not None:
+            return kernels.forward(A, M, self.target)
+        A = operand(A)
+        return dense(_times(A.T, _times(M, A)))
+
+    def backward(self, A: Sparse, M: Matrix, S: Matrix, of_A: bool = True, of_M: bool = True) -> Gradients:
+        """What is not asked for may be left empty."""
+        kernels = self._kernels(A, M)
+        if kernels is not None:
+            return Gradients(*kernels.backward(A, M, S))
+        fast = operand(A)
+        on_A = on_M = np.zeros(0)
+        if of_A:
+            on_A = product(dense(_times(M, fast)), S)[entry_rows(A), A.indices]
+        if of_M and sparse.issparse(M):
+            values = sample(fast, S, entry_rows(M), M.indices)
+            on_M = sparse.csr_array((values, M.indices, M.indptr), M.shape)
+        elif of_M:
+            on_M = product(fast, product(fast, S).T)
+        return Gradients(on_A, on_M)
+
+
+def entry_rows(M: Sparse) -> Array:
+    return np.repeat(np.arange(M.shape[0]), np.diff(M.indptr))
+
+
+def operand(matrix: Sparse) -> Matrix:
+    """The form in which this matrix multiplies fastest."""
+    size = matrix.shape[0] * matrix.shape[1]
+    if size < 20_000 or matrix.nnz > MOSTLY_ZERO * size:
+        return matrix.toarray()
+    return matrix
+
+
+def _times(left: Matrix, right: Matrix) -> Matrix:
+    return left @ right if sparse.issparse(right) else product(left, right)
+
+
+def sample(A: Matrix, S: Matrix, i: Array, j: Array) -> Array:
+    """(ASA')[i, j]. A sparse S is known only on its pattern."""
+    if sparse.issparse(S):
+        from sommerpy.linalg.sparse.sampled import sampled_triple
+
+        return sampled_triple(A, S, A, i, j)
+    if len(i) > 0.02 * A.shape[0] ** 2:
+        return product(A, product(A, S).T)[i, j]
+    values = np.empty(len(i))
+    for part in panels(len(i), len(S)):
+        rows, row_of = np.unique(i[part], return_inverse=True)
+        values[part] = np.einsum("ij,ij->i", product(A[rows], S)[row_of], dense(A[j[part]]))
+    return values

@@ -1,0 +1,183 @@
+"""One factorised system C = A'MA + prior, and the evaluations that rest on one.
+
+M = W₀'V₀⁻¹W₀ is the gram matrix of a constant design against whatever part V₀ of V is not among the unknowns, and A
+holds the roots of the terms. With W = W₀A,
+
+    C x = W'V₀⁻¹B − [F; 0],    r = V₀⁻¹(B − Wx),    b = x[:p]
+
+Working variates need only forward solves. For w = b + Wa, with the prior precision Q,
+
+    w'Pw = b'V₀⁻¹b + a'Qa − ‖L⁻¹(W'V₀⁻¹b − Qa)‖²
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.variates import Variates
+from sommerpy.engines.base import Counters, Engine, Evaluation
+from sommerpy.engines.equations.congruence import sample
+from sommerpy.engines.equations.latent import LatentValues
+from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
+from sommerpy.linalg.products import product
+from sommerpy.linalg.rounding import log_det_rounding
+
+KEPT_ENTRIES = 2e7  # an inverse up to this size outlives the traces, for what is asked after the fit
+
+
+class Posterior(NamedTuple):
+    """What the traces need of S = C⁻¹."""
+
+    at_root: Array  # MAS, at the entries of A
+    fitted: Matrix  # ASA', on the pattern of M
+    core_sums: list[Array]
+    explained: float  # tr(S A'MA)
+
+
+class Equations:
+    """C, factorised. The *objective* part is all of it under REML, and leaves out the fixed effects under ML.
+
+    All that goes in and comes out is over the columns of A, whatever roots the storage applies.
+    """
+
+    def __init__(
+        self, engine: Engine, storage: DenseStorage | SparseStorage, M: Matrix, A: Sparse, latent: LatentValues
+    ):
+        self.storage = storage
+        self.M = M
+        self.A = A
+        self._cores = latent.cores
+        self._roots = storage.unknowns.known_roots
+        p = engine.problem.X.shape[1]
+        self.left_out = 0 if engine.reml else p
+
+        C = storage.assemble(storage.congruence.forward(A, M), latent.cores)
+        self._diagonal = storage.diagonal(C)
+        self._diagonal[:p] = 0.0  # collinear fixed effects cost every route the same
+        part = storage.factorise(C, self.left_out) if self.left_out else None
+        self._whole = storage.factorise(C)
+        self._part = part or self._whole
+        self.factor = self._whole.factor
+        self.objective = self._part.factor
+        self.log_det = self.objective.log_det - latent.log_det
+
+    def rounding(self) -> float:
+        return log_det_rounding(self._diagonal, self.factor.solve)
+
+    def _to_latent(self, right: Matrix) -> Matrix:
+        return right if self._roots is None else self._roots.to_latent(dense(right.T)).T
+
+    def solve(self, right: Array, F: Array | None = None) -> Array:
+        """C⁻¹(right − [F; 0]), overwriting `right`."""
+        if F is not None:
+            right[: len(F)] -= F
+        x = self.factor.solve(self._to_latent(right))
+        return x if self._roots is None else self._roots.to_levels(x.T).T
+
+    def sandwich(self, right: Matrix) -> Array:
+        """right' C⁻¹ right."""
+        return self.factor.sandwich(self._to_latent(right))
+
+    def _over_levels(self, S: Matrix) -> Matrix:
+        return S if self._roots is None else self._roots.expand(S)
+
+    @cached_property
+    def inverse(self) -> Matrix:
+        return self._over_levels(self._whole.invert())
+
+    def posterior(self, fitted: bool) -> Posterior:
+        """For the objective part. `fitted` is left empty unless it is asked for."""
+        S = self._part.invert()
+        core_sums = self.storage.core_sums(S)
+        in_prior = sum(core @ sums for core, sums in zip(self._cores, core_sums))
+        explained = S.shape[0] - self.left_out - in_prior
+        S = self._over_levels(S)
+        if not self.left_out and S.size <= KEPT_ENTRIES:
+            self.inverse = S
+        gradients = self.storage.congruence.backward(self.A, self.M, S, of_M=fitted)
+        return Posterior(*gradients, core_sums, explained)
+
+
+class EquationEvaluation(Evaluation):
+    """Attributes
+    ----------
+    W0, root
+        W₀ and Λ. W₀ may have more rows than there are records.
+    latent_of
+        For the position of a term whose first latent coordinates are its factor scores, its number among the unknowns.
+    """
+
+    system: Equations
+    W0: Matrix
+    root: Sparse
+    latent_of: dict[int, int]
+
+    @abstractmethod
+    def weigh(self, B: Matrix) -> Matrix:
+        """V₀⁻¹B, which is sparse if B is."""
+
+    @cached_property
+    def rounding(self) -> float:
+        return self.system.rounding()
+
+    def _padded(self, B: Matrix) -> Matrix:
+        extra = self.W0.shape[0] - B.shape[0]
+        if not extra:
+            return B
+        if sparse.issparse(B):
+            return sparse.vstack([B.tocsr(), sparse.csr_array((extra, B.shape[1]))], format="csr")
+        return np.pad(B, ((0, extra), (0, 0)))
+
+    def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
+        n, p = self.problem.X.shape
+        B = self._padded(B)
+        x = self.system.solve(self.root.T @ (self.W0.T @ self.weigh(B)), F)
+        r = self.weigh(B - self.W0 @ (self.root @ x))
+        return r[:n], x[:p]
+
+    def information(self, variates: Variates) -> Array:
+        if any(part.position not in self.latent_of for part in variates.scores):
+            return super().information(variates)
+        B = self._padded(variates.records)
+        weighed = self.weigh(B)
+        total = dense(B.T @ weighed) if sparse.issparse(B) else product(B.T, weighed)
+        right = self.root.T @ (self.W0.T @ weighed)
+        for part in variates.scores:
+            total += dense(part.plain.T @ part.a)
+            right = right - self.system.storage.unknowns.from_scores(self.latent_of[part.position], part.plain)
+        return total - self.system.sandwich(right)
+
+    def fixed_covariance(self, F: Array) -> Array:
+        p = len(F)
+        return self.system.solve(np.pad(F, ((0, self.root.shape[1] - p), (0, 0))).astype(float))[:p]
+
+    def fixed_variances(self) -> Array:
+        return self.system.inverse.diagonal()[: self.problem.X.shape[1]]
+
+    def _rows_of(self, number: int) -> Array:
+        """The rows of Λ that belong to one term of the unknowns."""
+        unknowns = self.system.storage.unknowns
+        heights = [term.root_pattern.shape[0] for term in unknowns.terms]
+        return unknowns.flat + sum(heights[:number]) + np.arange(heights[number])
+
+    def _latent_pev(self, number: int, covariance: Kronecker) -> Array | None:
+        """That of one term of the unknowns. None where its root is in the design."""
+        term = self.system.storage.unknowns.terms[number]
+        if term.site == "design" and term.known.root is not None:
+            return None
+        rows = self._rows_of(number)
+        return sample(self.root, self.system.inverse, rows, rows) + term.left_out_variances(covariance)
+
+    def counters(self) -> Counters:
+        storage = self.system.storage
+        if isinstance(storage, DenseStorage):
+            return {}
+        analysis = storage.analysis()
+        return {"factor": {"flops": float(analysis.flops), "entries": int(analysis.entries)}}

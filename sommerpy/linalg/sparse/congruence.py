@@ -1,0 +1,128 @@
+"""C = A'MA on fixed patterns, and the way back from a symmetric S on the pattern of C.
+
+Both go through the rows of C. Row a is gathered in, or spread from, one dense work row, so no entry is searched for.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.linalg.sparse.blas import at, kernel
+from sommerpy.linalg.sparse.sampled import Rows, rows_of
+from sommerpy.linalg.threads import allowed_threads, share_out
+
+WORTH_THREADS = 2e6  # multiplications
+
+
+class SparseCongruence:
+    """For one pattern of A, and one of a symmetric M. C and S are dense, or hold every entry of the product.
+
+    >>> A, M = sparse.csr_array([[1.0, 2.0], [0.0, 1.0]]), sparse.csr_array([[1.0, 0.0], [0.0, 3.0]])
+    >>> SparseCongruence(A, M).forward(A, M, None)
+    array([[1., 2.],
+           [2., 7.]])
+    """
+
+    def __init__(self, A: Sparse, M: Sparse) -> None:
+        by_column = sparse.csr_array((np.arange(A.nnz), A.indices, A.indptr), A.shape).tocsc()
+        self._entries = by_column.data.astype(np.int64)
+        self._columns = by_column.T
+        reach = sparse.csr_array((np.ones(M.nnz), M.indices, M.indptr), M.shape) @ np.diff(A.indptr)
+        done = np.append(0.0, np.cumsum(reach[by_column.indices]))
+        self._work_before = done[by_column.indptr]  # for each row of C
+
+    def _shares(self) -> list[tuple[int, int]]:
+        """Runs of rows of C with equal work, one for each thread."""
+        total = self._work_before[-1]
+        count = allowed_threads() if total > WORTH_THREADS else 1
+        cuts = np.searchsorted(self._work_before, total * np.arange(1, count) / count)
+        return list(pairwise([0, *cuts.tolist(), len(self._work_before) - 1]))
+
+    def _operands(self, A: Sparse, M: Sparse) -> tuple[Rows, Rows, Rows]:
+        return rows_of(self._columns, A.data[self._entries]), rows_of(M), rows_of(A)
+
+    def forward(self, A: Sparse, M: Sparse, pattern: Sparse | None) -> Matrix:
+        """A'MA, on this pattern or else dense."""
+        order = A.shape[1]
+        C = np.zeros((order, order)) if pattern is None else _like(pattern, np.empty(pattern.nnz))
+        operands = *self._operands(A, M), _table(C)
+
+        def fill(share: tuple[int, int]) -> None:
+            _forward(*operands, *share, pattern is None, np.zeros(order))
+
+        list(share_out(fill, self._shares()))
+        return C
+
+    def backward(self, A: Sparse, M: Sparse, S: Matrix) -> tuple[Array, Sparse]:
+        """MAS at the entries of A, and ASA' on the pattern of M."""
+        operands = *self._operands(A, M), _table(S)
+        by_column = np.empty(A.nnz)
+
+        def part(share: tuple[int, int]) -> Array:
+            on_M = np.zeros(M.nnz)
+            _backward(*operands, *share, not sparse.issparse(S), np.zeros(A.shape[1]), by_column, on_M)
+            return on_M
+
+        on_M, *others = share_out(part, self._shares())
+        for other in others:
+            on_M += other
+        on_A = np.empty(A.nnz)
+        on_A[self._entries] = by_column
+        return on_A, _like(M, on_M)
+
+
+def _like(pattern: Sparse, values: Array) -> Sparse:
+    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+
+
+def _table(C: Matrix) -> Rows:
+    """A dense matrix has the same form, with no list of columns."""
+    if sparse.issparse(C):
+        return rows_of(C)
+    by_rows = C if C.flags.c_contiguous else C.T  # it is symmetric
+    return np.arange(len(C) + 1) * len(C), np.zeros(0, np.int32), np.ascontiguousarray(by_rows).reshape(-1)
+
+
+@kernel
+def _forward(At: Rows, M: Rows, A: Rows, C: Rows, start: int, stop: int, is_dense: bool, work: Array) -> None:
+    m_columns, m_values = at(M[1], 0), at(M[2], 0)
+    a_starts, a_columns, a_values = at(A[0], 0), at(A[1], 0), at(A[2], 0)
+    for a in range(start, stop):
+        row = at(C[2], C[0][a]) if is_dense else at(work, 0)
+        for e in range(At[0][a], At[0][a + 1]):
+            i = At[1][e]
+            for f in range(M[0][i], M[0][i + 1]):
+                weight = At[2][e] * m_values[f]
+                j = m_columns[f]
+                for g in range(a_starts[j], a_starts[j + 1]):
+                    row[a_columns[g]] += weight * a_values[g]
+        if not is_dense:
+            for h in range(C[0][a], C[0][a + 1]):
+                C[2][h] = row[C[1][h]]
+                row[C[1][h]] = 0.0
+
+
+@kernel
+def _backward(
+    At: Rows, M: Rows, A: Rows, S: Rows, start: int, stop: int, is_dense: bool, work: Array, on_A: Array, on_M: Array
+) -> None:
+    m_columns, m_values, m_sums = at(M[1], 0), at(M[2], 0), at(on_M, 0)
+    a_starts, a_columns, a_values = at(A[0], 0), at(A[1], 0), at(A[2], 0)
+    for a in range(start, stop):
+        row = at(S[2], S[0][a]) if is_dense else at(work, 0)
+        if not is_dense:
+            for h in range(S[0][a], S[0][a + 1]):
+                row[S[1][h]] = S[2][h]
+        for e in range(At[0][a], At[0][a + 1]):
+            i = At[1][e]
+            total = 0.0
+            for f in range(M[0][i], M[0][i + 1]):
+                j = m_columns[f]
+                entry = 0.0  # of SA', at (a, j)
+                for g in range(a_starts[j], a_starts[j + 1]):
+                    entry += row[a_columns[g]] * a_values[g]
+                total += m_values[f] * entry
+                m_sums[f] += At[2][e] * entry
+            on_A[e] = total
