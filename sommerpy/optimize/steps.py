@@ -84,7 +84,7 @@ class Stepper:
         """Where V is curved, a poor step is damped and not halved, which shortens only its weak directions."""
         model = self.model
         damping = self.damping
-        first = 0.0  # the length of the first step that is tried
+        first: float = 0.0  # the length of the first step that is tried
         failures = 0
         for _ in range(DAMPED_TRIALS):
             straight = self.control.proposal.stepWeight * model.step(damping)
@@ -98,7 +98,7 @@ class Stepper:
                 slope = model.g @ straight
                 gain = -np.inf if point is None else point.llf - model.point.llf
                 if point is not None and gain > 1e-4 * abs(slope):
-                    line = model.trust(straight) / first if first else 1.0
+                    line = model.trust(straight) / max(first, 1e-300)
                     agreement = gain / max(model.gain(straight), slope / 2)
                     return Step(point, update, line, first, failures, _next_damping(damping, agreement))
             damping = max(5 * damping, 3 * LEAST_DAMPING)
