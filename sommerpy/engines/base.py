@@ -111,7 +111,7 @@ class Engine(ABC):
 
     @abstractmethod
     def least_cost(self) -> Cost:
-        """A lower bound of `cost` that is quick to find. Raises `Ineligible` if the model does not suit."""
+        """A low estimate of `cost` that is quick to find. Raises `Ineligible` if the model does not suit."""
 
     def cost(self) -> Cost:
         return self.least_cost()

@@ -40,6 +40,9 @@ SPARSE_START = 1e8
 SPARSE_ENTRY = 3000
 SPARSE_PRODUCT = 100
 DENSE_ENTRY = 300
+SOLVED_ENTRY = 800  # of a right-hand side
+
+DEAR_ANALYSIS = 2e10  # flops in an iteration, from which a symbolic analysis takes seconds
 
 
 class WeighedDesign(NamedTuple):
@@ -77,7 +80,7 @@ class Henderson(Engine):
         return self._suits_dense(self._outline.expected_size(may_factorise=True))
 
     def _gram_flops(self, size: EquationSize) -> float:
-        """What the products with R⁻¹W₀ cost in one iteration."""
+        """What the products with R⁻¹W₀ and with dense roots cost in one iteration."""
         n = len(self.problem.y)
         in_R = self._outline.residual.entries
         # A design that is mostly zeros multiplies as a sparse matrix, at a far lower speed.
@@ -87,45 +90,56 @@ class Henderson(Engine):
             flops = SPARSE_PRODUCT * size.in_design**2 / n
         flops += in_R * min(in_R / n, size.order)
         if self._outline.residual.is_scaled_constant:
-            return flops / ITERATIONS
-        return 2 * flops
+            return flops / ITERATIONS + 8 * size.in_roots * size.order
+        return 2 * flops + 8 * size.in_roots * size.order
 
-    def _assembly_cost(self, size: EquationSize) -> Cost:
-        """All but a sparse factor, which only the symbolic analysis can tell."""
+    def _dense_cost(self, size: EquationSize) -> Cost:
         in_W = size.in_design
         in_R = self._outline.residual.entries
-        gram = self._gram_flops(size) + 8 * size.in_roots * size.order
-        if self._suits_dense(size):
-            square = max(size.order, size.width) ** 2
-            factor = 1.5 * size.order**3 + 1000 * square
-            return Cost(
-                flops=factor + gram + DENSE_ENTRY * (in_W + 5 * in_R),
-                bytes=48 * square + 40 * (in_W + in_R),
-            )
-        entries = size.in_C + in_R
+        square = max(size.order, size.width) ** 2
+        factor = 1.5 * size.order**3 + 1000 * square
+        solves = len(self.problem.parameters) * size.order**2
         return Cost(
-            flops=SPARSE_START + SPARSE_ENTRY * entries + DENSE_ENTRY * in_W + gram,
-            bytes=100 * entries + 40 * in_W,
+            flops=factor + solves + self._gram_flops(size) + DENSE_ENTRY * (in_W + 5 * in_R),
+            bytes=48 * square + 40 * (in_W + in_R),
         )
+
+    def _sparse_cost(self, size: EquationSize, in_C: float, in_factor: float) -> Cost:
+        """All but the factorisation, which only the symbolic analysis can tell."""
+        entries = in_C + self._outline.residual.entries
+        assembly = SPARSE_START + SPARSE_ENTRY * entries + DENSE_ENTRY * size.in_design + self._gram_flops(size)
+        solves = len(self.problem.parameters) * (2 * in_factor + SOLVED_ENTRY * size.order)
+        return Cost(flops=assembly + solves, bytes=100 * entries + 40 * size.in_design)
+
+    def _between_neighbours(self) -> float:
+        """About the entries of C that join the effects of neighbours in a residual grid."""
+        sections = self._outline.residual.sections
+        pairs = sum(section.entries for section in sections if isinstance(section, GridPrecision))
+        terms = self._outline.unknowns.terms
+        return sum(min(pairs * term.reach**2, float(term.expected_size().order) ** 2) for term in terms if pairs)
+
+    def _unanalysed_cost(self, size: EquationSize) -> Cost:
+        if self._suits_dense(size):
+            return self._dense_cost(size)
+        in_C = max(size.in_C, self._between_neighbours())
+        rest = self._sparse_cost(size, in_C, in_factor=in_C / 2)
+        factor = size.in_dense_blocks**1.5 / 4
+        if rest.flops > DEAR_ANALYSIS:
+            factor = max(factor, rest.flops)  # a route that would win by less is not worth the analysis
+        return Cost(rest.flops + factor, rest.bytes)
 
     def least_cost(self) -> Cost:
-        size = self._outline.expected_size(may_factorise=False)
-        assembly = self._assembly_cost(size)
-        if self._suits_dense(size):
-            return assembly
-        dense_blocks = size.in_dense_blocks**1.5 / 4
-        return Cost(assembly.flops + dense_blocks, assembly.bytes)
+        return self._unanalysed_cost(self._outline.expected_size(may_factorise=False))
 
     def cost(self) -> Cost:
-        assembly = self._assembly_cost(self._outline.expected_size(may_factorise=True))
-        if assembly.bytes > self.control.execution.memory() or isinstance(self.storage, DenseStorage):
-            return assembly
+        size = self._outline.expected_size(may_factorise=True)
+        rough = self._unanalysed_cost(size)
+        if rough.bytes > self.control.execution.memory() or isinstance(self.storage, DenseStorage):
+            return rough
         analysis = self.storage.analysis()
+        rest = self._sparse_cost(size, self.storage.pattern.nnz, analysis.entries)
         factors = 1 if self.reml else 2
-        return Cost(
-            flops=assembly.flops + 4 * analysis.flops,
-            bytes=assembly.bytes + factors * analysis.bytes,
-        )
+        return Cost(rest.flops + 4 * analysis.flops, rest.bytes + factors * analysis.bytes)
 
     @cached_property
     def storage(self) -> DenseStorage | SparseStorage:
