@@ -199,7 +199,7 @@ class Factor(ABC):
         raise NotImplementedError
 
     def pilot(self) -> Factor:
-        """That family with one factor less, whose fit supplies a start."""
+        """That family with one factor less, or else a diagonal one, whose fit supplies a start."""
         raise NotImplementedError
 
     def symmetries(self, theta: Array) -> Array:

@@ -26,7 +26,7 @@ from sommerpy.covariance.arguments import (
     vector,
     with_fixed,
 )
-from sommerpy.covariance.diagonal import report_variances, variance_ratios
+from sommerpy.covariance.diagonal import dsm, report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, scatter
 from sommerpy.covariance.factor import Factor, Parameter, Reported
 from sommerpy.covariance.roots import root_curvature, standardised, triangular
@@ -110,6 +110,9 @@ class FactorAnalytic(Factor):
         return np.concatenate([loadings[self.rows, self.columns], specific])
 
     def pilot(self) -> Factor:
+        if self.rank == 1:
+            diagonal = replace(dsm(self.levels).released(), name=self.name)
+            return diagonal.starting_at(self.at(self.start).diagonal())
         kept = self.columns < self.rank - 1
         parameters = (*compress(self.parameters, kept), *self.parameters[len(kept) :])
         return replace(self, parameters=parameters, rows=self.rows[kept], columns=self.columns[kept])

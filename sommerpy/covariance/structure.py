@@ -201,7 +201,7 @@ class Kronecker:
         return all(shape.is_diagonal for shape in self.shapes)
 
     def matrix(self) -> Array:
-        return reduce(np.kron, [shape.matrix() for shape in self.shapes])
+        return _kronecker_product([shape.matrix() for shape in self.shapes])
 
     def diagonal(self) -> Array:
         return reduce(np.multiply.outer, [shape.diagonal() for shape in self.shapes]).ravel()
@@ -273,6 +273,26 @@ class Kronecker:
         """Each factor's entries at the coordinate pairs (a, b), which broadcast. Their product is Σ[a, b]."""
         return [shape.sample(i, j) for shape, i, j in self._by_factor(a, b)]
 
+    def among(self, a: Array) -> Array:
+        """Σ over some coordinates, which are distinct and in order."""
+        if len(a) == prod(self.sizes):
+            return self.matrix()
+        return np.atleast_2d(reduce(np.multiply, self.sample(a[:, None], a)))
+
+    def contract_among(self, T: Array, a: Array) -> Array:
+        """`contract` for a table over such coordinates. Over all of them, the other factors are summed out first."""
+        if len(a) < prod(self.sizes):
+            return self.contract(T, a[:, None], a)
+        matrices = [shape.matrix() for shape in self.shapes]
+        by_factor = [np.zeros(0)]
+        for axis, shape in enumerate(self.shapes):
+            if shape.count:
+                slower = _kronecker_product(matrices[:axis])
+                faster = _kronecker_product(matrices[axis + 1 :])
+                sizes = (len(slower), shape.size, len(faster))
+                by_factor.append(shape.contract(_summed_out(T.reshape(sizes * 2), slower, faster)))
+        return np.concatenate(by_factor)
+
     def contract(self, T: Array, a: Array, b: Array) -> Array:
         """Σ T ∘ ∂Σ[a, b] for each parameter. The table T is symmetric, and given at pairs (a, b) that may repeat."""
         factors = self._by_factor(a, b)
@@ -284,6 +304,22 @@ class Kronecker:
                 if shape.count
             ]
         )
+
+
+def _kronecker_product(matrices: Sequence[Array]) -> Array:
+    """Whole rows are multiplied at once, which is quicker than `np.kron` for small factors."""
+    total = np.ones((1, 1))
+    for K in matrices:
+        rows = np.repeat(total, len(K), axis=1)[:, None, :] * np.tile(K, len(total))
+        total = rows.reshape(len(total) * len(K), -1)
+    return total
+
+
+def _summed_out(T: Array, slower: Array, faster: Array) -> Array:
+    """Σ T[a, i, c, b, j, d] · slower[a, b] · faster[c, d], with the larger sum first."""
+    if len(faster) >= len(slower):
+        return np.asarray(np.einsum("aibj,ab->ij", np.einsum("aicbjd,cd->aibj", T, faster), slower))
+    return np.asarray(np.einsum("icjd,cd->ij", np.einsum("aicbjd,ab->icjd", T, slower), faster))
 
 
 def product_without(items: Sequence[Array], position: int) -> Array:

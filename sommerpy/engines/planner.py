@@ -13,7 +13,8 @@ from sommerpy.engines.direct import Direct
 from sommerpy.engines.guarded import Guarded
 from sommerpy.engines.henderson import Henderson
 from sommerpy.engines.pcg import PCG, SolveOnly
-from sommerpy.engines.reductions import Reduced, reductions
+from sommerpy.engines.recorded import Recorded
+from sommerpy.engines.reductions import Collapsed, Conditioned, Reduced, reductions
 from sommerpy.engines.schur import Schur
 from sommerpy.engines.sketch import Sketch
 from sommerpy.engines.spectral import Spectral
@@ -62,7 +63,8 @@ def _route(name: str, engine: Engine, flops: float) -> Route:
 
 def plan(problem: Problem, reml: bool, control: Control, known: bool = False, like: Route | None = None) -> Plan:
     """`known` says that the covariances are given, so that pcg need only solve. `like` spares the choice."""
-    steps = reductions(problem)
+    # A route that only multiplies by a known matrix must not form a block of it.
+    steps = reductions(problem, [Collapsed, Conditioned] if control.stochastic else [Collapsed, Conditioned, Recorded])
     reduced = steps[-1].reduced if steps else problem
     allowed = _allowed_routes(control, known) if like is None else [like.name]
     engines = {route: ROUTES[route](reduced, reml, control) for route in allowed}

@@ -34,15 +34,20 @@ class Reduction(ABC):
     problem: Problem
     reduced: Problem
 
+    @classmethod
+    @abstractmethod
+    def find(cls, problem: Problem) -> Reduction | None:
+        """None where it does not pay."""
+
     @abstractmethod
     def answer(self, inner: Evaluation) -> Evaluation: ...
 
 
-def reductions(problem: Problem) -> list[Reduction]:
+def reductions(problem: Problem, kinds: Iterable[type[Reduction]]) -> list[Reduction]:
     """Those that pay, each applied to the result of the one before."""
     found: list[Reduction] = []
-    for find in (Collapsed.find, Conditioned.find):
-        reduction = find(problem)
+    for kind in kinds:
+        reduction = kind.find(problem)
         if reduction is not None:
             found.append(reduction)
             problem = reduction.reduced

@@ -31,10 +31,10 @@ from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
 from sommerpy.engines.equations.system import EquationEvaluation, Equations
-from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
+from sommerpy.linalg.unlocked import inverse_and_log_det
 
 SMALL_BORDER = 1000  # up to here a dense factor is as quick as a sparse one
 DENSE_SHARE = 0.4  # and so it is for a border with more than this share of entries
@@ -69,7 +69,7 @@ class FactoredBlock(NamedTuple):
     def projection(self, fitted: Array) -> Array:
         """P_ee, given the blocks of ΛC⁻¹Λ' end to end."""
         Y = self.block.W0t @ self.inverse
-        return self.inverse - product(Y.T, product(self.block.within(fitted), Y))
+        return self.inverse - Y.T @ (self.block.within(fitted) @ Y)
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,10 +271,9 @@ class SchurEvaluation(EquationEvaluation):
     def _factorise(self, grams: Array, block: EnvironmentBlock) -> FactoredBlock:
         V = self._block_covariance(block)
         variances = V.diagonal().copy()
-        factor = DenseCholesky(V, overwrite=True)
-        inverse = factor.inverse()
+        inverse, log_det = inverse_and_log_det(V)
         block.within(grams)[:] = block.W0t @ (block.W0t @ inverse).T
-        return FactoredBlock(block, inverse, factor.log_det, EPSILON * float(variances @ inverse.diagonal()))
+        return FactoredBlock(block, inverse, log_det, EPSILON * float(variances @ inverse.diagonal()))
 
     @cached_property
     def rounding(self) -> float:
@@ -287,7 +286,7 @@ class SchurEvaluation(EquationEvaluation):
 
         def fill(factored: FactoredBlock) -> None:
             records = factored.block.records
-            weighed[records] = product(factored.inverse, B[records])
+            weighed[records] = factored.inverse @ B[records]
 
         list(share_out(fill, self.blocks) if B.shape[1] > 4 else map(fill, self.blocks))
         return weighed
@@ -306,9 +305,8 @@ class SchurEvaluation(EquationEvaluation):
     def _block_traces(self, fitted: Array, factored: FactoredBlock) -> dict[int, Array]:
         P = factored.projection(fitted)
         kernels = factored.block.kernels.items()
-        return {
-            position: kernel.traces(P, self.local[position]) / 2 for position, kernel in kernels
-        }  # half of P is due
+        # A kernel takes what it is given for half of P.
+        return {position: kernel.traces(P, self.local[position]) / 2 for position, kernel in kernels}
 
     def traces(self) -> Array:
         unknowns = self.engine.storage.unknowns

@@ -39,14 +39,17 @@ LOWEST_FLOOR = 1e-10
 
 
 class Rival(NamedTuple):
-    """An earlier maximum. A climb that is still below it when the fit has made so many evaluations is given up."""
+    """An earlier maximum. After so many evaluations of the fit, a climb that is not about to pass it is given up."""
 
     llf: float
     evaluations: float
 
     def ends(self, model: QuadraticModel) -> bool:
         point = model.point
-        return point.likelihood.work["likelihoodEvaluations"] >= self.evaluations and point.llf < self.llf + 1e-4
+        if point.likelihood.work["likelihoodEvaluations"] < self.evaluations:
+            return False
+        in_sight = 0.0 if model.is_far else model.predicted_gain
+        return point.llf + in_sight < self.llf + 1e-4
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,7 @@ class Climb:
         if not self._recovers or iteration < SLOW or iteration % COURSE:
             return False
         gains = [row["deltaLL"] for row in self.record.history[-COURSE:]]
-        return sum(gains[-2:]) > 0.03 * sum(gains[:2])
+        return sum(gains[-2:]) > (0.5 if self.is_dear else 0.03) * sum(gains[:2])
 
     def _step(self, weight: float) -> tuple[Step | None, str]:
         """The step, and the policy or trigger that chose it."""
@@ -273,35 +276,35 @@ class Climb:
         return None if self.model.is_reliable else "info-solve"
 
     def _accept(self, step: Step, policy: str, weight: float) -> None:
-        old = self.model
         point = step.point
         self.damping = step.damping
         self.settled = not self.exact and self._is_still()
-        learns_curvature = weight < 1 and step.update != "probe"
-        if learns_curvature:
-            self.model = QuadraticModel(old.space, point, _secants(old, point), old.observed)
+        change = point.llf - self.model.point.llf if self.exact else self.model.predicted_gain
+        moved = self.model.space.phi(point.theta) - self.model.phi
+        relative_step = moved / self.model.sizes
+        if weight < 1 and step.update != "probe":
+            self._move_and_learn(point, moved)
         else:
-            self.model = QuadraticModel(old.space, point)
+            self.model = QuadraticModel(self.model.space, point)
 
         record = self.record
-        relative_step = (self.model.phi - old.phi) / old.sizes
         record.work["acceptedStates"] += 1
         record.blend.weights.append(1.0 if step.update in ("EM", "PXEM") else weight)
         record.blend.stepNorms.append(float(np.linalg.norm(relative_step)))
-        change = point.llf - old.point.llf if self.exact else old.predicted_gain
         record.add(
             point, deltaLL=change, update=step.update, policy=policy, trust=step.trust, line=step.line, notPD=step.notPD
         )
 
-
-def _secants(model: QuadraticModel, point: Point) -> list[Secant]:
-    if model.is_far:
-        return []
-    latest = Secant(
-        step=model.space.phi(point.theta) - model.phi,
-        fall=model.g - model.space.T.T @ point.score,
-    )
-    return [*model.secants, latest][-(SECANTS + min(len(model.space) // 10, 20)) :]
+    def _move_and_learn(self, point: Point, moved: Array) -> None:
+        """Near the maximum a step is a secant. The old point's factor is let go before the new score needs room."""
+        space = self.model.space
+        if self.model.is_far:
+            self.model = QuadraticModel(space, point, observed=self.model.observed)
+            return
+        g = self.model.g
+        self.model = replace(self.model, point=point)
+        secants = [*self.model.secants, Secant(moved, fall=g - self.model.g)]
+        self.model = replace(self.model, secants=secants[-(SECANTS + min(len(space) // 10, 20)) :])
 
 
 def _with_lower_floor(model: QuadraticModel, factor: float) -> QuadraticModel:

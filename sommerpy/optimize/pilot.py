@@ -59,14 +59,19 @@ def _is_ours_to_start(factor: Factor) -> bool:
 
 
 def _with_a_factor_less(problem: Problem) -> Problem | None:
-    """The factors of the highest rank lose one. None if that rank is one, or ties would be lost."""
-    highest = max((factor.rank for _, factor, _ in problem.factors() if _is_ours_to_start(factor)), default=0)
-    if problem.ties or highest < 2:
+    """None if only one factor is left, or ties would be lost.
+
+    The term of the highest rank keeps its factors longest, since two terms that start alike are slow to part.
+    """
+    ours = [factor for _, factor, _ in problem.factors() if _is_ours_to_start(factor)]
+    if problem.ties or sum(factor.rank for factor in ours) < 2:
         return None
+    leader = max(ours, key=lambda factor: factor.rank)
+    losers = [factor for factor in ours if factor is not leader] or [leader]
 
     def simplified(term: Term) -> Term:
         factors = term.structure.factors
-        lowered = tuple(f.pilot() if f.rank == highest and _is_ours_to_start(f) else f for f in factors)
+        lowered = tuple(f.pilot() if f in losers else f for f in factors)
         return term if lowered == factors else replace(term, structure=Structure(lowered))
 
     return replace(
@@ -81,8 +86,9 @@ def _grown(pilot: Point, position: int, axis: int, typical: Array) -> tuple[Arra
     term = pilot.problem.terms[position]
     sigma = pilot.covariances[position]
     theta = pilot.theta[pilot.problem.slices[position]][term.structure.slices[axis]]
-    loadings, specific = term.structure.factors[axis].loadings(theta)  # type: ignore[misc]
-    variances = np.maximum(sigma.shapes[axis].diagonal(), 0.1 * typical)
+    diagonal = sigma.shapes[axis].diagonal()
+    loadings, specific = term.structure.factors[axis].loadings(theta) or (np.zeros((len(diagonal), 0)), diagonal)
+    variances = np.maximum(diagonal, 0.1 * typical)
 
     deviations = np.sqrt(variances)[:, None]
     t = deviations * sigma.unfold(term.totals(pilot.r).reshape(term.shape), axis)

@@ -19,6 +19,7 @@ from sommerpy.optimize.steps import attempt
 
 LEAPS = (2, 6, 18, 54)  # multiples of the recent course
 DAMPING = 1e-4
+STEEP = 5.0  # a logarithm that has changed by more was at its bound, and shows no course
 
 
 class Unbounded:
@@ -54,6 +55,7 @@ def leap_along_ridge(model: QuadraticModel, earlier: Array) -> Point | None:
     unbounded = Unbounded(space)
     here = unbounded.of(model.phi)
     course = here - unbounded.of(space.phi(earlier))
+    course[(unbounded.by_log | unbounded.by_logit) & (np.abs(course) > STEEP)] = 0.0
     longest = _longest(space, unbounded, here, course)
     best = None
     to_beat = model.point.llf + model.predicted_gain

@@ -10,6 +10,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.control import Control, Convergence
 from sommerpy.covariance.factor import Factor
 from sommerpy.engines.planner import Route
+from sommerpy.optimize.clones import clone_starts
 from sommerpy.optimize.loop import Optimum, Rival, maximise
 from sommerpy.optimize.outcome import Ascent, Maximum
 from sommerpy.optimize.ranges import best_by_section, range_starts
@@ -18,8 +19,10 @@ from sommerpy.optimize.starts import random_start
 
 SPARE = 3
 BUDGET = 3  # the evaluations of the default's extra starts, as a multiple of those of the first climb
-SHORT_CLIMB = 20  # the fewest evaluations that a first climb counts as
-LEAST_CLIMB = 5
+LEAST_CLIMB = 6
+RANGE_CLIMBS = 45  # the two ranges of a field have this many at least, since a lower maximum there is common
+TINY_RECORDS = 200
+TINY_BUDGET = 150  # which so few records get at least, as it takes a fraction of a second
 CHEAP = 1e9  # flops in an iteration
 FEW_RECORDS = 1500  # these get the spare starts at any cost, so that the route does not decide the maximum
 DISTINCT = 1e-4  # maxima whose log-likelihoods differ by less are taken for one
@@ -64,11 +67,11 @@ class Search:
         return self.best.point.likelihood.work["likelihoodEvaluations"]
 
     def climb_within(self, starts: list[Array], budget: float) -> None:
-        """Each start has an equal share of the evaluations that are left until the fit has made `budget` in all."""
+        """The starts share the evaluations that are left until the fit has made `budget` in all."""
         for number, phi in enumerate(starts):
-            share = (budget - self.spent) / (len(starts) - number)
-            if share >= LEAST_CLIMB:
-                self.climb_from(phi, share)
+            left = budget - self.spent - LEAST_CLIMB  # a climb ends only between iterations, so some are kept back
+            if left >= LEAST_CLIMB:
+                self.climb_from(phi, max(left / (len(starts) - number), LEAST_CLIMB))
 
 
 def may_explore(first: Optimum, control: Control, route: Route) -> bool:
@@ -90,10 +93,10 @@ def _spare_starts(first: Optimum, rng: np.random.Generator) -> list[Array]:
     loaded = [(factor, at) for _, factor, at in space.problem.factors() if factor.rank and space.is_free[at].any()]
     for _, at in loaded:
         in_doubt |= np.isin(space.leaders, at)
+    starts = list(clone_starts(space))
     if not in_doubt.any():
-        return []
+        return starts
     settled = 0.9 * first.model.phi + 0.1 * space.phi(space.anchor)
-    starts = []
     for _ in range(SPARE):
         theta = space.theta(np.where(in_doubt, random_start(space, rng), settled))
         for factor, at in loaded:
@@ -137,8 +140,9 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int, explore
     search = Search(first, space, control)
     rng = np.random.default_rng(control.execution.seed)
     if explore:
-        budget = search.spent + BUDGET * max(search.spent, SHORT_CLIMB)
-        search.climb_within(list(range_starts(space)), budget)
+        least = TINY_BUDGET if len(space.problem.y) <= TINY_RECORDS else 0
+        budget = search.spent + max(BUDGET * search.spent, least)
+        search.climb_within(list(range_starts(space)), max(budget, search.spent + RANGE_CLIMBS))
         crossed = best_by_section(space, search.best.point, search.tops)
         if crossed is not None:
             search.climb_from(crossed)

@@ -84,7 +84,7 @@ class Stepper:
         """Where V is curved, a poor step is damped and not halved, which shortens only its weak directions."""
         model = self.model
         damping = self.damping
-        first: float = 0.0  # the length of the first step that is tried
+        first = 0.0  # the length of the first step that is tried
         failures = 0
         for _ in range(DAMPED_TRIALS):
             straight = self.control.proposal.stepWeight * model.step(damping)
@@ -95,7 +95,7 @@ class Stepper:
                 first = first or model.trust(straight)
                 point = attempt(model, model.phi + found.step, model.point.llf)
                 failures += point is None
-                slope = model.g @ straight
+                slope = float(model.g @ straight)
                 gain = -np.inf if point is None else point.llf - model.point.llf
                 if point is not None and gain > 1e-4 * abs(slope):
                     line = model.trust(straight) / max(first, 1e-300)

@@ -125,6 +125,17 @@ def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml, 
     assert_matches_textbook(Likelihood(engine).at(theta), V, derivatives, reml)
 
 
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("form", ["small", "large"])
+@pytest.mark.parametrize("settings", [ROUTES["direct"], ROUTES["dense"], {"solve": {"blockSchur": "force"}}])
+def test_levels_without_records_stay_out_of_the_equations(settings, form, reml, monkeypatch):
+    forms.apply(monkeypatch, form)
+    problem, theta, V, derivatives = witness("vsm(fam(env, k=2), ism(dam), Gu=G) + vsm(ism(dam), Gu=G)", None)
+    point = Likelihood(plan(problem, reml, sp.mmes_control(**settings)).engine).at(theta)
+    assert [term.shape[1] for term in point.evaluation.inner.problem.random] == [6, 6]
+    assert_matches_textbook(point, V, derivatives, reml)
+
+
 def test_block_schur_follows_a_correlation_below_zero():
     problem = trials.model("vsm(csm(env), ism(id), Gu=K)").design.problem()
     theta = np.array([1.2, -0.15, 0.9])

@@ -26,6 +26,8 @@ from sommerpy.engines.equations.patterns import (
 )
 from sommerpy.relationship.base import Relationship
 
+NEARLY_ALL = 0.7  # the share of the coordinates from which the whole Kronecker product is quicker than a sample
+
 
 def kernel_of(term: Term) -> SparseKernel | DenseKernel:
     if term.relationship.is_identity:
@@ -60,8 +62,10 @@ class DesignPieces(NamedTuple):
     design: Sparse  # pieces × main levels
 
     @classmethod
-    def of(cls, S: Sparse | None, coordinate: Array, design: Sparse) -> DesignPieces:
+    def of(cls, S: Sparse | None, coordinate: Array, design: Sparse, q: int) -> DesignPieces:
         used, positions = np.unique(coordinate, return_inverse=True)
+        if len(used) > NEARLY_ALL * q:
+            return cls(S, np.arange(q), coordinate, design)
         return cls(S, used, positions, design)
 
 
@@ -127,16 +131,16 @@ class DenseKernel:
         of_record[Z.row] = coordinate
         if np.array_equal(of_record[Z.row], coordinate):
             design = sparse.csr_array((Z.data, (Z.row, level)), (n, m))
-            return DesignPieces.of(None, of_record, design)
+            return DesignPieces.of(None, of_record, design, q)
 
         parts, part_of = np.unique(Z.row.astype(np.int64) * q + coordinate, return_inverse=True)
         columns = np.unique(Z.col)
         if len(columns) < len(parts):
             design = indicators(columns % m, m)
-            return DesignPieces.of(self.term.Z[:, columns], columns // m, design)
+            return DesignPieces.of(self.term.Z[:, columns], columns // m, design, q)
         S = indicators(parts // q, n).T.tocsr()
         design = sparse.csr_array((Z.data, (part_of, level)), (len(parts), m))
-        return DesignPieces.of(S, parts % q, design)
+        return DesignPieces.of(S, parts % q, design, q)
 
     @property
     def entries(self) -> float:
@@ -146,27 +150,35 @@ class DenseKernel:
     def K(self) -> Array:
         return _sandwich(self._pieces.design, self.term.relationship)
 
+    @cached_property
+    def _is_all_ones(self) -> bool:
+        """Whether K is, as for the residual of one field. It is then not kept."""
+        design = self._pieces.design
+        is_one_level = design.nnz == design.shape[0] and not np.ptp(design.indices)
+        return is_one_level and self.term.relationship.is_identity and bool((design.data == 1).all())
+
+    @cached_property
+    def _totals(self) -> Sparse:
+        """Sums the pieces by coordinate."""
+        return indicators(self._pieces.coordinate_of, len(self._pieces.coordinates)).T.tocsr()
+
     def add_to(self, V: Array, covariance: Kronecker) -> None:
         S = self._pieces.S
         if S is None:
             self._add_over_pieces(V, covariance)
             return
-        over_pieces = np.zeros_like(self.K)
+        over_pieces = np.zeros((S.shape[1],) * 2)
         self._add_over_pieces(over_pieces, covariance)
         V += S @ (S @ over_pieces).T
 
     def _add_over_pieces(self, target: Array, covariance: Kronecker) -> None:
         """Add Σ[a, a] ∘ K."""
-        a = self._pieces.coordinates
         coordinate_of = self._pieces.coordinate_of
-        sigma = np.atleast_2d(reduce(np.multiply, covariance.sample(a[:, None], a)))
-        if len(a) == 1:
-            for rows in _strips(len(target)):
-                target[rows] += self.K[rows] * sigma
-            return
-        by_piece = sigma[:, coordinate_of]
+        sigma = covariance.among(self._pieces.coordinates)
+        by_piece = sigma if len(sigma) == 1 else sigma.take(coordinate_of, axis=1)
         for rows in _strips(len(target)):
-            target[rows] += self.K[rows] * by_piece[coordinate_of[rows]]
+            strip = by_piece if len(sigma) == 1 else by_piece.take(coordinate_of[rows], axis=0)
+            target[rows] += strip if self._is_all_ones else self.K[rows] * strip
 
     def traces(self, half: Array, covariance: Kronecker) -> Array:
         S = self._pieces.S
@@ -176,9 +188,8 @@ class DenseKernel:
         if len(a) == 1:
             T = np.einsum("ij,ij->", half, self.K).reshape(1, 1)
         else:
-            D = indicators(self._pieces.coordinate_of, len(a))
-            T = D.T @ (D.T @ (half * self.K)).T
-        return covariance.contract(T + T.T, a[:, None], a)
+            T = self._totals @ (self._totals @ (half if self._is_all_ones else half * self.K)).T
+        return covariance.contract_among(T + T.T, a)
 
 
 def _strips(size: int) -> list[slice]:
