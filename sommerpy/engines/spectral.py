@@ -6,7 +6,7 @@ grid give V₀ = Σ_g ⊗ A + Σ_e ⊗ I. With A = U diag(d) U', and Θ diagonal
     (Θ ⊗ U)' V₀ (Θ ⊗ U) = diag(g_k d_i + e_k).
 
 Fixed effects, a flat-prior dummy for each empty cell, and any other term form a dense system C = W'V₀⁻¹W + prior, as
-in Henderson's equations. An iteration costs mt·w² for w such columns, however many records there are.
+in Henderson's equations. An iteration costs m·w² for w such columns that lie in one class each, or mt·w² at most.
 """
 
 from __future__ import annotations
@@ -17,22 +17,24 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
-from scipy.linalg import blas
+from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, count_within, number_rows
+from sommerpy.base.arrays import Array, Sparse, count_within, indicators, number_rows, panels, unit_columns
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.equations.latent import LatentTerm, Unknowns
 from sommerpy.engines.equations.patterns import determines, independent_groups, single_entries
-from sommerpy.engines.equations.storage import CholeskyFactor, DenseStorage
+from sommerpy.engines.equations.storage import DenseStorage
 from sommerpy.engines.equations.system import Equations
+from sommerpy.engines.rotated import RotatedColumns
 from sommerpy.linalg.cholesky import DenseCholesky
-from sommerpy.linalg.products import gram, product
+from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 
 EIGH = 10  # an eigendecomposition takes as long as this many times m³ flops of a product
+WEIGHING = 100  # and so does the weighing of one entry
 
 
 class GridTerm(NamedTuple):
@@ -68,7 +70,7 @@ class Spectrum(NamedTuple):
 class GridLayout(NamedTuple):
     main: Term
     levels: Array  # those of the main term that have records
-    cells: Array  # for each record, level · t + class
+    cells: Array  # for each record, class · m + level
     t: int
     members: list[GridTerm]
 
@@ -136,7 +138,7 @@ class Spectral(Engine):
         levels, row = np.unique(level, return_inverse=True)
         t = len(first_records)
         by_class = [member.at_records(first_records) for member in members]
-        return GridLayout(main, levels, row * t + classes, t, by_class)
+        return GridLayout(main, levels, classes * len(levels) + row, t, by_class)
 
     @cached_property
     def border(self) -> list[int]:
@@ -156,65 +158,77 @@ class Spectral(Engine):
         if self.unknowns.is_indefinite:
             raise Ineligible("The spectral engine allows negative eigenvalues only in the Gu that it rotates by.")
         m, t = map(float, self.layout.shape)
-        p = self.problem.X.shape[1]
-        widths = [max(latent.expected_size().order, latent.term.Z.shape[1]) for latent in self.unknowns.terms]
-        random = float(sum(widths))
-        w = self.unknowns.flat + random
+        random = [max(latent.expected_size().order, latent.term.Z.shape[1]) for latent in self.unknowns.terms]
+        w = self.unknowns.flat + float(sum(random))
+        count = len(self.problem.parameters)
+        dummies = m * t - len(self.problem.y)
+        filled = self._pieces(self.problem.X, 1)
+        filled += sum(self._pieces(latent.term.Z, latent.term.shape[1]) for latent in self.unknowns.terms)
+        pieces = filled + dummies
+        variates = self._variate_pieces()
 
-        once = EIGH * m**3 + 2 * m**2 * t * (random + p)
-        gram = 2.5 * m * t * w**2
-        factor = 2 * w**3
-        whitening = (600 + 4 * t) * m * t * (w + t)
-        solves = len(self.problem.parameters) * (4 * m * t * (m + w))
+        once = EIGH * m**3 + 2 * m**2 * filled
+        gram_and_blocks = m * pieces * (3 * w + WEIGHING * t)
+        factor = 1.5 * w**3 + 1000 * w**2
+        by_level = 50 * m * t**2 * (t + 20)
+        information = m * variates * (2 * m + 2 * count + 1.5 * WEIGHING * t) + 2 * m * pieces * count
         return Cost(
-            flops=once / ITERATIONS + gram + factor + whitening + solves,
-            bytes=8 * (4 * m**2 + 4 * m * t * (w + t) + 4 * w**2),
+            flops=once / ITERATIONS + gram_and_blocks + factor + by_level + information,
+            bytes=8 * (4 * m**2 + 4 * m * pieces + 10 * m * variates + 8 * m * t**2 + 10 * w**2),
         )
+
+    def _pieces(self, design: Sparse, levels: int) -> float:
+        """At most how many pieces a design has, whose columns come in runs of this many levels."""
+        entries = design.tocoo()
+        classes = self.layout.cells[entries.row] // self.layout.shape[0]
+        return float(levels * len(np.unique(entries.col // levels * self.layout.t + classes)))
+
+    def _variate_pieces(self) -> float:
+        """A parameter on the grid reaches the classes of the coordinates that it moves, and any other all."""
+        t = self.layout.t
+        total = float(sum(t * len(self.problem.terms[position].structure.parameters) for position in self.border))
+        for member in self.layout.members:
+            term = self.problem.terms[member.position]
+            moved = term.template.derivative_rows(np.ones((term.shape[0], 1))).levels
+            total += np.bincount(member.coordinate, member.z != 0, term.shape[0])[moved].sum()
+        return total
 
     @cached_property
     def spectrum(self) -> Spectrum:
         A = self.layout.main.relationship.block(self.layout.levels)
         d, U = linalg.eigh(A, driver="evd", check_finite=False)
-        return Spectrum(d, U)
+        return Spectrum(d, np.ascontiguousarray(U))
 
     def rotate(self, B: Array) -> Array:
-        """Columns over the records, laid on the grid and rotated: levels × classes × columns."""
+        """Columns over the records, laid on the grid and rotated: classes × levels × columns."""
         m, t = self.layout.shape
-        grid = np.zeros((m * t, B.shape[1]))
+        grid = np.zeros((t * m, B.shape[1]))
         grid[self.layout.cells] = B
-        return _across_levels(self.spectrum.U.T, grid.reshape(m, t, -1))
+        return _across_levels(self.spectrum.U.T, grid.reshape(t, m, -1))
 
     def unrotate(self, rotated: Array) -> Array:
-        m, t, columns = rotated.shape
+        t, m, columns = rotated.shape
         grid = _across_levels(self.spectrum.U, rotated)
-        return grid.reshape(m * t, columns)[self.layout.cells]
+        return grid.reshape(t * m, columns)[self.layout.cells]
 
     @cached_property
-    def W0(self) -> Array:
-        """[X, dummies, the other terms], rotated."""
+    def W0(self) -> RotatedColumns:
+        """[X, dummies, the other terms]."""
         m, t = self.layout.shape
-        empty = np.setdiff1d(np.arange(m * t), self.layout.cells)
-        levels, classes = np.divmod(empty, t)
-        dummies = np.zeros((m, t, len(empty)))
-        dummies[:, classes, np.arange(len(empty))] = self.spectrum.U[levels].T
-        X = self.rotate(self.problem.X.toarray())
-        others = [self.rotate(term.design().toarray()) for term in self.unknowns.terms]
-        return np.concatenate([X, dummies, *others], axis=2)
+        cells = np.arange(t * m)
+        to_grid = indicators(self.layout.cells, t * m).T
+        dummies = indicators(np.setdiff1d(cells, self.layout.cells), t * m).T
+        others = [to_grid @ term.design() for term in self.unknowns.terms]
+        return RotatedColumns.of(sparse.hstack([to_grid @ self.problem.X, dummies, *others]), cells, self.spectrum.U, t)
 
     def at(self, covariances: tuple[Kronecker, ...]) -> SpectralEvaluation:
         return SpectralEvaluation(self, covariances)
 
 
 def _across_levels(M: Array, grid: Array) -> Array:
-    """M times the first axis of a grid of levels × classes × columns."""
-    m, t, _ = grid.shape
-    return product(M, grid.reshape(m, -1)).reshape(m, t, -1)
-
-
-def _over_root(W: Array, factor: CholeskyFactor) -> Array:
-    """H = W L⁻ᵀ, so that HH' = W C⁻¹ W' for C = LL'."""
-    assert isinstance(factor, DenseCholesky)
-    return blas.dtrsm(1.0, factor.L, W.T, lower=True).T if W.size else W
+    """M times the middle axis of a grid of classes × levels × columns."""
+    t, m, _ = grid.shape
+    return product(M, grid.swapaxes(0, 1).reshape(m, -1)).reshape(m, t, -1).swapaxes(0, 1)
 
 
 class SpectralEvaluation(Evaluation):
@@ -236,6 +250,8 @@ class SpectralEvaluation(Evaluation):
         if not (variances > 0).all():
             raise np.linalg.LinAlgError("V is singular.")
         self.whitener = Theta.T / np.sqrt(variances)[:, :, None]  # one t × t matrix for each rotated level
+        self.blocks = self.whitener.mT @ self.whitener  # of V₀⁻¹
+        self.Omega = np.ascontiguousarray(self.blocks.transpose(1, 2, 0))
         log_det_grid = np.log(variances).sum() + len(d) * np.linalg.slogdet(total).logabsdet
         in_metric = len(d) * total.diagonal() @ np.square(Theta).sum(axis=1)  # ΘΘ' is its inverse
         self._grid_rounding = EPSILON * (in_metric + np.sum((1 + d.max() * g) / variances))
@@ -244,8 +260,7 @@ class SpectralEvaluation(Evaluation):
         self._border = [covariances[position] for position in engine.border]
         latent = unknowns.at(self._border)
         self.root = unknowns.root_pattern.matrix(latent.root)
-        self.W0 = (self.whitener @ engine.W0).reshape(variances.size, -1)
-        self.system = Equations(engine, DenseStorage(unknowns), gram(self.W0), self.root, latent)
+        self.system = Equations(engine, DenseStorage(unknowns), engine.W0.gram(self.Omega), self.root, latent)
         self.log_det = log_det_grid + self.system.log_det
 
     def _summed(self, members: Iterable[GridTerm]) -> Array:
@@ -256,49 +271,56 @@ class SpectralEvaluation(Evaluation):
     def rounding(self) -> float:
         return self._grid_rounding + self.system.rounding()
 
+    def _weigh(self, grid: Array) -> Array:
+        """V₀⁻¹ times a rotated grid."""
+        return (self.whitener.mT @ (self.whitener @ grid.swapaxes(0, 1))).swapaxes(0, 1)
+
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
-        p = self.problem.X.shape[1]
-        white = self.whitener @ self.engine.rotate(B)
-        right = self.root.T @ product(self.W0.T, white.reshape(len(self.W0), -1))
-        x = self.system.solve(right, F)
-        white -= product(self.W0, self.root @ x).reshape(white.shape)
-        r = self.engine.unrotate(self.whitener.mT @ white)
-        return r, x[:p]
+        W0 = self.engine.W0
+        rotated = self.engine.rotate(B)
+        x = self.system.solve(self.root.T @ W0.inner(self._weigh(rotated)), F)
+        r = self.engine.unrotate(self._weigh(rotated - W0.times(self.root @ x)))
+        return r, x[: self.problem.X.shape[1]]
+
+    def information(self, variates: Variates) -> Array:
+        engine = self.engine
+        B = variates.toarray() if variates.scores else variates.records
+        rotated = RotatedColumns.of(B, engine.layout.cells, engine.spectrum.U, engine.layout.t)
+        right = self.root.T @ engine.W0.cross(rotated, self.Omega)
+        return rotated.gram(self.Omega) - self.system.sandwich(right)
 
     def diagonals(self) -> Diagonals:
-        """From each level's t × t block of P = V₀⁻¹ − HH', which is zero at empty cells."""
-        layout = self.engine.layout
+        """From each level's t × t block of P = V₀⁻¹ − HH', which is zero at empty cells. H = V₀⁻¹WL⁻ᵀ for C = LL'."""
+        engine = self.engine
+        layout = engine.layout
         m, t = layout.shape
-        U = self.engine.spectrum.U
-        H = _over_root(self.W0 @ self.root, self.system.factor)
-        H = _across_levels(U, self.whitener.mT @ H.reshape(m, t, -1))
-        V0_inverse = _across_levels(U**2, self.whitener.mT @ self.whitener)
-        P = V0_inverse - H @ H.mT
+        U = engine.spectrum.U
+        factor = self.system.factor
+        assert isinstance(factor, DenseCholesky)
+        P = product(U**2, self.blocks.reshape(m, -1)).reshape(m, t, t)
+        order = len(factor.L)
+        for part in panels(order, m * t):
+            columns = linalg.solve_triangular(factor.L, unit_columns(order, part), lower=True, trans="T")
+            H = _across_levels(U, self._weigh(engine.W0.times(self.root @ columns))).swapaxes(0, 1)
+            P -= H @ H.mT
         R = self._summed(member for member in layout.members if member.position >= len(self.problem.random))
         by_cell = Diagonals.of_blocks(P, R)
-        return Diagonals(*(values.ravel()[layout.cells] for values in by_cell))
+        return Diagonals(*(values.T.ravel()[layout.cells] for values in by_cell))
 
     def traces(self) -> Array:
-        by_position = self._border_traces() | self._grid_traces()
+        unknowns = self.engine.unknowns
+        posterior = self.system.posterior(fitted=True)
+        at_root = unknowns.root_pattern.in_own_order(posterior.at_root)
+        border = unknowns.traces(self._border, at_root, posterior.core_sums)
+        by_position = dict(zip(self.engine.border, border)) | self._grid_traces(posterior.fitted)
         return np.concatenate([by_position[position] for position in sorted(by_position)])
 
-    def _border_traces(self) -> dict[int, Array]:
-        if not self.engine.border:
-            return {}
-        unknowns = self.engine.unknowns
-        posterior = self.system.posterior(fitted=False)
-        at_root = unknowns.root_pattern.in_own_order(posterior.at_root)
-        traces = unknowns.traces(self._border, at_root, posterior.core_sums)
-        return dict(zip(self.engine.border, traces))
-
-    def _grid_traces(self) -> dict[int, Array]:
+    def _grid_traces(self, S: Array) -> dict[int, Array]:
         """The t × t diagonal blocks of the rotated P, one for each level, are all that the grid's terms need."""
-        m, t = self.engine.layout.shape
-        W = self.W0 @ self.root if self.engine.border else self.W0
-        H = _over_root(W[:, self.system.left_out :], self.system.objective).reshape(m, t, -1)
-        blocks = self.whitener.mT @ (np.eye(t) - H @ H.mT) @ self.whitener
-        with_A = np.tensordot(self.engine.spectrum.d, blocks, 1)
-        with_identity = blocks.sum(axis=0)
+        fitted = np.ascontiguousarray(self.engine.W0.blocks(S).transpose(2, 0, 1))
+        P = self.blocks - self.blocks @ fitted @ self.blocks
+        with_A = np.tensordot(self.engine.spectrum.d, P, 1)
+        with_identity = P.sum(axis=0)
         traces = {}
         for member in self.engine.layout.members:
             table = with_A if member.related else with_identity

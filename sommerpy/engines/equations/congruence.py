@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels, spans
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO
 from sommerpy.linalg.products import product
 
@@ -66,7 +66,7 @@ class Congruence:
         fast = operand(A)
         on_A = on_M = np.zeros(0)
         if of_A:
-            on_A = product(dense(_times(M, fast)), S)[entry_rows(A), A.indices]
+            on_A = _sampled_product(dense(_times(M, fast)), S, entry_rows(A), A.indices)
         if of_M and sparse.issparse(M):
             values = sample(fast, S, entry_rows(M), M.indices)
             on_M = sparse.csr_array((values, M.indices, M.indptr), M.shape)
@@ -89,6 +89,13 @@ def operand(matrix: Sparse) -> Matrix:
 
 def _times(left: Matrix, right: Matrix) -> Matrix:
     return left @ right if sparse.issparse(right) else product(left, right)
+
+
+def _sampled_product(B: Array, S: Array, i: Array, j: Array) -> Array:
+    """(BS)[i, j], for a symmetric S."""
+    if len(i) > 0.01 * B.size:
+        return product(B, S)[i, j]
+    return np.concatenate([np.zeros(0), *(np.einsum("ij,ij->i", B[i[k]], S[j[k]]) for k in spans(len(i), 64))])
 
 
 def sample(A: Matrix, S: Matrix, i: Array, j: Array) -> Array:
