@@ -5,25 +5,32 @@
 The problem is convex and as small as the number of covariance parameters. Solving it exactly is what lets a fit land
 on a zero variance or a singular matrix in one step, and leave again when the score points inward. A few guesses at the
 active sides of the box usually settle it. Otherwise the method is primal-dual path following, with the direction of
-Helmberg, Rendl, Vanderbei and Wolkowicz for the cones.
+Helmberg, Rendl, Vanderbei and Wolkowicz for the cones, and Mehrotra's predictor and corrector.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Matrix
 from sommerpy.linalg.cholesky import DenseCholesky
 
 GAP = 1e-13  # the duality gap for each constraint at which the path ends
+STALLED_GAP = 1e-10  # below this, a step that does not halve the gap has met rounding
 GUESSES = 15
+SMALL_CONE = 8  # up to this order, a dense basis multiplies faster
 SNAP = 1e-6  # a coordinate this near its bound, in standard errors, is on it
 
 
-class MatrixBound(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class MatrixBound:
     """slack + Σ x[positions_j] basis_j ⪰ 0, which holds at x = 0, and strictly on the way to x[positions] = inside."""
 
     positions: Array
@@ -35,11 +42,17 @@ class MatrixBound(NamedTuple):
         return self.slack + self.change(x)
 
     def change(self, x: Array) -> Array:
-        return (x[self.positions] @ self.flat_basis).reshape(self.slack.shape)
+        return (x[self.positions] @ self.basis.reshape(len(self.positions), -1)).reshape(self.slack.shape)
 
-    @property
-    def flat_basis(self) -> Array:
-        return self.basis.reshape(len(self.positions), -1)
+    @cached_property
+    def flat_basis(self) -> Matrix:
+        flat = self.basis.reshape(len(self.positions), -1)
+        return flat if len(self.slack) <= SMALL_CONE else sparse.csr_array(flat)
+
+    def coupling(self, S_inverse: Array, Y: Array) -> Array:
+        """tr(B_i S⁻¹ B_j Y) for each pair of the basis."""
+        images = (S_inverse @ self.basis @ Y).reshape(len(self.positions), -1)
+        return self.flat_basis @ images.T
 
 
 class PathState(NamedTuple):
@@ -54,12 +67,12 @@ class PathState(NamedTuple):
     def gap(self) -> float:
         return self.s @ self.y + sum(np.vdot(S, Y) for S, Y in zip(self.S, self.Y))
 
-    def safe_length(self, step: PathState) -> float:
-        """At most one, and just short of where a slack or a multiplier would reach its edge."""
-        rates = [*(-step.s / self.s), *(-step.y / self.y)]
+    def safe_length(self, step: PathState, share: float = 0.99) -> float:
+        """At most one, and this share of the way to where a slack or a multiplier would reach its edge."""
+        rates = [float(np.max(np.append(-step.s / self.s, -step.y / self.y), initial=0.0))]
         rates += map(_fastest_loss, self.S, step.S)
         rates += map(_fastest_loss, self.Y, step.Y)
-        return 1 / max(1.0, max(rates) / 0.99)
+        return 1 / max(1.0, max(rates) / share)
 
     def moved(self, step: PathState, length: float) -> PathState:
         return PathState(
@@ -132,44 +145,61 @@ def _follow_path(H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBo
     state = PathState(x, s, mu / s, S, Y)
 
     constraints = len(s) + sum(map(len, S))
-    centring = 0.2
+    gap = np.inf
     for _ in range(100):
-        mu = centring * state.gap() / constraints
-        if mu < centring * GAP:
+        before, gap = gap, state.gap()
+        if gap < constraints * (GAP if 2 * gap < before else STALLED_GAP):
             break
         try:
-            step = _newton_direction(H, g, box, cones, state, mu)
-            length = state.safe_length(step)
+            newton = NewtonSystem(H, g, box, cones, state)
+            predictor = newton.direction(0.0)
+            reach = state.safe_length(predictor)
+            centring = max((state.moved(predictor, reach).gap() / gap) ** 2, 0.01)
+            step = newton.direction(centring * gap / constraints, predictor if reach > 0.1 else None)
+            state = state.moved(step, state.safe_length(step, 0.9 + 0.09 * reach))
         except np.linalg.LinAlgError:
             break  # rounding has ended the path, at a feasible point
-        state = state.moved(step, length)
-        centring = 0.02 if length > 0.9 else 0.3
     return state.x
 
 
-def _newton_direction(
-    H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBound], state: PathState, mu: float
-) -> PathState:
-    """Towards the point of the path at μ. With the slacks and multipliers eliminated, M dx = right."""
-    s = state.s
-    y = state.y
-    M = H + np.diag(np.bincount(box.variable, y / s, len(g)))
-    right = g - H @ state.x + np.bincount(box.variable, box.sign * mu / s, len(g))
-    inverses = [np.linalg.inv(S) for S in state.S]
-    for cone, S_inverse, Y in zip(cones, inverses, state.Y):
-        coupling = (S_inverse @ cone.basis @ Y).reshape(len(cone.positions), -1)
-        M[np.ix_(cone.positions, cone.positions)] += cone.flat_basis @ coupling.T
-        right[cone.positions] += mu * cone.flat_basis @ S_inverse.ravel()
+class NewtonSystem:
+    """With the slacks and multipliers eliminated, M dx = right. One factor of M serves every μ."""
 
-    dx = np.linalg.solve(M, right)
-    ds = box.sign * dx[box.variable]
-    dy = (mu - y * ds) / s - y
-    dS = [cone.change(dx) for cone in cones]
-    dY = []
-    for S_inverse, change, Y in zip(inverses, dS, state.Y):
-        target = mu * S_inverse - S_inverse @ change @ Y
-        dY.append(_symmetric(target) - Y)
-    return PathState(dx, ds, dy, dS, dY)
+    def __init__(self, H: Array, g: Array, box: Inequalities, cones: Sequence[MatrixBound], state: PathState) -> None:
+        self.box = box
+        self.cones = cones
+        self.state = state
+        self.pull = g - H @ state.x
+        self.inverses = [np.linalg.inv(S) for S in state.S]
+        M = H.copy()
+        M[np.diag_indices(len(g))] += np.bincount(box.variable, state.y / state.s, len(g))
+        for cone, S_inverse, Y in zip(cones, self.inverses, state.Y):
+            M[np.ix_(cone.positions, cone.positions)] += cone.coupling(S_inverse, Y)
+        *self.factor, is_singular = lapack.dgetrf(M.T, overwrite_a=True)
+        if is_singular:
+            raise np.linalg.LinAlgError("The Newton system is singular.")
+
+    def direction(self, mu: float, predictor: PathState | None = None) -> PathState:
+        """Towards the point of the path at μ. A predictor supplies the products of changes, which Newton drops."""
+        box = self.box
+        state = self.state
+        aim = mu / state.s
+        aims = [mu * S_inverse for S_inverse in self.inverses]
+        if predictor is not None:
+            aim -= predictor.s * predictor.y / state.s
+            for cone_aim, S_inverse, change, dual in zip(aims, self.inverses, predictor.S, predictor.Y):
+                cone_aim -= S_inverse @ change @ dual
+        right = self.pull + np.bincount(box.variable, box.sign * aim, len(state.x))
+        for cone, cone_aim in zip(self.cones, aims):
+            right[cone.positions] += cone.flat_basis @ cone_aim.ravel()
+
+        dx, _ = lapack.dgetrs(*self.factor, right, trans=1)
+        ds = box.sign * dx[box.variable]
+        dy = aim - state.y * ds / state.s - state.y
+        dS = [cone.change(dx) for cone in self.cones]
+        parts = zip(aims, self.inverses, dS, state.Y)
+        dY = [_symmetric(cone_aim - S_inverse @ change @ Y) - Y for cone_aim, S_inverse, change, Y in parts]
+        return PathState(dx, ds, dy, dS, dY)
 
 
 def _symmetric(matrix: Array) -> Array:
@@ -178,5 +208,7 @@ def _symmetric(matrix: Array) -> Array:
 
 def _fastest_loss(matrix: Array, change: Array) -> float:
     """The reciprocal of the step at which matrix + step · change turns singular."""
-    whiten = np.linalg.inv(np.linalg.cholesky(matrix))
-    return -np.linalg.eigvalsh(whiten @ change @ whiten.T)[0]
+    rates, _, failed = lapack.dsygv(change, matrix, jobz="N")
+    if failed:
+        raise np.linalg.LinAlgError("The matrix has left the cone.")
+    return -rates[0]
