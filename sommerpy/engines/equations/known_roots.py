@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -16,10 +17,11 @@ from sommerpy.base.arrays import Array, Matrix, dense, spans
 from sommerpy.linalg.products import product
 from sommerpy.linalg.threads import share_out
 
-PANEL = 256  # rows at a time, so that no copy of the whole matrix is made
+PANEL = 32, 256  # the fewest and most rows at a time, so that no copy of the whole matrix is made
 
 
-class RootBlock(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class RootBlock:
     """One B: the identity at the rows `copied`, if there are any, and T at the rows `combined`."""
 
     copied: Array
@@ -44,8 +46,24 @@ class RootBlock(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.copied) + len(self.combined), self.T.shape[1]
 
-    def moved(self, rows: int) -> RootBlock:
-        return self._replace(copied=self.copied + rows, combined=self.combined + rows)
+    @cached_property
+    def _order(self) -> Array:
+        """Where each row of B lies in [I; T]."""
+        return np.argsort(np.append(self.copied, self.combined))
+
+    def panels(self, rows: int) -> list[slice]:
+        """A product with a tall T wants many rows at a time. Mere copying is quickest in the cache."""
+        return spans(rows, int(np.clip(len(self.combined), *PANEL)))
+
+    def to_latent(self, M: Array, out: Array) -> None:
+        """MB."""
+        copied = M.take(self.copied, axis=1) if len(self.copied) else 0.0
+        np.add(copied, product(M.take(self.combined, axis=1), self.T), out=out)
+
+    def to_levels(self, M: Array) -> Array:
+        """MB'."""
+        combined = product(M, self.T.T)
+        return np.hstack([M, combined]).take(self._order, axis=1) if len(self.copied) else combined
 
 
 class KnownRoots:
@@ -55,52 +73,47 @@ class KnownRoots:
         tops, lefts = np.cumsum([(0, 0), *(block.shape for block in blocks)], axis=0).T
         self.shape = int(tops[-1]), int(lefts[-1])
         self._blocks = [
-            (block.moved(top), slice(left, left + block.shape[1])) for block, top, left in zip(blocks, tops, lefts)
+            (block, slice(*rows), slice(*columns))
+            for block, rows, columns in zip(blocks, pairwise(tops), pairwise(lefts))
         ]
 
-    def to_latent(self, M: Array) -> Array:
+    def to_latent(self, M: Array, out: Array | None = None) -> Array:
         """M𝔅."""
-        result = np.empty((len(M), self.shape[1]))
-        for block, latent in self._blocks:
-            result[:, latent] = product(M.take(block.combined, axis=1), block.T)
-            if len(block.copied):
-                result[:, latent] += M.take(block.copied, axis=1)
+        result = np.empty((len(M), self.shape[1])) if out is None else out
+        for block, levels, latent in self._blocks:
+            block.to_latent(M[:, levels], result[:, latent])
         return result
 
     def to_levels(self, M: Array) -> Array:
         """M𝔅'."""
-        result = np.empty((len(M), self.shape[0]))
-        for block, latent in self._blocks:
-            result[:, block.combined] = product(M[:, latent], block.T.T)
-            if len(block.copied):
-                result[:, block.copied] = M[:, latent]
-        return result
+        return np.hstack([block.to_levels(M[:, latent]) for block, _, latent in self._blocks])
 
     def restrict(self, C: Array) -> Array:
         """𝔅'C𝔅."""
         result = np.empty((self.shape[1],) * 2)
 
-        def fill(block: RootBlock, target: Array, combined: Array, panel: slice) -> None:
+        def fill(block: RootBlock, source: Array, combined: Array, target: Array, panel: slice) -> None:
             rows = product(block.T[:, panel].T, combined)
             if len(block.copied):
-                rows += C[block.copied[panel]]
-            target[panel] = self.to_latent(rows)
+                rows += source[block.copied[panel]]
+            self.to_latent(rows, target[panel])
 
-        for block, latent in self._blocks:
-            list(share_out(partial(fill, block, result[latent], C[block.combined]), spans(block.shape[1], PANEL)))
+        for block, levels, latent in self._blocks:
+            filler = partial(fill, block, C[levels], C[levels][block.combined], result[latent])
+            list(share_out(filler, block.panels(block.shape[1])))
         return result
 
     def expand(self, S: Array) -> Array:
         """𝔅S𝔅'."""
         result = np.empty((self.shape[0],) * 2)
 
-        def copy(block: RootBlock, rows: Array, panel: slice) -> None:
-            result[block.copied[panel]] = self.to_levels(rows[panel])
+        def copy(block: RootBlock, rows: Array, target: Array, panel: slice) -> None:
+            target[block.copied[panel]] = self.to_levels(rows[panel])
 
-        def combine(block: RootBlock, rows: Array, panel: slice) -> None:
-            result[block.combined[panel]] = self.to_levels(product(block.T[panel], rows))
+        def combine(block: RootBlock, rows: Array, target: Array, panel: slice) -> None:
+            target[block.combined[panel]] = self.to_levels(product(block.T[panel], rows))
 
-        for block, latent in self._blocks:
-            list(share_out(partial(copy, block, S[latent]), spans(len(block.copied), PANEL)))
-            list(share_out(partial(combine, block, S[latent]), spans(len(block.combined), PANEL)))
+        for block, levels, latent in self._blocks:
+            list(share_out(partial(copy, block, S[latent], result[levels]), block.panels(len(block.copied))))
+            list(share_out(partial(combine, block, S[latent], result[levels]), block.panels(len(block.combined))))
         return result
