@@ -12,8 +12,8 @@ All solves share one subspace. It starts from a low-rank approximation of the ke
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,12 @@ from scipy.sparse.linalg import SuperLU
 
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Term
+from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Counters, Ineligible, SolveCounts, scale_of
 from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
-from sommerpy.linalg.operators import Operator, column_dots
-from sommerpy.linalg.randomised.low_rank import LowRank, NystromPreconditioner, nystrom, rpchol
+from sommerpy.engines.sketched import MOST_COORDINATES, JointFactor, Kernel, KroneckerFactor, principal
+from sommerpy.linalg.operators import column_dots
+from sommerpy.linalg.randomised.low_rank import nystrom, rpchol
 from sommerpy.linalg.randomised.subspace import ShiftedSystem, Subspace
 from sommerpy.linalg.randomised.traces import draw_probes, trace_samples
 from sommerpy.linalg.sparse.superlu import superlu
@@ -35,28 +36,14 @@ KRYLOV_ROOM = 600  # columns of the subspace, beside those that it starts from
 RESERVE = 250  # and of its reserve
 PRODUCTS = 40  # the fewest for each trace, by default
 MOST_STEPS = 1000
+PROBE_SLACK = 100  # times solve.tol, for the probes. Their Monte Carlo error is still far larger
+MOST_RANK = 3000  # of the preconditioner
 INDEFINITE = 1e-5  # a negative eigenvalue below this share of the largest is not put down to rounding
 
 
 class SubspaceRoom(NamedTuple):
     columns: int
     reserve: int
-
-
-@dataclass(frozen=True, eq=False)
-class Kernel(Operator):
-    """K = Z A Z', a term's covariance over the records at unit variance."""
-
-    term: Term
-
-    @property
-    def size(self) -> int:
-        return self.term.Z.shape[0]
-
-    def multiply(self, V: Array) -> Array:
-        term = self.term
-        unit = term.structure.at(np.ones(1))
-        return term.Z @ term.prior_times(unit, term.Z.T @ V)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,9 +77,15 @@ class Sketch(IterativeEngine):
         n = len(self.problem.y)
         columns = float(self._room.columns + self._room.reserve)
         copies = len(random) + 1  # the basis, and its image under each kernel
+        ranks = [self._wide_rank(kernel) or self.rank for kernel in self.kernels]
+        factors = sum(rank * min(kernel.term.shape[1], n) for rank, kernel in zip(ranks, self.kernels))
+        formed = sum(kernel.term.shape[1] ** 2 for kernel in self.kernels if kernel.is_tabled)
+        effects = max(term.Z.shape[1] for term in random)
+        blocks = (10 * n + 3 * effects) * self._products
+        preconditioner = 2 * factors + 4 * sum(ranks) ** 2
         return Cost(
             flops=8 * n * columns**2,
-            bytes=8 * n * (columns * copies + 10 * self._products),
+            bytes=8 * (n * columns * copies + blocks + preconditioner + formed),
         )
 
     @cached_property
@@ -140,6 +133,29 @@ class Sketch(IterativeEngine):
         except ValueError as error:
             raise ValueError(f"{term.label}: {error}") from None
 
+    def _wide_rank(self, kernel: Kernel) -> int:
+        """That of a factor over the levels with the memory of one over the records, or zero if it gains nothing."""
+        q, m = kernel.term.shape
+        if q > MOST_COORDINATES or kernel.term.relationship.is_identity:
+            return 0
+        rank = min(self.rank * kernel.size // m, MOST_RANK // len(self.kernels), q * m)
+        return rank if rank >= 2 * self.rank else 0
+
+    @cached_property
+    def joint_factor(self) -> JointFactor:
+        """For the solves that outgrow the subspace."""
+        approximate = nystrom if self.approx == "nystrom" else rpchol
+        seed = self.control.execution.seed
+        over_levels = cache(lambda A, rank: principal(approximate(A, rank, seed=seed).F))
+        factors = []
+        for kernel, F in zip(self.kernels, self.factors):
+            A = kernel.term.relationship
+            if rank := self._wide_rank(kernel):
+                factors.append(KroneckerFactor.leading(kernel, over_levels(A, min(rank, A.size)), rank))
+            else:
+                factors.append(KroneckerFactor.plain(F))
+        return JointFactor(factors, self.problem.least_squares.residuals)
+
     @cached_property
     def subspace(self) -> Subspace:
         project = self.problem.least_squares.residuals
@@ -167,15 +183,15 @@ class SketchEvaluation(IterativeEvaluation):
         *weights, shift = map(scale_of, covariances)
         if not shift > 0:
             raise linalg.LinAlgError("The residual variance is zero.")
-        root = np.hstack([np.sqrt(weight) * F for weight, F in zip(weights, engine.factors)])
-        preconditioner = NystromPreconditioner(LowRank(root), shift)
+        preconditioner = cache(lambda: engine.joint_factor.preconditioner(np.array(weights), shift))
         settings = engine.control.solve
         limit = settings.maxIters or MOST_STEPS
         self.system = ShiftedSystem(np.array(weights), shift, preconditioner, settings.tol, limit)
 
         # y rides along with the probes, so that one block Krylov space grows for all of them.
         try:
-            solved, _ = self._solve(np.column_stack([self.problem.y, *engine.probe_images]))
+            B = np.column_stack([self.problem.y, *engine.probe_images])
+            solved, _ = self._solve(B, np.append(1.0, np.full(B.shape[1] - 1, PROBE_SLACK)))
         finally:
             self._refuse_indefinite()
         self._sketches = np.hsplit(solved[:, 1:], len(weights))  # P K_j Ω
@@ -201,9 +217,10 @@ class SketchEvaluation(IterativeEvaluation):
         mean_logs = np.log(nodes) @ weights / column_dots(omega, omega)
         return float(self.engine.freedom * np.mean(mean_logs))
 
-    def _solve(self, B: Array) -> tuple[Array, Array]:
-        """PB and VPB."""
-        solution, image = self.engine.subspace.solve(self.system, B, self.ledger.tick)
+    def _solve(self, B: Array, slack: Array | float = 1.0) -> tuple[Array, Array]:
+        """PB and VPB, to `slack` times the tolerance, though no looser than its root."""
+        tol = np.minimum(slack * self.system.tol, np.sqrt(self.system.tol))
+        solution, image = self.engine.subspace.solve(replace(self.system, tol=tol), B, self.ledger.tick)
         self.ledger.record(solution)
         return solution.x, image
 
@@ -214,6 +231,12 @@ class SketchEvaluation(IterativeEvaluation):
             return particular + r, b
         r, Vr = self._solve(B)
         return r, self.problem.least_squares.coefficients(B - Vr)
+
+    def information(self, variates: Variates) -> Array:
+        """In this form the error of the solves enters only squared."""
+        W = variates.toarray()
+        PW, VPW = self._solve(W, slack=np.inf)
+        return PW.T @ (W - VPW) + W.T @ PW
 
     def sample_traces(self) -> Array:
         engine = self.engine
@@ -227,7 +250,7 @@ class SketchEvaluation(IterativeEvaluation):
 
     def _after_kernel(self, kernel: Kernel, V: Array) -> Array:
         """PKV."""
-        PKV, _ = self._solve(kernel.multiply(V))
+        PKV, _ = self._solve(kernel.multiply(V), PROBE_SLACK)
         return PKV
 
     def solve_counts(self) -> SolveCounts:

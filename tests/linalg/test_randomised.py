@@ -116,7 +116,9 @@ def test_a_subspace_solves_for_every_weight(room):
     space.extend(B)
     for weights in ([1.0, 0.0], [0.5, 2.0], [0.0, 1.0], [0.4, 2.0]):
         V = weights[0] * DECAYING + weights[1] * other + 0.3 * np.eye(N)
-        solution, image = space.solve(ShiftedSystem(np.array(weights), 0.3, np.asarray, 1e-10, 500), B, lambda: None)
+        solution, image = space.solve(
+            ShiftedSystem(np.array(weights), 0.3, lambda: np.asarray, 1e-10, 500), B, lambda: None
+        )
         assert solution.converged.all() and image == pytest.approx(V @ solution.x)
         assert solution.x == pytest.approx(linalg.pinvh(centre @ V @ centre, rtol=1e-10) @ B, abs=1e-8)
 
@@ -125,7 +127,8 @@ def test_one_krylov_space_serves_every_shift():
     space = Subspace([with_spectrum(np.linspace(0, 3, N)).dot], np.asarray, N, N, 0)
     space.extend(B)
     steps = [
-        space.solve(ShiftedSystem(np.ones(1), mu, np.asarray, 1e-6, 99), B, lambda: None)[0].iterations for mu in (1, 2)
+        space.solve(ShiftedSystem(np.ones(1), mu, lambda: np.asarray, 1e-6, 99), B, lambda: None)[0].iterations
+        for mu in (1, 2)
     ]
     assert steps[0].min() > 5 and not steps[1].any()
 

@@ -22,6 +22,7 @@ from scipy import linalg
 
 from sommerpy.base.arrays import Array
 from sommerpy.linalg.operators import Product, column_dots
+from sommerpy.linalg.products import product
 from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
 
 NARROW = 256  # a wider block of right-hand sides would flood the basis, so it only starts from it
@@ -29,12 +30,12 @@ NARROW = 256  # a wider block of right-hand sides would flood the basis, so it o
 
 @dataclass(frozen=True, eq=False)
 class ShiftedSystem:
-    """Σ_j weights_j K_j + shift · I, a preconditioner for it, and when to stop."""
+    """Σ_j weights_j K_j + shift · I, the way to a preconditioner if one is needed, and when to stop."""
 
     weights: Array
     shift: float
-    precondition: Product
-    tol: float
+    preconditioner: Callable[[], Product]
+    tol: Array | float
     limit: int
 
 
@@ -62,14 +63,18 @@ class Subspace:
         """W'K_j W for each j."""
         return self._grams[:, : self.dimension, : self.dimension]
 
-    def extend(self, block: Array) -> int:
-        """Add to the basis the directions of `block` that it lacks, as far as they fit. Returns their number."""
+    def extend(self, block: Array, is_residual: bool = False) -> int:
+        """Add to the basis the directions of `block` that it lacks, as far as they fit. Returns their number.
+
+        A Galerkin residual is orthogonal to the basis already, but for rounding.
+        """
         first = self.dimension
         block = block / np.maximum(np.sqrt(column_dots(block, block)), 1e-300)
         # Twice, since the first pass magnifies the rounding error of columns that were nearly in the span.
-        for least in (1e-12, 0.25):
-            block = self.project(block)
-            block = block - ((block.T @ self.basis.T) @ self.basis).T
+        for least, is_clear in ((1e-12, is_residual), (0.25, False)):
+            if not is_clear:
+                block = self.project(block)
+                block -= product(product(block.T, self.basis.T), self.basis).T
             squares, directions = np.linalg.eigh(block.T @ block)
             kept = np.flatnonzero(squares > least)[::-1][: len(self._basis) - first]
             if not len(kept):
@@ -80,7 +85,7 @@ class Subspace:
         self.dimension = new.stop
         for kernel, images, gram in zip(self.kernels, self._images, self._grams):
             images[new] = kernel(block).T
-            gram[new, : new.stop] = images[new] @ self.basis.T
+            gram[new, : new.stop] = product(images[new], self.basis.T)
             gram[:first, new] = gram[new, :first].T
         return block.shape[1]
 
@@ -96,14 +101,14 @@ class Subspace:
                 VX = VX + weight * kernel(X)
         return VX
 
-    def _galerkin(self, system: ShiftedSystem, B: Array) -> tuple[Array, Array]:
-        """X and VX."""
+    def _galerkin(self, system: ShiftedSystem, right: Array) -> tuple[Array, Array]:
+        """X and VX, from W'B."""
         factor = linalg.cho_factor(self.reduced(system))
-        c = linalg.cho_solve(factor, self.basis @ B).T
-        X = c @ self.basis
+        c = linalg.cho_solve(factor, right).T
+        X = product(c, self.basis)
         VX = system.shift * X
         for weight, images in zip(system.weights, self._images):
-            VX += weight * c @ images[: self.dimension]
+            VX += product(weight * c, images[: self.dimension])
         return X.T, VX.T
 
     def solve(self, system: ShiftedSystem, B: Array, tick: Callable[[], object]) -> tuple[Solution, Array]:
@@ -113,23 +118,26 @@ class Subspace:
         goal = np.maximum(system.tol * linalg.norm(B, axis=0), rounding)
         steps = np.zeros(B.shape[1], dtype=int)
         narrow = B.shape[1] <= NARROW
+        right = np.zeros((0, B.shape[1]))
         while True:
-            X, VX = self._galerkin(system, B)
+            right = np.vstack([right, product(self.basis[len(right) :], B)])
+            X, VX = self._galerkin(system, right)
             R = B - self.project(VX)
             left = np.sqrt(column_dots(R, R))
             unsolved = left > goal
             if not unsolved.any() or steps.max() >= system.limit:
                 return Solution(X, steps, ~unsolved, None), VX
             can_grow = narrow and self.dimension < self.room
-            added = self.extend(R[:, unsolved]) if can_grow else 0
+            added = self.extend(R[:, unsolved], is_residual=True) if can_grow else 0
             if not added:
                 break
             steps += unsolved
             tick()
+        precondition = system.preconditioner()
         rest = conjugate_gradients(
             lambda V: self.project(self.multiply(system, V)),
             self.project(R),
-            lambda V: self.project(system.precondition(V)),
+            lambda V: self.project(precondition(V)),
             goal / np.maximum(left, 1e-300),
             system.limit - steps.max(),
             tick=tick,
