@@ -1,7 +1,7 @@
 """A start for several traits on near-clones, whose likelihood has a narrow spike.
 
-The difference d between two clones is all residual, so a residual matrix that is singular, with d in its range, predicts
-it closely. From a residual that is tiny in every direction, the climb first raises it along d.
+The difference d between two clones is all residual, so a residual matrix that is singular, with d in its range,
+predicts it closely. From a residual that is tiny in every direction, the climb first raises it along d.
 """
 
 from __future__ import annotations
@@ -31,4 +31,5 @@ def _has_clones(term: Term) -> bool:
         return False
     A = term.relationship.block(np.unique(term.Z.indices % term.shape[1]))
     deviations = np.sqrt(A.diagonal())
-    return bool(np.count_nonzero(A > CLONES * np.outer(deviations, deviations)) > len(A))
+    is_close = CLONES * np.outer(deviations, deviations) < A
+    return bool(np.triu(is_close, 1).any())

@@ -72,15 +72,16 @@ class Stepper:
 
     def ai(self, trials: int = LINE_TRIALS) -> Step | None:
         update = "AI" if self.model.observed is None else "Newton"
-        is_curved = self.exact and trials > 1 and not self.model.space.is_linear
-        step = self._along_valley(update) if is_curved else None
+        # The observed information has the valley's curvature already.
+        is_curved = self.exact and trials > 1 and update == "AI" and not self.model.space.is_linear
+        step = self._along_valley() if is_curved else None
         if step is not None:
             return step
         direction = self.model.step()
         step = self._search(direction, update, trials)
         return None if step is None else self._with_trust(step, direction)
 
-    def _along_valley(self, update: str) -> Step | None:
+    def _along_valley(self) -> Step | None:
         """Where V is curved, a poor step is damped and not halved, which shortens only its weak directions."""
         model = self.model
         damping = self.damping
@@ -100,7 +101,7 @@ class Stepper:
                 if point is not None and gain > 1e-4 * abs(slope):
                     line = model.trust(straight) / max(first, 1e-300)
                     agreement = gain / max(model.gain(straight), slope / 2)
-                    return Step(point, update, line, first, failures, _next_damping(damping, agreement))
+                    return Step(point, "AI", line, first, failures, _next_damping(damping, agreement))
             damping = max(5 * damping, 3 * LEAST_DAMPING)
         return None
 

@@ -2,10 +2,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import trials
 
 import sommerpy as sp
+from sommerpy.optimize import search
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import hard_problems  # noqa: E402
@@ -89,3 +91,40 @@ def test_a_slice_of_the_hard_problems():
     assert table["converged"].all() and set(table["outcome"]) <= {"best", "local"}
     assert (table["outcome"] == "best").sum() >= len(table) - 1 and table["boundary"].mean() >= 0.4
     assert table["error"].max() < 1e-6
+
+
+def test_near_clones_reach_their_spike():
+    """No other start finds it in these two. The witness is the best of ten dense optimisations."""
+    assert set(hard_problems.study([324, 364])["outcome"]) == {"best"}
+
+
+def series(seed, years=3, sites=4, lines=40):
+    """Two factors, in years that share only four checks."""
+    rng = np.random.default_rng(seed)
+    loadings = np.column_stack([rng.uniform(0.7, 1.2, years * sites), rng.normal(0, 0.6, years * sites)])
+    scores = rng.normal(size=(4 + years * lines, 2))
+    frames = []
+    for env, own in enumerate(loadings):
+        ids = np.r_[:4, 4 + env // sites * lines + np.arange(lines)]
+        genetic = scores[ids] @ own + rng.normal(0, 0.4, len(ids))
+        frames += [pd.DataFrame({"env": env, "id": ids, "y": genetic + rng.normal(0, 0.5, len(ids))}) for _ in "ab"]
+    return pd.concat(frames, ignore_index=True), loadings
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_years_that_share_few_lines_reach_the_maximum_of_the_true_loadings(seed):
+    data, loadings = series(seed)
+    context = {"truth": np.linalg.qr(loadings.T)[1].T}  # rotated to a zero above the diagonal
+    guided = sp.mmes(
+        "y ~ C(env)", "vsm(fam(env, k=2, loadings=truth, specific=0.16), ism(id))", data=data, context=context
+    )
+    assert sp.mmes("y ~ C(env)", "vsm(fam(env, k=2), ism(id))", data=data).llf > guided.llf - 1e-4
+
+
+def test_extra_starts_keep_their_budget(monkeypatch):
+    model = sp.MixedModel.from_formula("y ~ C(env)", series(0)[0], "vsm(fam(env), ism(id))")
+    default = model.fit().engineDiagnostics
+    monkeypatch.setattr(search, "SPARE", 0)
+    first = model.fit().engineDiagnostics["direct"]["likelihoodEvaluations"]
+    assert default["starts"]["tried"] > 1
+    assert first < default["direct"]["likelihoodEvaluations"] <= 4 * first
