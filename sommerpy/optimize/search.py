@@ -16,6 +16,7 @@ from sommerpy.optimize.outcome import Ascent, Maximum
 from sommerpy.optimize.ranges import best_by_section, range_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
+from sommerpy.optimize.turns import loose_groups
 
 SPARE = 3
 BUDGET = 3  # the evaluations of the default's extra starts, as a multiple of those of the first climb
@@ -72,6 +73,13 @@ class Search:
             left = budget - self.spent - LEAST_CLIMB  # a climb ends only between iterations, so some are kept back
             if left >= LEAST_CLIMB:
                 self.climb_from(phi, max(left / (len(starts) - number), LEAST_CLIMB))
+
+    def turn_groups(self, budget: float) -> None:
+        """Each is turned at the best maximum so far."""
+        for group in loose_groups(self.space):
+            theta = group.turned(self.best.point)
+            if theta is not None:
+                self.climb_within([self.space.phi(theta)], min(budget, self.spent + 2 * LEAST_CLIMB))
 
 
 def may_explore(first: Optimum, control: Control, route: Route) -> bool:
@@ -134,8 +142,8 @@ def _shape_errors(fit: Optimum) -> Array:
 def best_of(first: Optimum, space: Space, control: Control, starts: int, explore: bool) -> tuple[Optimum, Ascent]:
     """The highest of a first climb and of further ones, and a record of where they all ended.
 
-    With `explore`, a field beside a nugget starts at a short and a long range, and a few spare starts follow, all
-    within a budget. The `starts` − 1 random starts that the user asks for replace the spare ones, and have none.
+    With `explore`, a field beside a nugget starts at a short and a long range, loadings are turned, and a few
+    spare starts follow, all within a budget. The `starts` − 1 random starts that the user asks for replace the spare ones, and have none.
     """
     search = Search(first, space, control)
     rng = np.random.default_rng(control.execution.seed)
@@ -146,6 +154,7 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int, explore
         crossed = best_by_section(space, search.best.point, search.tops)
         if crossed is not None:
             search.climb_from(crossed)
+        search.turn_groups(budget)
         if starts == 1:
             search.climb_within(_spare_starts(search.best, rng), budget)
     # A correlation that the data pin down seldom has a second maximum, and the climb back from near ±1 is long.

@@ -111,9 +111,11 @@ def series(seed, years=3, sites=4, lines=40):
     return pd.concat(frames, ignore_index=True), loadings
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_years_that_share_few_lines_reach_the_maximum_of_the_true_loadings(seed):
-    data, loadings = series(seed)
+@pytest.mark.parametrize(("seed", "years"), [(0, 3), (4, 4), (26, 5), (29, 5)])
+def test_years_that_share_few_lines_reach_the_maximum_of_the_true_loadings(seed, years, monkeypatch):
+    """The first climb of all but the first ends 2 to 14 lower, with a year the wrong way round."""
+    monkeypatch.setattr(search, "SPARE", 0)
+    data, loadings = series(seed, years)
     context = {"truth": np.linalg.qr(loadings.T)[1].T}  # rotated to a zero above the diagonal
     guided = sp.mmes(
         "y ~ C(env)", "vsm(fam(env, k=2, loadings=truth, specific=0.16), ism(id))", data=data, context=context

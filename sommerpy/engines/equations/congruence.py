@@ -19,7 +19,7 @@ from sommerpy.linalg.products import product
 if TYPE_CHECKING:
     from sommerpy.linalg.sparse.congruence import SparseCongruence
 
-WORTH_COMPILING = 1e7  # cells of A
+WORTH_COMPILING = 2e6  # cells of A
 
 
 class Gradients(NamedTuple):
