@@ -143,7 +143,8 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int, explore
     """The highest of a first climb and of further ones, and a record of where they all ended.
 
     With `explore`, a field beside a nugget starts at a short and a long range, loadings are turned, and a few
-    spare starts follow, all within a budget. The `starts` − 1 random starts that the user asks for replace the spare ones, and have none.
+    spare starts follow, all within a budget. The `starts` − 1 random starts that the user asks for replace the spare
+    ones, and have none.
     """
     search = Search(first, space, control)
     rng = np.random.default_rng(control.execution.seed)
