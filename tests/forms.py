@@ -17,7 +17,7 @@ def as_if_large(patch):
     patch.setattr(compiled, "allowed_threads", lambda: 3)
     patch.setattr(henderson, "SMALL_WIDTH", 0)
     patch.setattr(latent, "FEW_RECORDS", 0)
-    patch.setattr(factor, "WHOLE_BYTES", 0)
+    patch.setattr(factor, "WIDEST_BLOCK", 4)
 
 
 def as_if_sparse(patch):

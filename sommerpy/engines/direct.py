@@ -98,7 +98,7 @@ class DirectEvaluation(Evaluation):
 
     @cached_property
     def rounding(self) -> float:
-        return log_det_rounding(self._variances, lambda s: self._backward(self._forward(s)))
+        return log_det_rounding(self._variances, lambda s: gram(self._forward(s)))
 
     def _forward(self, B: Array) -> Array:
         return linalg.solve_triangular(self.L, B, lower=True, check_finite=False)

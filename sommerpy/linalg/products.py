@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, panels
+from sommerpy.base.arrays import Array, Matrix
 
 
 def product(A: Matrix, B: Array) -> Array:
@@ -30,14 +30,3 @@ def gram(A: Array) -> Array:
         return A.T @ A
     upper = blas.dsyrk(1.0, A.T)
     return upper + np.triu(upper, 1).T
-
-
-def sparse_gram(A: Sparse) -> Array:
-    """A'A. The rows that are well filled go through BLAS."""
-    is_full = np.diff(A.indptr) > A.shape[1] / 20
-    thin = A[~is_full]
-    total = (thin.T @ thin).toarray()
-    full = np.flatnonzero(is_full)
-    for part in panels(len(full), A.shape[1]):
-        total += gram(A[full[part]].toarray())
-    return total

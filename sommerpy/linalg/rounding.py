@@ -20,7 +20,6 @@ def probes(variances: Array) -> Array:
     return signs * np.sqrt(4 * np.abs(variances) / PROBES)[:, None]
 
 
-def log_det_rounding(diagonal: Array, solve: Callable[[Array], Array]) -> float:
-    """From the diagonal of C, and the product with C⁻¹."""
-    s = probes(diagonal)
-    return EPSILON * abs(float(np.vdot(s, solve(s))))
+def log_det_rounding(diagonal: Array, sandwich: Callable[[Array], Array]) -> float:
+    """From the diagonal of C, and s ↦ s'C⁻¹s, which takes half a solve."""
+    return EPSILON * abs(float(np.trace(sandwich(probes(diagonal)))))

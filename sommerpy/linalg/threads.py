@@ -7,11 +7,11 @@ NumPy's is held to one thread while they run.
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that the controller sees it)
 from threadpoolctl import ThreadpoolController
@@ -37,9 +37,10 @@ def _shipped_by_numpy(library: str) -> bool:
 
 def blas_threads(flops: float) -> AbstractContextManager[object]:
     """The thread limits for work of this size."""
-    paths = [pool["filepath"] for pool in _pools().info()]
+    pools = _pools().info()
+    paths = [pool["filepath"] for pool in pools if pool["num_threads"] > 1]
     if flops > WORTH_THREADS:
-        paths = [path for path in paths if len(paths) > 1 and _shipped_by_numpy(path)]
+        paths = [path for path in paths if len(pools) > 1 and _shipped_by_numpy(path)]
     return _pools().select(filepath=paths).limit(limits=1)
 
 
@@ -54,11 +55,18 @@ def allowed_threads() -> int:
     return max(int(limit), 1) if limit.isdigit() else cpu_count()
 
 
-def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`map` over pieces too small for BLAS to share out, so that its threads take whole pieces instead."""
-    workers = min(allowed_threads(), len(items))
+@contextmanager
+def team(pieces: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` for up to this many pieces at a time, whose threads take the place of those of BLAS."""
+    workers = min(allowed_threads(), pieces)
     if workers <= 1:
-        yield from map(function, items)
+        yield map
         return
     with blas_threads(0), ThreadPoolExecutor(workers) as pool:
-        yield from pool.map(function, items)
+        yield pool.map
+
+
+def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`map` over pieces too small for BLAS to share out, so that its threads take whole pieces instead."""
+    with team(len(items)) as each:
+        yield from each(function, items)

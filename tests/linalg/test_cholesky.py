@@ -4,15 +4,17 @@ import pickle
 import subprocess
 import sys
 from copy import copy
+from itertools import permutations
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import sparse
 
+from sommerpy.linalg import threads
 from sommerpy.linalg.cholesky import DenseCholesky, analyse, cholesky
 from sommerpy.linalg.sparse import factor as sparse_cholesky
-from sommerpy.linalg.sparse import ordering, symbolic
+from sommerpy.linalg.sparse import ordering, schedule, symbolic
 from sommerpy.linalg.sparse.ordering import minimum_degree
 
 
@@ -77,11 +79,53 @@ def test_sparse_factor_matches_dense_algebra(name, method):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_narrow_panels_and_short_batches(seed, monkeypatch):
+def test_narrow_panels_and_short_tasks(seed, monkeypatch):
     monkeypatch.setattr(symbolic, "PANEL_WIDTH", 1 + seed % 7)
-    monkeypatch.setattr(sparse_cholesky, "BATCH_FLOPS", 2e4)
+    monkeypatch.setattr(schedule, "LEAST_TASK", 2e4)
     C = scattered(5 + 3 * seed, 1 + seed % 4, seed)
     assert_factors(analyse(C).factorise(C.data), C)
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(symbolic, "PANEL_WIDTH", 40)
+    monkeypatch.setattr(schedule, "LEAST_TASK", 2e4)
+    monkeypatch.setattr(sparse_cholesky, "MOVED_AT_ONCE", 500)
+    monkeypatch.setattr(sparse_cholesky, "WIDEST_BLOCK", 7)
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_threads_change_no_digit_of_the_factor_or_its_inverse(name, small_pieces, monkeypatch):
+    C = MATRICES[name]()
+    inverses = []
+    for count in (1, 4):
+        monkeypatch.setattr(threads, "allowed_threads", lambda count=count: count)
+        factor = analyse(C).factorise(C.data)
+        assert_factors(factor, C)
+        inverses.append(factor.selected_inverse())
+    np.testing.assert_array_equal(*inverses)
+
+
+@pytest.mark.parametrize("name", ["filling", "grid", "dense rows", "traits"])
+def test_no_task_touches_a_panel_that_another_of_its_round_writes(name, small_pieces):
+    upward, downward = analyse(MATRICES[name]()).schedule
+    for rounds, written in [(upward, "target"), (downward, "source")]:
+        assert max(map(len, rounds)) > 1
+        for tasks in rounds:
+            for one, other in permutations(tasks, 2):
+                assert not np.isin(getattr(one, written), [other.source, other.target]).any()
+
+
+@pytest.mark.parametrize("name", ["forest", "filling", "dense rows"])
+@pytest.mark.parametrize("columns", [0, 2, 30])
+def test_sandwich_of_sparse_or_dense_columns(name, columns, small_pieces):
+    C = MATRICES[name]()
+    rng = np.random.default_rng(4)
+    B = rng.normal(size=(C.shape[0], columns)) * (rng.random((C.shape[0], columns)) < 0.01)
+    B[:, 6:12] = 0
+    factor = analyse(C).factorise(C.data)
+    for form in (np.array, sparse.csr_array, sparse.csc_array):
+        np.testing.assert_allclose(factor.sandwich(form(B)), B.T @ np.linalg.solve(C.toarray(), B), atol=1e-11)
 
 
 def test_factors_of_one_analysis_are_independent_and_pickle(method):

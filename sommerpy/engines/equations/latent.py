@@ -174,10 +174,10 @@ class LatentTerm:
         """The latent effects that some record has."""
         L = Pattern.kronecker(_roots(self.template)).ones()
         m = self.term.shape[1]
-        coordinate, level = np.divmod(np.unique(self.term.Z.indices), m)
+        coordinate, level = np.divmod(np.flatnonzero(np.bincount(self.term.Z.indices)), m)
         counts = np.diff(L.indptr)[coordinate]
         latent = L.indices[runs(L.indptr[coordinate], counts)].astype(np.int64)
-        return np.unique(latent * m + np.repeat(level, counts))
+        return np.flatnonzero(np.bincount(latent * m + np.repeat(level, counts)))
 
     @cached_property
     def _root(self) -> RootEntries:

@@ -69,7 +69,7 @@ class Equations:
         self.log_det = self.objective.log_det - latent.log_det
 
     def rounding(self) -> float:
-        return log_det_rounding(self._diagonal, self.factor.solve)
+        return log_det_rounding(self._diagonal, self.factor.sandwich)
 
     def _to_latent(self, right: Matrix) -> Matrix:
         return right if self._roots is None else self._roots.to_latent(dense(right.T)).T

@@ -1,8 +1,8 @@
 """SciPy's BLAS and LAPACK, for compiled kernels that work on blocks inside one flat array.
 
 A block is the address of its first entry and the stride between its columns. The routines are registered with LLVM
-and called by name, because a function pointer in compiled code would switch off numba's cache. Tiny blocks are done by
-plain loops, which take less time than the call.
+and called by name, because a function pointer in compiled code would switch off numba's cache. Tiny or narrow blocks
+are done by plain loops, which take less time than the call.
 """
 
 import math
@@ -22,10 +22,14 @@ Address: TypeAlias = Any
 # Kernels allocate nothing, so they need no reference counts, which would cost more than a small panel's arithmetic.
 kernel = compiled(nogil=True, error_model="numpy", _nrt=False)
 # What only kernels call is cached inside them, and needs no entry from Python.
-step = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Its sums may be taken in any order, as those of BLAS are.
+step = njit(
+    error_model="numpy", fastmath={"contract", "reassoc"}, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 PLAIN, TRANSPOSED, LOWER, RIGHT = b"NTLR"
 TINY = 128  # multiplications
+NARROW = 16  # columns
 
 
 @intrinsic
@@ -120,24 +124,36 @@ def subtract_square(m: int, n: int, k: int, A: Address, lda: int, keep: float, C
 @_typed("void(i8, i8, block, i8, block)")
 def divide(m: int, n: int, X: Address, ldx: int, form: int, L: Address, ldl: int) -> None:
     """X ← XL⁻¹ or XL'⁻¹, where X is m × n and L is lower triangular."""
-    if m * n * n > 4 * TINY:
+    if n > NARROW:
         _dtrsm((RIGHT, LOWER, form, PLAIN, m, n, 1.0, L, ldl, X, ldx))
         return
     for done in range(n):
         j = n - 1 - done if form == PLAIN else done
+        column = at(X, j * ldx)
         for other in range(done):
             t = n - 1 - other if form == PLAIN else other
             multiplier = L[t + j * ldl] if form == PLAIN else L[j + t * ldl]
+            solved = at(X, t * ldx)
             for i in range(m):
-                X[i + j * ldx] -= multiplier * X[i + t * ldx]
+                column[i] -= multiplier * solved[i]
+        reciprocal = 1 / L[j + j * ldl]
         for i in range(m):
-            X[i + j * ldx] /= L[j + j * ldl]
+            column[i] *= reciprocal
 
 
 @_typed("b1(i8, block)")
 def take_root(n: int, A: Address, lda: int) -> bool:
     """Replace A's lower triangle by its Cholesky factor, and tell whether it has one."""
-    if n > 1:
+    if n > NARROW:
         return _dpotrf((LOWER, n, A, lda, 0)) == 0
-    A[0] = math.sqrt(A[0])
-    return A[0] > 0
+    for j in range(n):
+        column = at(A, j * lda)
+        for t in range(j):
+            for i in range(j, n):
+                column[i] -= A[i + t * lda] * A[j + t * lda]
+        if not column[j] > 0:
+            return False
+        column[j] = math.sqrt(column[j])
+        for i in range(j + 1, n):
+            column[i] /= column[j]
+    return True

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.linalg.sparse.blas import at, kernel
+from sommerpy.linalg.sparse.blas import Address, at, kernel, step
 from sommerpy.linalg.sparse.sampled import Rows, rows_of
 from sommerpy.linalg.threads import allowed_threads, share_out
 
@@ -85,44 +85,56 @@ def _table(C: Matrix) -> Rows:
     return np.arange(len(C) + 1) * len(C), np.zeros(0, np.int32), np.ascontiguousarray(by_rows).reshape(-1)
 
 
+@step
+def _addresses(matrix: Rows) -> tuple[Address, Address, Address]:
+    return at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
+
+
 @kernel
 def _forward(At: Rows, M: Rows, A: Rows, C: Rows, start: int, stop: int, is_dense: bool, work: Array) -> None:
-    m_columns, m_values = at(M[1], 0), at(M[2], 0)
-    a_starts, a_columns, a_values = at(A[0], 0), at(A[1], 0), at(A[2], 0)
+    t_starts, t_columns, t_values = _addresses(At)
+    m_starts, m_columns, m_values = _addresses(M)
+    a_starts, a_columns, a_values = _addresses(A)
+    c_starts, c_columns, c_values = _addresses(C)
     for a in range(start, stop):
-        row = at(C[2], C[0][a]) if is_dense else at(work, 0)
-        for e in range(At[0][a], At[0][a + 1]):
-            i = At[1][e]
-            for f in range(M[0][i], M[0][i + 1]):
-                weight = At[2][e] * m_values[f]
+        row = at(c_values, c_starts[a]) if is_dense else at(work, 0)
+        for e in range(t_starts[a], t_starts[a + 1]):
+            i = t_columns[e]
+            left = t_values[e]
+            for f in range(m_starts[i], m_starts[i + 1]):
+                weight = left * m_values[f]
                 j = m_columns[f]
                 for g in range(a_starts[j], a_starts[j + 1]):
                     row[a_columns[g]] += weight * a_values[g]
         if not is_dense:
-            for h in range(C[0][a], C[0][a + 1]):
-                C[2][h] = row[C[1][h]]
-                row[C[1][h]] = 0.0
+            for h in range(c_starts[a], c_starts[a + 1]):
+                c_values[h] = row[c_columns[h]]
+                row[c_columns[h]] = 0.0
 
 
 @kernel
 def _backward(
     At: Rows, M: Rows, A: Rows, S: Rows, start: int, stop: int, is_dense: bool, work: Array, on_A: Array, on_M: Array
 ) -> None:
-    m_columns, m_values, m_sums = at(M[1], 0), at(M[2], 0), at(on_M, 0)
-    a_starts, a_columns, a_values = at(A[0], 0), at(A[1], 0), at(A[2], 0)
+    t_starts, t_columns, t_values = _addresses(At)
+    m_starts, m_columns, m_values = _addresses(M)
+    a_starts, a_columns, a_values = _addresses(A)
+    s_starts, s_columns, s_values = _addresses(S)
+    m_sums = at(on_M, 0)
     for a in range(start, stop):
-        row = at(S[2], S[0][a]) if is_dense else at(work, 0)
+        row = at(s_values, s_starts[a]) if is_dense else at(work, 0)
         if not is_dense:
-            for h in range(S[0][a], S[0][a + 1]):
-                row[S[1][h]] = S[2][h]
-        for e in range(At[0][a], At[0][a + 1]):
-            i = At[1][e]
+            for h in range(s_starts[a], s_starts[a + 1]):
+                row[s_columns[h]] = s_values[h]
+        for e in range(t_starts[a], t_starts[a + 1]):
+            i = t_columns[e]
+            left = t_values[e]
             total = 0.0
-            for f in range(M[0][i], M[0][i + 1]):
+            for f in range(m_starts[i], m_starts[i + 1]):
                 j = m_columns[f]
                 entry = 0.0  # of SA', at (a, j)
                 for g in range(a_starts[j], a_starts[j + 1]):
                     entry += row[a_columns[g]] * a_values[g]
                 total += m_values[f] * entry
-                m_sums[f] += At[2][e] * entry
+                m_sums[f] += left * entry
             on_A[e] = total

@@ -1,25 +1,28 @@
 """The sparse factorisation PCP' = LL': one analysis of the pattern, then a factor for each set of values."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, panels
-from sommerpy.linalg.products import gram, sparse_gram
+from sommerpy.base.arrays import Array, Matrix, Sparse, spans
 from sommerpy.linalg.sparse import supernodal
 from sommerpy.linalg.sparse.blas import require_32_bit_integers
 from sommerpy.linalg.sparse.ordering import minimum_degree
+from sommerpy.linalg.sparse.schedule import Rounds, Schedule, Strips, schedule
 from sommerpy.linalg.sparse.symbolic import Graph, Supernodes, find_supernodes
-from sommerpy.linalg.threads import blas_threads
+from sommerpy.linalg.threads import allowed_threads, blas_threads, share_out, team
 
-BATCH_FLOPS = 1e10  # between returns to Python, where an interrupt is noticed
-MOVE_FLOPS = 50.0  # take as long as gathering or scattering one entry
-LARGE_PANEL_FLOPS = 2e7  # below this, waking BLAS threads costs more than they save
-WHOLE_BYTES = 2**28  # of a block of right-hand sides that is solved at once
-WORTH_SECOND_ORDER = 2e4  # flops for each entry of the pattern
+# Of a block of right-hand sides, which reads all of L once.
+BLOCK_BYTES = 2**27
+WIDEST_BLOCK = 128
+NARROWEST_BLOCK = 8  # that is split off for another thread
+MOVED_AT_ONCE = 2**18  # entries, by one thread
+WORTH_SECOND_ORDER = 3e3  # flops for each entry of the pattern
 
 
 class Analysis:
@@ -65,6 +68,12 @@ class Analysis:
         return np.maximum(slots, slots[self._mirror])
 
     @cached_property
+    def _is_stored(self) -> Array:
+        """Marks the entries that L stores as they are, not as their mirror images."""
+        graph = self.supernodes.graph
+        return graph.turn[graph.indices] >= np.repeat(graph.turn, np.diff(graph.indptr))
+
+    @cached_property
     def diagonal(self) -> Array:
         """Where L stores its diagonal."""
         first, offset, top, bottom, _, owner = self.supernodes.panels
@@ -74,38 +83,38 @@ class Analysis:
 
     def factorise(self, values: Array) -> "SparseCholesky":
         """The factor of the matrix with these values on the pattern; `LinAlgError` unless it is positive definite."""
-        L = self._factor(np.asarray(values, float)) if np.isfinite(values).all() else None
+        L = self._factor(np.ascontiguousarray(values, float)) if np.isfinite(values).all() else None
         if L is None or not np.isfinite(L[self.diagonal]).all():
             raise np.linalg.LinAlgError("The matrix is not positive definite.")
         return SparseCholesky(self, L)
 
     def _factor(self, values: Array) -> Array | None:
         L = self.zeros()
-        L[self.slots] = values
-        is_definite = self.sweep(supernodal.eliminate, self.height**2 / 2, L, *self.scratch())
+
+        def load(part: slice) -> None:
+            supernodal.load(self.slots[part], self._is_stored[part], values[part], L)
+
+        list(share_out(load, spans(len(self.slots), MOVED_AT_ONCE)))
+        is_definite = self.run(supernodal.eliminate, self.schedule.upward, L)
         return L if is_definite else None
 
     def zeros(self) -> Array:
         return np.zeros(self._stored)
 
-    def scratch(self) -> tuple[Array, Array]:
-        return np.empty(self.height.max(initial=0), np.int64), np.empty(self._strip)
+    @cached_property
+    def schedule(self) -> Schedule:
+        return schedule(self.supernodes.panels)
 
-    def sweep(self, kernel: Callable[..., bool | None], touched: Array, *arrays: Array, backward: bool = False) -> bool:
-        """Run a kernel over the panels, unless it fails. Each column of panel s updates `touched[s]` entries."""
-        flops = 2.0 * self.width * touched
-        costs = flops + MOVE_FLOPS * touched
-        parallel = np.where(flops > LARGE_PANEL_FLOPS, flops, 0)
-        batches = list(_batches(costs))
-        if backward:
-            batches.reverse()
-        for start, stop in batches:
-            shared = parallel[start:stop].sum()
-            is_mostly_parallel = 2 * shared > costs[start:stop].sum()
-            with blas_threads(shared if is_mostly_parallel else 0):
-                if kernel(self.supernodes.panels, start, stop, *arrays) is False:
-                    return False
-        return True
+    def run(self, kernel: Callable[..., bool], rounds: Rounds, *arrays: Array) -> bool:
+        """Run a kernel over all strips, unless it fails."""
+        layout = self.supernodes.panels
+
+        def do(task: Strips) -> bool:
+            place_of, places = np.empty((2, len(layout.owner)), np.uint32)
+            return kernel(layout, task, *arrays, place_of, places, np.empty(self._strip))
+
+        with team(max(map(len, rounds), default=0)) as each, blas_threads(0):
+            return all(all(each(do, tasks)) for tasks in rounds)
 
 
 class SparseCholesky:
@@ -118,38 +127,66 @@ class SparseCholesky:
 
     def solve(self, B: Array) -> Array:
         """C⁻¹B, for a vector or a block of columns."""
-        analysis = self._analysis
-        graph = analysis.supernodes.graph
+        graph = self._analysis.supernodes.graph
         if len(B) != len(graph.order):
             raise ValueError(f"The right-hand side has {len(B)} rows, but the matrix has {len(graph.order)}.")
         if not B.size:
             return np.zeros(B.shape)
-        X = np.ascontiguousarray(B.reshape(len(B), -1)[graph.order], float)
-        touched = X.shape[1] * analysis.height
-        work = np.empty(touched.max())
-        analysis.sweep(supernodal.solve_forward, touched, self._L, X, work)
-        analysis.sweep(supernodal.solve_backward, touched, self._L, X, work, backward=True)
-        return X[graph.turn].reshape(B.shape)
+        columns = B.reshape(len(B), -1)
+        solution = np.empty(columns.shape)
+
+        def solve_block(block: slice) -> None:
+            X = self._forward(columns[:, block])
+            self._sweep(supernodal.solve_backward, X)
+            solution[:, block] = X.take(graph.turn, axis=0)
+
+        with blas_threads(0):
+            list(share_out(solve_block, _blocks(*columns.shape)))
+        return solution.reshape(B.shape)
 
     def sandwich(self, B: Matrix) -> Array:
-        """B'C⁻¹B, from the forward solve alone. Most rows of L⁻¹B are as sparse as those of B, and are kept so."""
-        order = self._analysis.supernodes.graph.order
-        B = B[order].tocsc() if sparse.issparse(B) else B[order]
-        if 8 * B.shape[0] * B.shape[1] <= WHOLE_BYTES:
-            return gram(self._forward(B))
-        halves = [sparse.csr_array(self._forward(B[:, part])) for part in panels(B.shape[1], B.shape[0])]
-        return sparse_gram(sparse.hstack(halves, format="csr"))
+        """B'C⁻¹B, from the forward solve alone. Where B is sparse, each block of L⁻¹B keeps only its filled rows."""
+        total = np.zeros((B.shape[1],) * 2)
+        if not B.shape[0] * B.shape[1]:
+            return total
+        B = B.tocsc() if sparse.issparse(B) else B
+        blocks = _blocks(*B.shape)
+
+        def half(block: slice) -> FilledRows:
+            X = self._forward(B[:, block])
+            return FilledRows.of(X) if sparse.issparse(B) else FilledRows(np.ones(len(X), bool), X)
+
+        def multiply(pair: tuple[int, int]) -> None:
+            i, j = pair
+            total[blocks[i], blocks[j]] = halves[i].inner(halves[j])
+            total[blocks[j], blocks[i]] = total[blocks[i], blocks[j]].T
+
+        with blas_threads(0):
+            halves = list(share_out(half, blocks))
+            list(share_out(multiply, list(combinations_with_replacement(range(len(blocks)), 2))))
+        return total
 
     def _forward(self, B: Matrix) -> Array:
-        X = B.toarray(order="C") if sparse.issparse(B) else np.array(B, float, order="C")
-        if X.size:
-            touched = X.shape[1] * self._analysis.height
-            self._analysis.sweep(supernodal.solve_forward, touched, self._L, X, np.empty(touched.max()))
+        """L⁻¹PB."""
+        order = self._analysis.supernodes.graph.order
+        X = B[order].toarray(order="C") if sparse.issparse(B) else B.take(order, axis=0)
+        X = np.ascontiguousarray(X, float)
+        self._sweep(supernodal.solve_forward, X)
         return X
+
+    def _sweep(self, kernel: Callable[..., None], X: Array) -> None:
+        analysis = self._analysis
+        kernel(analysis.supernodes.panels, self._L, X, np.empty(X.shape[1] * analysis.height.max()))
 
     def selected_inverse(self) -> Array:
         """The entries of C⁻¹ on the pattern, aligned with its data."""
-        return self._inverse()[self._analysis.slots]
+        Z = self._inverse()
+        slots = self._analysis.slots
+        values = np.empty(len(slots))
+        list(
+            share_out(lambda part: Z.take(slots[part], out=values[part], mode="clip"), spans(len(slots), MOVED_AT_ONCE))
+        )
+        return values
 
     def inverse_diagonal(self) -> Array:
         """diag(C⁻¹)."""
@@ -159,18 +196,41 @@ class SparseCholesky:
     def _inverse(self) -> Array:
         analysis = self._analysis
         Z = analysis.zeros()
-        analysis.sweep(supernodal.invert, analysis.height**2, self._L, Z, *analysis.scratch(), backward=True)
+        analysis.run(supernodal.invert, analysis.schedule.downward, self._L, Z)
         return Z
 
 
-def _batches(costs: Array) -> Iterator[tuple[int, int]]:
-    cuts = np.flatnonzero(np.diff(np.cumsum(costs) // BATCH_FLOPS)) + 1
-    return pairwise([0, *cuts.tolist(), len(costs)])
+class FilledRows(NamedTuple):
+    """A matrix without its rows of zeros."""
+
+    is_filled: Array
+    values: Array
+
+    @classmethod
+    def of(cls, X: Array) -> "FilledRows":
+        is_filled = np.asarray(X.any(axis=1))
+        return cls(is_filled, X[is_filled])
+
+    def inner(self, other: "FilledRows") -> Array:
+        """X'Y."""
+        return self._among(other.is_filled).T @ other._among(self.is_filled)
+
+    def _among(self, rows: Array) -> Array:
+        kept = rows[self.is_filled]
+        return self.values if kept.all() else self.values[kept]
+
+
+def _blocks(rows: int, columns: int) -> list[slice]:
+    """Runs of right-hand sides, each solved by one thread."""
+    widest = np.clip(BLOCK_BYTES // (8 * rows), 1, WIDEST_BLOCK)
+    count = max(math.ceil(columns / widest), min(allowed_threads(), columns // NARROWEST_BLOCK))
+    return spans(columns, math.ceil(columns / count))
 
 
 def _mirror_entries(pattern: Sparse) -> Array:
     """For each entry (i, j), the position of (j, i). The kernels trust the pattern, so it is checked here."""
-    numbered = sparse.csr_array((np.arange(1, pattern.nnz + 1), pattern.indices, pattern.indptr), pattern.shape)
+    numbers = np.arange(1, pattern.nnz + 1, dtype=pattern.indptr.dtype)
+    numbered = sparse.csr_array((numbers, pattern.indices, pattern.indptr), pattern.shape)
     mirrored = numbered.tocsc()
     symmetric = np.array_equal(mirrored.indptr, pattern.indptr) and np.array_equal(mirrored.indices, pattern.indices)
     if not (symmetric and numbered.has_canonical_format and numbered.diagonal().all()):

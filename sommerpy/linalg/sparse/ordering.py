@@ -45,7 +45,7 @@ NODE = np.dtype(
 
 
 def minimum_degree(pattern: Sparse, by_fill: bool = False) -> Array:
-    """The rows of a symmetric pattern, in the order of their elimination."""
+    """The rows of a symmetric pattern with a full diagonal, in the order of their elimination."""
     n = pattern.shape[0]
     nodes, pool = _quotient_graph(pattern)
     queue, hashed = np.full((2, n + 1), NONE, np.int32)
@@ -69,19 +69,37 @@ def _quotient_graph(pattern: Sparse) -> tuple[Array, Array]:
     n = pattern.shape[0]
     counts = np.diff(pattern.indptr)
     ordinary = counts <= max(16, 10 * math.sqrt(n))
-    row = np.repeat(np.arange(n, dtype=np.int32), counts)
-    edge = ordinary[row] & ordinary[pattern.indices] & (row != pattern.indices)
-    lengths = np.bincount(row[edge], minlength=n)
+    leader = _first_twins(pattern)
+    weight = np.bincount(leader, minlength=n) * ordinary
+    kept = np.flatnonzero(weight)
+    rows = pattern[kept] if len(kept) < n else pattern
+    row = np.repeat(kept, np.diff(rows.indptr))
+    edge = (weight > 0)[rows.indices] & (row != rows.indices)
+    row = row[edge]
+    neighbours = rows.indices[edge]
+    lengths = np.bincount(row, minlength=n)
     nodes = np.zeros(n, NODE)
     nodes["start"] = np.cumsum(lengths) - lengths
-    nodes["length"] = nodes["degree"] = lengths
-    nodes["weight"] = ordinary
+    nodes["length"] = lengths
+    nodes["degree"] = np.bincount(row, weight[neighbours], n)
+    nodes["weight"] = weight
     nodes["seen"] = nodes["listed_by"] = NONE
-    nodes["leader"] = np.arange(n)
+    nodes["leader"] = leader
     nodes["turn"] = counts  # pivots take negative turns
-    pool = np.empty(int(POOL_ROOM * lengths.sum()) + n, np.int32)
-    pool[: lengths.sum()] = pattern.indices[edge]
+    pool = np.empty(int(POOL_ROOM * len(neighbours)) + n, np.int32)
+    pool[: len(neighbours)] = neighbours
     return nodes, pool
+
+
+def _first_twins(pattern: Sparse) -> Array:
+    """For each row, the first with the same columns, as the traits of one animal have.
+
+    Rows are compared by a sum of random keys. A chance match could only cost some fill.
+    """
+    keys = np.random.default_rng(0).integers(2**64, size=pattern.shape[0], dtype=np.uint64)
+    sums = np.add.reduceat(keys[pattern.indices], pattern.indptr[:-1])
+    _, first, twins = np.unique(sums, return_index=True, return_inverse=True)
+    return first[twins]
 
 
 @step

@@ -9,11 +9,15 @@ R is a clique of the filled graph, so the R × R block lies within later panels,
 (Takahashi's equations). That block is visited by *strips*: the rows of R that are columns of one later panel, the
 *target*, against the rows of R from there down. A strip whose rows are consecutive in its target is used in place.
 
-Each kernel does the panels `start:stop`. `places` and `work` are scratch, with room for any strip.
+`place_of`, `places` and `work` are scratch: for every row of C, for the rows of any panel, and for any strip.
 """
 
+import numpy as np
+
 from sommerpy.base.arrays import Array
+from sommerpy.linalg.sparse import narrow
 from sommerpy.linalg.sparse.blas import (
+    NARROW,
     PLAIN,
     TRANSPOSED,
     Address,
@@ -25,7 +29,10 @@ from sommerpy.linalg.sparse.blas import (
     subtract_square,
     take_root,
 )
+from sommerpy.linalg.sparse.schedule import Strips
 from sommerpy.linalg.sparse.symbolic import Panels
+
+FEW_COLUMNS = 2  # right-hand sides, which do not repay the copies that BLAS makes
 
 
 @step
@@ -36,109 +43,107 @@ def _shape(panels: Panels, s: int) -> tuple[int, int]:
 
 
 @step
-def _strip(panels: Panels, s: int, lead: int, places: Array) -> tuple[int, int]:
-    """The target and the width of the strip of panel s that begins at its row `lead`.
-
-    `places[lead:]` receives the places of the strip's rows in `panels.rows`, within the target's list.
-    """
-    height, width = _shape(panels, s)
+def _number_rows(panels: Panels, s: int, place_of: Array) -> None:
     rows = at(panels.rows, panels.top[s])
-    target = panels.owner[rows[lead]]
-    end = lead
-    while end < height and rows[end] < panels.first[target + 1]:
-        end += 1
-    listed = at(panels.rows, 0)
-    low = panels.top[target]
-    bottom = panels.bottom[target]
-    if lead > width and panels.bottom[panels.owner[rows[lead - 1]]] == bottom:
-        return target, end - lead  # the last target had the same list
-    for k in range(lead, height):
-        # Rows are distinct integers, which bounds the search from both ends; in a dense list the bounds meet.
-        high = min(low + rows[k] - listed[low], bottom - 1)
-        low = max(low, bottom - 1 - (listed[bottom - 1] - rows[k]))
-        while low < high:
-            middle = (low + high) >> 1
-            if listed[middle] < rows[k]:
-                low = middle + 1
-            else:
-                high = middle
-        places[k] = low
-    return target, end - lead
+    for k in range(panels.bottom[s] - panels.top[s]):
+        place_of[np.uint32(rows[k])] = k
 
 
 @step
-def _column(panels: Panels, values: Array, target: int, place: int) -> Address:
-    """The target's column whose diagonal is at `place`, to be indexed by places."""
-    top = panels.top[target]
-    height = panels.bottom[target] - top
-    return at(values, panels.offset[target] + (place - top) * height - top)
+def _locate(panels: Panels, s: int, lead: int, place_of: Array, places: Array) -> bool:
+    """Fill `places` with where a strip's rows lie in its target, and tell whether they are consecutive there."""
+    rows = at(panels.rows, panels.top[s] + lead)
+    m = panels.bottom[s] - panels.top[s] - lead
+    for i in range(m):
+        places[i] = place_of[np.uint32(rows[i])]
+    return places[m - 1] - places[0] == m - 1
 
 
 @kernel
-def eliminate(panels: Panels, start: int, stop: int, L: Array, places: Array, work: Array) -> bool:
+def load(slots: Array, is_stored: Array, values: Array, L: Array) -> None:
+    for k in range(len(slots)):
+        if is_stored[k]:
+            L[slots[k]] = values[k]
+
+
+@kernel
+def eliminate(panels: Panels, strips: Strips, L: Array, place_of: Array, places: Array, work: Array) -> bool:
     """Turn C into L where it stands. False if C is not positive definite."""
-    for s in range(start, stop):
+    place = at(places, 0)
+    numbered = -1
+    for k in range(len(strips.source)):
+        s, target, lead, n = strips.source[k], strips.target[k], strips.lead[k], strips.span[k]
         height, width = _shape(panels, s)
         L_SS = at(L, panels.offset[s])
-        L_RS = at(L_SS, width)
-        if not take_root(width, L_SS, height):
-            return False
-        divide(height - width, width, L_RS, height, TRANSPOSED, L_SS, height)
-        lead = width
-        while lead < height:
-            target, n = _strip(panels, s, lead, places)
-            m = height - lead
-            place = at(places, lead)
-            known = at(L_SS, lead)
-            if place[m - 1] - place[0] == m - 1:
-                strip = at(_column(panels, L, target, place[0]), place[0])
-                stride, _ = _shape(panels, target)
-                subtract_square(m, n, width, known, height, 1.0, strip, stride)
-            else:
-                subtract_square(m, n, width, known, height, 0.0, at(work, 0), m)
-                for j in range(n):
-                    column = _column(panels, L, target, place[j])
-                    update = at(work, j * m)
-                    for i in range(j, m):
-                        column[place[i]] += update[i]
-            lead += n
+        if target == s:
+            if not take_root(width, L_SS, height):
+                return False
+            divide(height - width, width, at(L_SS, width), height, TRANSPOSED, L_SS, height)
+            continue
+        if target != numbered:
+            _number_rows(panels, target, place_of)
+            numbered = target
+        m = height - lead
+        known = at(L_SS, lead)
+        block = at(L, panels.offset[target])
+        stride, _ = _shape(panels, target)
+        is_consecutive = _locate(panels, s, lead, place_of, places)
+        if width <= NARROW:
+            narrow.subtract_square(m, n, width, known, height, block, stride, place, at(work, 0))
+        elif is_consecutive:
+            subtract_square(m, n, width, known, height, 1.0, at(block, place[0] * (stride + 1)), stride)
+        else:
+            subtract_square(m, n, width, known, height, 0.0, at(work, 0), m)
+            for j in range(n):
+                column = at(block, place[j] * stride)
+                update = at(work, j * m)
+                for i in range(j, m):
+                    column[place[i]] += update[i]
     return True
 
 
 @kernel
-def invert(panels: Panels, start: int, stop: int, L: Array, Z: Array, places: Array, work: Array) -> None:
+def invert(panels: Panels, strips: Strips, L: Array, Z: Array, place_of: Array, places: Array, work: Array) -> bool:
     """Fill Z, which starts as zeros, with the entries of C⁻¹ in the layout of L. Its diagonal blocks are whole."""
-    for s in range(stop - 1, start - 1, -1):
+    place = at(places, 0)
+    numbered = -1
+    for k in range(len(strips.source)):
+        s, target, lead, n = strips.source[k], strips.target[k], strips.lead[k], strips.span[k]
         height, width = _shape(panels, s)
         L_SS = at(L, panels.offset[s])
         Z_SS = at(Z, panels.offset[s])
-        lead = width
-        while lead < height:
-            target, n = _strip(panels, s, lead, places)
-            m = height - lead
-            place = at(places, lead)
-            if place[m - 1] - place[0] == m - 1:
-                strip = at(_column(panels, Z, target, place[0]), place[0])
-                stride, _ = _shape(panels, target)
-            else:
-                strip = at(work, 0)
-                stride = m
-                for j in range(n):
-                    column = _column(panels, Z, target, place[j])
-                    copy = at(work, j * m)
-                    for i in range(m):
-                        copy[i] = column[place[i]]
-            # The strip stands for itself and, below its square, for its mirror image in Z_RR.
-            known = at(L_SS, lead)
-            sought = at(Z_SS, lead)
-            subtract_product(m, width, n, PLAIN, strip, stride, PLAIN, known, height, 1.0, sought, height)
-            subtract_product(
-                n, width, m - n, TRANSPOSED, at(strip, n), stride, PLAIN, at(known, n), height, 1.0, sought, height
-            )
-            lead += n
-        Z_RS = at(Z_SS, width)
-        divide(height - width, width, Z_RS, height, PLAIN, L_SS, height)
-        _invert_diagonal_block(height, width, L_SS, Z_SS)
+        if target == s:
+            divide(height - width, width, at(Z_SS, width), height, PLAIN, L_SS, height)
+            _invert_diagonal_block(height, width, L_SS, Z_SS)
+            continue
+        if target != numbered:
+            _number_rows(panels, target, place_of)
+            numbered = target
+        m = height - lead
+        block = at(Z, panels.offset[target])
+        stride, _ = _shape(panels, target)
+        is_consecutive = _locate(panels, s, lead, place_of, places)
+        known = at(L_SS, lead)
+        sought = at(Z_SS, lead)
+        if width <= NARROW:
+            narrow.spread(m, n, width, known, sought, height, block, stride, place, at(work, 0))
+        elif is_consecutive:
+            _spread_strip(m, n, width, at(block, place[0] * (stride + 1)), stride, known, sought, height)
+        else:
+            for j in range(n):
+                column = at(block, place[j] * stride)
+                copy = at(work, j * m)
+                for i in range(m):
+                    copy[i] = column[place[i]]
+            _spread_strip(m, n, width, at(work, 0), m, known, sought, height)
+    return True
+
+
+@step
+def _spread_strip(m: int, n: int, width: int, strip: Address, stride: int, L: Address, Z: Address, height: int) -> None:
+    """Subtract its part of Z_RR L_RS. It stands for itself and, below its square, for its mirror image."""
+    subtract_product(m, width, n, PLAIN, strip, stride, PLAIN, L, height, 1.0, Z, height)
+    subtract_product(n, width, m - n, TRANSPOSED, at(strip, n), stride, PLAIN, at(L, n), height, 1.0, Z, height)
 
 
 @step
@@ -156,15 +161,20 @@ def _invert_diagonal_block(height: int, width: int, L: Address, Z: Address) -> N
 
 
 @kernel
-def solve_forward(panels: Panels, start: int, stop: int, L: Array, X: Array, work: Array) -> None:
+def solve_forward(panels: Panels, L: Array, X: Array, work: Array) -> None:
     """X ← L⁻¹X. The rows of X are contiguous, so BLAS sees X' and divides it from the right."""
     k = X.shape[1]
-    for s in range(start, stop):
+    for s in range(len(panels.top)):
         height, width = _shape(panels, s)
         L_SS = at(L, panels.offset[s])
         L_RS = at(L_SS, width)
         X_S = at(X, panels.first[s] * k)
         R = at(panels.rows, panels.top[s] + width)
+        if _is_zero(X_S, width * k):
+            continue
+        if k <= FEW_COLUMNS:
+            _substitute_forward(height, width, L_SS, at(R, -width), k, at(X, 0))
+            continue
         divide(k, width, X_S, k, TRANSPOSED, L_SS, height)
         subtract_product(k, height - width, width, PLAIN, X_S, k, TRANSPOSED, L_RS, height, 0.0, at(work, 0), k)
         for i in range(height - width):
@@ -175,15 +185,18 @@ def solve_forward(panels: Panels, start: int, stop: int, L: Array, X: Array, wor
 
 
 @kernel
-def solve_backward(panels: Panels, start: int, stop: int, L: Array, X: Array, work: Array) -> None:
+def solve_backward(panels: Panels, L: Array, X: Array, work: Array) -> None:
     """X ← L'⁻¹X."""
     k = X.shape[1]
-    for s in range(stop - 1, start - 1, -1):
+    for s in range(len(panels.top) - 1, -1, -1):
         height, width = _shape(panels, s)
         L_SS = at(L, panels.offset[s])
         L_RS = at(L_SS, width)
         X_S = at(X, panels.first[s] * k)
         R = at(panels.rows, panels.top[s] + width)
+        if k <= FEW_COLUMNS:
+            _substitute_backward(height, width, L_SS, at(R, -width), k, at(X, 0))
+            continue
         for i in range(height - width):
             row = at(X, R[i] * k)
             copy = at(work, i * k)
@@ -191,3 +204,34 @@ def solve_backward(panels: Panels, start: int, stop: int, L: Array, X: Array, wo
                 copy[j] = row[j]
         subtract_product(k, width, height - width, PLAIN, at(work, 0), k, PLAIN, L_RS, height, 1.0, X_S, k)
         divide(k, width, X_S, k, PLAIN, L_SS, height)
+
+
+@step
+def _is_zero(X: Address, count: int) -> bool:
+    i = 0
+    while i < count and X[i] == 0:
+        i += 1
+    return i == count
+
+
+@step
+def _substitute_forward(height: int, width: int, L: Address, rows: Address, k: int, X: Address) -> None:
+    for j in range(width):
+        column = at(L, j * height)
+        for side in range(k):
+            x = at(X, side)
+            solved = x[rows[j] * k] = x[rows[j] * k] / column[j]
+            for i in range(j + 1, height):
+                x[rows[i] * k] -= column[i] * solved
+
+
+@step
+def _substitute_backward(height: int, width: int, L: Address, rows: Address, k: int, X: Address) -> None:
+    for j in range(width - 1, -1, -1):
+        column = at(L, j * height)
+        for side in range(k):
+            x = at(X, side)
+            total = x[rows[j] * k]
+            for i in range(j + 1, height):
+                total -= column[i] * x[rows[i] * k]
+            x[rows[j] * k] = total / column[j]
