@@ -11,7 +11,7 @@ Helmberg, Rendl, Vanderbei and Wolkowicz for the cones, and Mehrotra's predictor
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from sommerpy.linalg.cholesky import DenseCholesky
 GAP = 1e-13  # the duality gap for each constraint at which the path ends
 STALLED_GAP = 1e-10  # below this, a step that does not halve the gap has met rounding
 GUESSES = 15
+WORTH_ELIMINATING = 50  # coordinates
 SMALL_CONE = 8  # up to this order, a dense basis multiplies faster
 SNAP = 1e-6  # a coordinate this near its bound, in standard errors, is on it
 
@@ -49,10 +50,16 @@ class MatrixBound:
         flat = self.basis.reshape(len(self.positions), -1)
         return flat if len(self.slack) <= SMALL_CONE else sparse.csr_array(flat)
 
+    @cached_property
+    def _stacked(self) -> Array:
+        """The basis as rows × (columns · members)."""
+        return np.moveaxis(self.basis, 0, -1).reshape(len(self.slack), -1)
+
     def coupling(self, S_inverse: Array, Y: Array) -> Array:
         """tr(B_i S⁻¹ B_j Y) for each pair of the basis."""
-        images = (S_inverse @ self.basis @ Y).reshape(len(self.positions), -1)
-        return self.flat_basis @ images.T
+        order = len(Y)
+        left = (S_inverse @ self._stacked).reshape(order, order, -1)
+        return self.flat_basis @ (Y @ left).reshape(order**2, -1)
 
 
 class PathState(NamedTuple):
@@ -103,9 +110,40 @@ class Inequalities(NamedTuple):
 def best_step(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound]) -> Array:
     """H is positive definite, with a diagonal near one."""
     x = _by_active_sets(H, g, lower, upper)
-    if x is not None and all(np.linalg.eigvalsh(cone.at(x))[0] >= 0 for cone in cones):
-        return x
+    # The path need only carry the constraints that some attempt has met, and their coordinates.
+    carried = np.zeros(len(g), dtype=bool)
+    binding: list[MatrixBound] = []
+    while x is not None:
+        broken = [cone for cone in cones if cone not in binding and np.linalg.eigvalsh(cone.at(x))[0] < 0]
+        if not broken and np.all(carried | (lower <= x) & (x <= upper)):
+            return x
+        binding += broken
+        carried |= (x <= lower) | (x >= upper)
+        for cone in broken:
+            carried[cone.positions] = True
+        if np.count_nonzero(~carried) < WORTH_ELIMINATING:
+            break
+        x = _with_the_rest_free(H, g, lower, upper, binding, carried)
+    return _by_path(H, g, lower, upper, cones)
 
+
+def _with_the_rest_free(
+    H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound], carried: Array
+) -> Array:
+    """The maximum if only the `carried` coordinates are bound. The others are eliminated."""
+    free = DenseCholesky(H[~carried][:, ~carried], overwrite=True)
+    between = H[~carried][:, carried]
+    reduced_H = H[carried][:, carried] - free.sandwich(between)
+    reduced_g = g[carried] - free.solve(g[~carried]) @ between
+    place = np.cumsum(carried) - 1
+    renumbered = [replace(cone, positions=place[cone.positions]) for cone in cones]
+    x = np.empty(len(g))
+    x[carried] = _by_path(reduced_H, reduced_g, lower[carried], upper[carried], renumbered)
+    x[~carried] = free.solve(g[~carried] - between @ x[carried])
+    return x
+
+
+def _by_path(H: Array, g: Array, lower: Array, upper: Array, cones: Sequence[MatrixBound]) -> Array:
     margin = np.minimum((upper - lower) / 10, 0.1)
     x = np.clip(np.zeros(len(g)), lower + margin, upper - margin)
     for cone in cones:
