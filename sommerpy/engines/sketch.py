@@ -34,6 +34,7 @@ from sommerpy.linalg.sparse.superlu import superlu
 
 KRYLOV_ROOM = 600  # columns of the subspace, beside those that it starts from
 RESERVE = 250  # and of its reserve
+QUADRATURE_STEPS = 8  # of the Krylov space, where it is kept for the log-determinant alone
 PRODUCTS = 40  # the fewest for each trace, by default
 MOST_STEPS = 1000
 PROBE_SLACK = 100  # times solve.tol, for the probes. Their Monte Carlo error is still far larger
@@ -96,8 +97,12 @@ class Sketch(IterativeEngine):
         affordable = self.control.execution.memory() / (16 * n * (kernels + 1))
         share = min(affordable / (KRYLOV_ROOM + RESERVE), 1.0)
         at_start = self.rank * kernels + self._products + 1
+        krylov = int(share * KRYLOV_ROOM)
+        if kernels > 1 and all(map(self._wide_rank, self.kernels)):
+            # Several kernels share no Krylov space, and these are solved sooner by their preconditioner.
+            krylov = min(krylov, QUADRATURE_STEPS * kernels * self._products // 2)
         return SubspaceRoom(
-            columns=min(at_start + int(share * KRYLOV_ROOM), n),
+            columns=min(at_start + krylov, n),
             reserve=min(int(share * RESERVE) + self._products, n),
         )
 
