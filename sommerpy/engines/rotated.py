@@ -45,16 +45,21 @@ class RotatedColumns:
     @classmethod
     def of(cls, B: Matrix, cells: Array, U: Array, t: int) -> RotatedColumns:
         """From columns whose rows lie at these cells, which are numbered as class · m + level."""
-        entries = sparse.coo_array(B)
-        width = B.shape[1]
-        row_class, row_level = np.divmod(cells, len(U))
-        keys = row_class[entries.row] * width + entries.col
-        is_piece = np.bincount(keys, minlength=t * width) > 0
-        piece = np.cumsum(is_piece)[keys] - 1
-        classes, columns = np.divmod(np.flatnonzero(is_piece), max(width, 1))
-        plain = sparse.coo_array((entries.data, (piece, row_level[entries.row])), (len(classes), len(U)))
-        is_thin = plain.nnz < THIN * len(classes) * len(U)
-        return cls(product(plain.tocsr() if is_thin else plain.toarray(), U), classes, columns, t, width)
+        m = len(U)
+        by_row = B.tocsr() if sparse.issparse(B) else B
+
+        def rotate(c: int) -> tuple[Array, Array]:
+            rows = np.flatnonzero(cells // m == c)
+            entries = sparse.coo_array(by_row[rows])
+            is_reached = np.bincount(entries.col, minlength=B.shape[1]) > 0
+            piece = np.cumsum(is_reached)[entries.col] - 1
+            columns = np.flatnonzero(is_reached)
+            plain = sparse.coo_array((entries.data, (piece, cells[rows][entries.row] % m)), (len(columns), m))
+            return (plain.tocsr() if plain.nnz < THIN * len(columns) * m else plain.toarray()) @ U, columns
+
+        vectors, columns = zip(*share_out(rotate, range(t)))
+        classes = np.repeat(np.arange(t), list(map(len, columns)))
+        return cls(np.vstack(vectors), classes, np.concatenate(columns), t, B.shape[1])
 
     @cached_property
     def _spans(self) -> list[slice]:
@@ -82,20 +87,22 @@ class RotatedColumns:
         return total
 
     def _against(self, vectors: Array, weights: Array, tail: Tail) -> Array:
-        """The products of some vectors with the tail's columns, under weights for each class and level."""
+        """The products of some vectors with the columns, cut down to a tail, under weights by class and level."""
         weighed = weights[self.classes[tail.pieces]]
         weighed *= self.vectors[tail.pieces]
-        return vectors @ (tail.gather @ weighed).T
+        products = np.zeros((len(vectors), self.width))
+        products[:, tail.columns] = vectors @ (tail.gather @ weighed).T
+        return products
 
     def cross(self, other: RotatedColumns, Omega: Array) -> Array:
         """W'V₀⁻¹B, for other columns B."""
         whole = other._tails[0]
-        total = np.zeros((self.width, len(whole.columns)))
+        total = np.zeros((self.width, other.width))
         spans = self._spans
         parts = share_out(lambda c: other._against(self.vectors[spans[c]], Omega[c], whole), range(self.t))
         for span, part in zip(spans, parts):
             total[self.columns[span]] += part
-        return total @ indicators(whole.columns, other.width)
+        return total
 
     def gram(self, Omega: Array) -> Array:
         """W'V₀⁻¹W, from each pair of classes once."""
@@ -108,8 +115,8 @@ class RotatedColumns:
             return self._against(self.vectors[spans[c]], weights, tails[c])
 
         half = np.zeros((self.width, self.width))
-        for span, tail, part in zip(spans, tails, share_out(upper, range(self.t))):
-            half[np.ix_(self.columns[span], tail.columns)] += part
+        for span, part in zip(spans, share_out(upper, range(self.t))):
+            half[self.columns[span]] += part
         return half + half.T
 
     def blocks(self, S: Array) -> Array:

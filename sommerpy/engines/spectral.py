@@ -190,7 +190,7 @@ class Spectral(Engine):
         for member in self.layout.members:
             term = self.problem.terms[member.position]
             moved = term.template.derivative_rows(np.ones((term.shape[0], 1))).levels
-            total += np.bincount(member.coordinate, member.z != 0, term.shape[0])[moved].sum()
+            total += np.bincount(member.coordinate, member.z != 0, term.shape[0])[moved].sum().item()
         return total
 
     @cached_property

@@ -55,6 +55,8 @@ class Congruence:
         kernels = self._kernels(A, M)
         if kernels is not None:
             return kernels.forward(A, M, self.target)
+        if _is_identity(A):
+            return dense(M.copy())
         A = operand(A)
         return dense(_times(A.T, _times(M, A)))
 
@@ -63,6 +65,8 @@ class Congruence:
         kernels = self._kernels(A, M)
         if kernels is not None:
             return Gradients(*kernels.backward(A, M, S))
+        if _is_identity(A) and not sparse.issparse(M):
+            return Gradients(np.einsum("ij,ij->i", M, S), S)
         fast = operand(A)
         on_A = on_M = np.zeros(0)
         if of_A:
@@ -73,6 +77,10 @@ class Congruence:
         elif of_M:
             on_M = product(fast, product(fast, S).T)
         return Gradients(on_A, on_M)
+
+
+def _is_identity(A: Sparse) -> bool:
+    return A.shape[0] == A.shape[1] == A.nnz and bool((A.diagonal() == 1).all())
 
 
 def entry_rows(M: Sparse) -> Array:
