@@ -110,6 +110,7 @@ class Execution:
 @dataclass(frozen=True)
 class Diagnostics:
     verbose: bool = _choice(False, True)
+    progress: bool = _choice(True, False)
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,11 @@ class Control:
     @property
     def stochastic(self) -> bool:
         return self.solve.method == "pcg" or self.formulation == "sketch"
+
+    @property
+    def shows_progress(self) -> bool:
+        """The table of iterations takes its place."""
+        return self.diagnostics.progress and not self.diagnostics.verbose
 
     @property
     def blends(self) -> bool:

@@ -19,6 +19,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.checks import flag, whole_number
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
+from sommerpy.base.progress import fitting
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
@@ -176,10 +177,11 @@ class MixedModel:
             return evaluate(problem, reml, control, known_theta(design, covPar))
 
         passes = None
-        if self.family is None:
-            outcome = solve(design.problem(), control)
-        else:
-            outcome, passes = pql(design, self.family, control, solve, self._linear_predictor(start))
+        with fitting(control.shows_progress):
+            if self.family is None:
+                outcome = solve(design.problem(), control)
+            else:
+                outcome, passes = pql(design, self.family, control, solve, self._linear_predictor(start))
 
         notes = dict.fromkeys(outcome.notes, ModelWarning)
         if not outcome.converged:

@@ -1,12 +1,8 @@
-"""Warning categories, progress bars, and the phrases that errors share."""
+"""Warning categories, and the phrases that errors share."""
 
-import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any
-
-QUIET_SECONDS = 2.0
 
 
 class ModelWarning(UserWarning):
@@ -15,14 +11,6 @@ class ModelWarning(UserWarning):
 
 class ConvergenceWarning(ModelWarning):
     """The estimates may not be at the maximum."""
-
-
-def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A tqdm bar that shows only for a long run, and only in a terminal or a notebook."""
-    from tqdm import tqdm
-
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(items, delay=QUIET_SECONDS, leave=False, disable=not watched, **options)
 
 
 def few(offenders: Iterable[object], limit: int = 5) -> str:

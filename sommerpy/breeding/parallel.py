@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from sommerpy.base.messages import ModelWarning, few, progress_bar
+from sommerpy.base.messages import ModelWarning, few
+from sommerpy.base.progress import fitting, progress_bar
 from sommerpy.linalg.threads import allowed_threads
 
 Value = TypeVar("Value")
@@ -63,7 +64,7 @@ def run_all(
 
 
 def _attempt_on_cores(cores: int, function: Callable[..., Value], arguments: tuple[object, ...]) -> Value | Failure:
-    with _threads_at_most(cores):
+    with _threads_at_most(cores), fitting(is_wanted=False):
         return attempt(function, *arguments)
 
 

@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.messages import ConvergenceWarning, progress_bar
+from sommerpy.base.messages import ConvergenceWarning
+from sommerpy.base.progress import fitting, tick
 from sommerpy.engines.base import Determinant, Engine, Evaluation, Ineligible, SolveCounts
 from sommerpy.linalg.randomised.conjugate import Solution
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
 
 MOST_PEV = 5000  # effects, at one solve each
 
@@ -38,7 +36,7 @@ def probe_generator(seed: int) -> np.random.Generator:
 
 @dataclass
 class Ledger:
-    """The solves of one fit. It shows their progress, in a terminal or a notebook, until it is closed."""
+    """The solves of one fit, which closes it."""
 
     route: str
     seed: int
@@ -46,14 +44,9 @@ class Ledger:
     iterations: int = 0
     unconverged: int = 0
     closed: bool = False
-    bar: tqdm | None = None
 
     def tick(self) -> None:
-        if self.bar is None and not self.closed:
-            self.bar = progress_bar(desc=self.route, unit=" steps")
-        if self.bar is not None:
-            self.bar.set_postfix_str(f"{self.solves} systems solved", refresh=False)
-            self.bar.update()
+        tick(detail=f"{self.route}: {self.solves} systems solved")
 
     def record(self, solution: Solution) -> None:
         failures = np.count_nonzero(~solution.converged)
@@ -65,9 +58,6 @@ class Ledger:
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
     def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
-        self.bar = None
         self.closed = True
 
     def counts(self, probes: int, residual: float | None = None) -> SolveCounts:
@@ -89,7 +79,7 @@ class IterativeEngine(Engine):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with closing(self.ledger):
+        with closing(self.ledger), fitting(self.control.shows_progress):
             yield
 
 

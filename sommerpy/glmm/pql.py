@@ -15,6 +15,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
+from sommerpy.base.progress import stage
 from sommerpy.control import Control, Diagnostics
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
@@ -70,7 +71,8 @@ def pql(
         for number in range(1, settings.maxit + 1):
             z, w = records.working(eta)
             problem = design.problem(y=z - offset, weights=w)
-            fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
+            with stage(f"pass {number}"):
+                fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
             fitted = offset + design.fixed.X @ fit.beta + sum(t.Z @ u for t, u in zip(design.random, fit.effects))
             last_step = step
             step = records.towards(eta, fitted) - eta

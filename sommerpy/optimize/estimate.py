@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.progress import stage
 from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
 from sommerpy.engines.planner import Plan, Route, plan
@@ -135,5 +136,5 @@ def _rough_fit(problem: Problem, main: Likelihood, route: Route) -> Point:
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
     start = piloted_start(problem, space.anchor, lambda pilot: _rough_fit(pilot, main, route))
-    with chosen.engine.running():
+    with chosen.engine.running(), stage("pilot"):
         return rough_maximum(likelihood, space, start, control, chosen.route.is_exact)

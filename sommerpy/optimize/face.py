@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, dense
+from sommerpy.base.arrays import Array, Sparse, dense, unit_columns
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Cone, Space
 
@@ -25,20 +25,24 @@ class Face(NamedTuple):
 
 def face_at(model: QuadraticModel, target: Array) -> Face:
     space = model.space
-    identity = np.eye(len(space))
     # A correlation means nothing once the variance of its term is zero.
     is_shape = space.degrees == 0
     silent = (model.relative_information < 1e-14) & (is_shape | ~space.in_cone)
     at_bound = _at_bound(model, target)
     # A variance whose mean square is zero has no average information either, but its score shows its effect.
     is_pressed = at_bound & (space.degrees == 1) & (np.abs(model.g) * model.sizes > 1e-7)
-    inert = np.vstack([identity[silent & ~is_pressed], *_collapsed_loadings(space, model.point.theta)])
+    inert = np.vstack([_picking(silent & ~is_pressed), *_collapsed_loadings(space, model.point.theta)])
     flagged = at_bound | inert.any(axis=0)
-    normals = [identity[at_bound]]
+    normals = [_picking(at_bound)]
     for cone in space.cones:
         normals.append(cone_normals(cone, target))
         flagged[cone.positions] = _touches(cone.basis, cone.null_space(target))
     return Face(flagged, silent & is_shape, at_bound, np.vstack(normals), inert)
+
+
+def _picking(marked: Array) -> Array:
+    """The marked rows of the identity."""
+    return unit_columns(len(marked), np.flatnonzero(marked)).T
 
 
 def cone_normals(cone: Cone, phi: Array) -> Array:
@@ -96,7 +100,7 @@ def _touches(basis: Array, null: Array) -> Array:
     return of_vanished_level | within_dependence
 
 
-def free_directions(model: QuadraticModel, *pinned: Array) -> Array:
+def free_directions(model: QuadraticModel, *pinned: Array) -> Sparse:
     """A basis of the directions that keep the pinned combinations still and are not symmetries."""
     scales = 1 / np.sqrt(model.H.diagonal())
     normals = _unit_rows(np.vstack(pinned) * scales)
@@ -105,8 +109,22 @@ def free_directions(model: QuadraticModel, *pinned: Array) -> Array:
     overlap = normals @ symmetries.T
     breaches, combinations = np.linalg.eigh(overlap.T @ overlap)
     normals = np.vstack([normals, combinations[:, breaches < 1e-4].T @ symmetries])
-    basis = linalg.null_space(normals, rcond=1e-8) if len(normals) else np.eye(len(scales))
-    return scales[:, None] * basis
+    return sparse.diags_array(scales, format="csr") @ _null_space(normals)
+
+
+def _null_space(rows: Array) -> Sparse:
+    """An orthonormal basis. Only coordinates that share a row with others are rotated, so most columns are units."""
+    entered = rows != 0
+    is_held = entered[entered.sum(axis=1) == 1].any(axis=0)
+    entered[:, is_held] = False
+    is_joined = entered.any(axis=0)
+    identity = sparse.eye_array(rows.shape[1], format="csc")
+    basis = identity[:, ~is_held & ~is_joined]
+    if is_joined.any():
+        _, values, vectors = linalg.svd(rows[entered.any(axis=1)][:, is_joined])
+        rotated = identity[:, is_joined] @ sparse.csc_array(vectors[np.sum(values > 1e-8) :].T)
+        basis = sparse.hstack([basis, rotated])
+    return sparse.csr_array(basis)
 
 
 def _unit_rows(A: Array) -> Array:

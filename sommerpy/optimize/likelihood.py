@@ -16,6 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.progress import tick
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Engine
 from sommerpy.engines.guarded import trusted_rounding
@@ -39,6 +40,7 @@ class Likelihood:
         A point that lies below `to_beat` by far more than its rounding is not handed to a more careful route.
         """
         self.work["likelihoodEvaluations"] += 1
+        tick()
         unguarded = self.engine.unguarded
         if to_beat > -np.inf and unguarded is not None:
             with suppress(np.linalg.LinAlgError):
@@ -94,6 +96,7 @@ class Point:
     @cached_property
     def traces(self) -> Array:
         self.likelihood.work["scoreEvaluations"] += 1
+        tick()
         return self.evaluation.traces()
 
     @property
@@ -104,6 +107,7 @@ class Point:
     def information(self) -> Array:
         """The average information. Rows of parameters that are fixed in the formulas are left at zero."""
         self.likelihood.work["aiEvaluations"] += 1
+        tick()
         free = np.flatnonzero([not parameter.fixed for parameter in self.problem.parameters])
         AI = np.zeros((len(self.theta), len(self.theta)))
         AI[np.ix_(free, free)] = self.evaluation.information(self.variates.take(free))

@@ -80,7 +80,7 @@ def step_along_face(model: QuadraticModel) -> Point | None:
 def _face_step(model: QuadraticModel, damping: float = 0.0) -> Array:
     """The AI step along the face. Damping leaves only its steep directions."""
     face = face_at(model, model.phi)
-    D = free_directions(model, face.normals, face.inert)
+    D = free_directions(model, face.normals, face.inert).toarray()
     H = model.information + np.diag(100 * damping / model.sizes**2)
     return D @ linalg.pinvh(D.T @ H @ D, rtol=1e-13) @ (D.T @ model.g)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.progress import tick
 from sommerpy.control import Control
 from sommerpy.engines.base import Counters
 from sommerpy.optimize.likelihood import Point
@@ -124,6 +125,7 @@ class Record:
             theta=point.theta,
         )
         self.history.append(row)
+        tick(state=f"iteration {row['iter']}, LogLik {point.llf:.2f}")
         if self._verbose:
             print(*(column.cell(row) for column in COLUMNS), flush=True)
 

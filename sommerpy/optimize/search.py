@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.progress import stage
 from sommerpy.control import Control, Convergence
 from sommerpy.covariance.factor import Factor
 from sommerpy.engines.planner import Route
@@ -50,11 +51,15 @@ class Search:
 
     def climb_from(self, phi: Array, evaluations: float = np.inf) -> None:
         """The climb is given up if it is still the lower after so many evaluations."""
+        name = f"start {len(self.ends) + 1}"
         if self.control.diagnostics.verbose:
-            print(f"start {len(self.ends) + 1}")
+            print(name)
         rival = Rival(self.best.point.llf, self.spent + evaluations)
         try:
-            found = maximise(self.best.point.likelihood, self.space, self.space.theta(phi), self.control, rival=rival)
+            with stage(name):
+                found = maximise(
+                    self.best.point.likelihood, self.space, self.space.theta(phi), self.control, rival=rival
+                )
         except np.linalg.LinAlgError:
             self.ends.append(ClimbEnd(np.nan, False))  # a family that the user wrote may have no covariance there
             return

@@ -16,13 +16,16 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
+from sommerpy.linalg.products import gram
 from sommerpy.optimize.face import Face, cone_normals, face_at, free_directions
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 
 AT_LIMIT = 30  # a limit counts as reached where the standard error is this many times the distance to it
+FLAT = 1e-12  # the least eigenvalue of an information with a unit diagonal
 CANCELLED = 1e-15  # a sum below this share of the sizes of its terms has no digit left
 
 
@@ -90,20 +93,22 @@ def uncertainty(model: QuadraticModel, converged: bool) -> Uncertainty:
         face_root[face.at_bound] = 0.0  # and not rounding error
     face_root = _without_ridges(face_root, running, distances)
 
-    T = space.T.toarray()
+    def in_theta(marked: Array) -> Array:
+        return np.asarray(space.T @ marked != 0)
+
     status = np.where(space.is_free, "free", "fixed").astype(object)
     status[space.is_tied] = "tied"
-    status[T[:, face.flagged].any(axis=1)] = "boundary"
-    withheld = T[:, running].any(axis=1) | _in_folded_roots(space, model.point.theta, status)
+    status[in_theta(face.flagged)] = "boundary"
+    withheld = in_theta(running) | _in_folded_roots(space, model.point.theta, status)
     status[withheld] = "boundary"
-    status[T[:, face.unestimable & ~faded].any(axis=1)] = "unestimable"
+    status[in_theta(face.unestimable & ~faded)] = "unestimable"
     status[list(space.held)] = "unestimable"
 
-    R = T @ root
-    R_face = T @ face_root
-    on_face = R_face @ R_face.T
-    monte_carlo = on_face @ model.point.evaluation.trace_covariance() @ on_face / 4
-    return Uncertainty(status, R @ R.T, on_face, withheld, monte_carlo)
+    covariance = gram((space.T @ root).T)
+    on_face = covariance if face_root is root else gram((space.T @ face_root).T)
+    of_traces = model.point.evaluation.trace_covariance()
+    monte_carlo = on_face @ of_traces @ on_face / 4 if of_traces.any() else 0.0
+    return Uncertainty(status, covariance, on_face, withheld, monte_carlo)
 
 
 def _restraint(model: QuadraticModel, face: Face, target: Array) -> Array:
@@ -123,12 +128,24 @@ def _restraint(model: QuadraticModel, face: Face, target: Array) -> Array:
     return restraint / 4
 
 
-def _inverse_root(information: Array, D: Array) -> Array:
+def _inverse_root(information: Array, D: Sparse) -> Array:
     """R, with RR' the inverse of the information along the columns of D. What is flat gets a vast error, not none."""
-    along = D.T @ information @ D
+    along = D.T @ (D.T @ information).T
     scales = 1 / np.sqrt(np.maximum(along.diagonal(), 1.0))
-    values, vectors = linalg.eigh(along * scales * scales[:, None])
-    return np.asarray(D * scales @ vectors / np.sqrt(np.maximum(values, 1e-12)))
+    along *= scales
+    along *= scales[:, None]
+    return np.asarray(D * scales @ _floored_inverse_root(along))
+
+
+def _floored_inverse_root(A: Array) -> Array:
+    """With no eigenvalue of A below FLAT. Where the trace of A⁻¹ shows that none is, a triangular root will do."""
+    upper, failed = lapack.dpotrf(A)
+    if A.size and not failed:
+        root, _ = lapack.dtrtri(upper, overwrite_c=True)
+        if np.linalg.norm(root) < FLAT**-0.5:
+            return np.asarray(root)
+    values, vectors = linalg.eigh(A, driver="evd")
+    return np.asarray(vectors / np.sqrt(np.maximum(values, FLAT)))
 
 
 def _can_run(model: QuadraticModel) -> Array:

@@ -148,7 +148,7 @@ def test_limits_never_yield_convergence(monkeypatch):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_only_in_a_terminal(terminal, monkeypatch, capsys):
-    monkeypatch.setattr("sommerpy.base.messages.QUIET_SECONDS", 0)
+    monkeypatch.setattr("sommerpy.base.progress.QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     sp.reml_sketch(Y, G)

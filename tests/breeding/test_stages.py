@@ -160,7 +160,7 @@ def test_workers_share_the_blas_threads():
 def test_progress_is_for_long_runs_in_a_terminal(terminal, delay, shown, capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    monkeypatch.setattr("sommerpy.base.messages.QUIET_SECONDS", delay)
+    monkeypatch.setattr("sommerpy.base.progress.QUIET_SECONDS", delay)
     parallel.run_all(abs, [(1,), (2,)], None, " trials")
     assert ("trials" in capsys.readouterr().err) == shown
 
