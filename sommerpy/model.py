@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from inspect import signature
 from os import PathLike
 from pathlib import Path
+from traceback import clear_frames
 from typing import Any, overload
 
 import numpy as np
@@ -23,12 +25,13 @@ from sommerpy.base.progress import fitting
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
+from sommerpy.engines.footprint import cheaper_models
 from sommerpy.formula.pasted import require_known
 from sommerpy.glmm.family import check_response, held_dispersion, read_family
 from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
 from sommerpy.inference.inverse import require_inverse
 from sommerpy.optimize.bases import on_bases_of
-from sommerpy.optimize.estimate import estimate, evaluate
+from sommerpy.optimize.estimate import estimate, evaluate, planned_routes
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.supplied import carried_theta, known_theta, spent_parameters
 from sommerpy.optimize.warm import warm_start
@@ -130,6 +133,36 @@ class MixedModel:
         """The covariance parameters, as `fixed`, `vcc` and `covPar` name them."""
         return self.design.vcParams.copy()
 
+    def _settings(self, control: Control | Mapping[str, Any] | None) -> Control:
+        control = as_control(control)
+        return with_rotation(control) if self.design.rotation else control
+
+    def plan(self, reml: bool | None = None, control: Control | Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """The routes that `fit` would weigh, with their work and memory. Nothing is fitted.
+
+        Parameters
+        ----------
+        reml : bool, default True
+        control : dict or the result of `mmes_control`, optional
+            As in `fit`.
+
+        Returns
+        -------
+        DataFrame
+            A row for each route, the `chosen` one first. `flops` is the work of one iteration and `memoryMB` the peak
+            of the whole fit. They are `rough`, and low, for a route that had lost before it was analysed. `verdict`
+            says why a route is not taken. If none is chosen, `fit` would refuse.
+
+        Examples
+        --------
+        >>> import sommerpy as sp
+        >>> model = sp.MixedModel.from_formula("yield ~ nitrogen", sp.datasets.load("oats"), random="~ block")
+        >>> model.plan().loc["henderson", "verdict"]
+        'chosen'
+        """
+        control = self._settings(control)
+        return planned_routes(self.design.problem(), _objective(reml, control), control)
+
     def fit(
         self,
         reml: bool | None = None,
@@ -154,10 +187,8 @@ class MixedModel:
             Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
             An earlier fit, here or as `start`, brings along the ranges of its `leg` and its splines.
         """
-        control = as_control(control)
+        control = self._settings(control)
         reml = _objective(reml, control)
-        if self.design.rotation:
-            control = with_rotation(control)
         check_working(control, self.family)
         _check_search(control, start, starts, covPar, self.family)
         if control.output.inverse == 2:
@@ -177,7 +208,7 @@ class MixedModel:
             return evaluate(problem, reml, control, known_theta(design, covPar))
 
         passes = None
-        with fitting(control.shows_progress):
+        with fitting(control.shows_progress), _within_memory(design):
             if self.family is None:
                 outcome = solve(design.problem(), control)
             else:
@@ -317,6 +348,19 @@ def load(
     saved = read(Path(path), context or {}, max_bytes)
     model = MixedModel(saved.design, saved.family)
     return model._results(saved.estimate, saved.warnings, saved.linearisation, saved.tables)
+
+
+@contextmanager
+def _within_memory(design: Design) -> Iterator[None]:
+    """Memory that was free when the fit was planned may be taken before it ends."""
+    try:
+        yield
+    except MemoryError as error:
+        clear_frames(error.__traceback__)  # which would keep the fit's arrays alive in a notebook
+        raise ValueError(
+            "The fit ran out of memory. Free some, or set execution.denseMemoryMB to what is free, so that a leaner "
+            f"route is taken. A cheaper model would have {', or '.join(cheaper_models(design.problem()))}."
+        ) from error
 
 
 def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family: Any) -> None:

@@ -70,6 +70,21 @@ class Variates:
             return cls(sparse.hstack([sparse.csc_array(part) for part in parts], format="csc"), tuple(scores))
         return cls(np.hstack(parts))
 
+    @staticmethod
+    def expected_bytes(problem: Problem) -> float:
+        """About those of `of`. A parameter that is measured in the variances of some levels has only their records."""
+        n = len(problem.y)
+        total = 0.0
+        for term in problem.terms:
+            if n * len(problem.parameters) <= SMALL or _is_simply_dense(term, n):
+                total += 8.0 * len(term.structure.parameters) * max(term.Z.shape)
+                continue
+            shares = sum(
+                len(p.units) / factor.size or 1 for factor in term.structure.factors for p in factor.parameters
+            )
+            total += 16.0 * shares * max(term.Z.nnz, term.Z.shape[1] / 2)
+        return total
+
     @property
     def count(self) -> int:
         return self.records.shape[1]

@@ -38,10 +38,11 @@ class Ineligible(ValueError):
 
 
 class Cost(NamedTuple):
-    """One iteration's work, in flops at the speed of a large matrix product, and the peak memory."""
+    """One iteration's work, in flops at the speed of a large matrix product, and its peak memory."""
 
     flops: float
     bytes: float
+    kept: float = 0.0  # the bytes that an evaluation holds for as long as it lives
 
 
 class SolveCounts(NamedTuple):

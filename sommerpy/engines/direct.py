@@ -50,13 +50,14 @@ class Direct(Engine):
         cubic = 0.8 if self.has_one_kernel else 1.2
         return Cost(
             flops=cubic * n**3 + 4 * n**2 * p + 300 * n**2,
-            bytes=8 * (2 * n**2 + 3 * n * p),
+            bytes=8 * (2 * n**2 + 3 * n * (p + len(self.problem.parameters))),
+            kept=8 * (n**2 + n * p),
         )
 
     def cost(self) -> Cost:
         least = self.least_cost()
         entries = [kernel.entries for kernel in self.kernels]
-        return Cost(
+        return least._replace(
             flops=least.flops + 300 * sum(entries),
             bytes=least.bytes + 8 * (sum(entries) + max(entries)),
         )

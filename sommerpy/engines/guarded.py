@@ -17,6 +17,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import Cost, Engine, Evaluation
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.footprint import FURTHER_POINTS
 from sommerpy.engines.henderson import Henderson
 from sommerpy.engines.lifted import Lifted
 
@@ -40,7 +41,9 @@ def trusted_rounding(records: int) -> float:
 class Guarded(Engine):
     inner: Engine
     flops: float
+    room: float  # the bytes that the chosen route leaves to the spare ones
     _costs: dict[Engine, Cost] = field(default_factory=dict)
+    _used: set[Engine] = field(default_factory=set)
 
     def least_cost(self) -> Cost:
         return self.inner.least_cost()
@@ -62,10 +65,10 @@ class Guarded(Engine):
 
     def _affords(self, spare: Engine, must: bool) -> bool:
         most_flops = np.inf if must else max(CHEAP_FLOPS, CHEAP_RATIO * self.flops)
-        memory = self.control.execution.memory()
+        taken = sum(_peak(self._costs[other]) for other in self._used if other is not spare)
 
         def is_within(cost: Cost) -> bool:
-            return cost.flops <= most_flops and cost.bytes <= memory
+            return cost.flops <= most_flops and _peak(cost) <= self.room - taken
 
         if spare not in self._costs:
             if not is_within(spare.least_cost()):
@@ -79,6 +82,7 @@ class Guarded(Engine):
         for spare in self._spares if least > trusted else ():
             may_help = least > max(trusted, spare.least_rounding)
             if may_help and self._affords(spare, must=least > LOST / 100):
+                self._used.add(spare)
                 rounding, evaluation = _attempt(spare, covariances)
                 if rounding < least:
                     least = rounding
@@ -86,6 +90,10 @@ class Guarded(Engine):
         if best is None or least > LOST:
             raise np.linalg.LinAlgError("V is singular, or so nearly that the likelihood has lost its digits.")
         return best
+
+
+def _peak(cost: Cost) -> float:
+    return cost.bytes + FURTHER_POINTS * cost.kept
 
 
 def _attempt(engine: Engine, covariances: tuple[Kronecker, ...]) -> tuple[float, Evaluation | None]:

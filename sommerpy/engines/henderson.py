@@ -29,7 +29,7 @@ from sommerpy.engines.equations.layout import EquationLayout
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO, narrowed, ones_like
 from sommerpy.engines.equations.residual import GridPrecision
 from sommerpy.engines.equations.storage import DenseStorage, FullCholmodStorage, SparseStorage
-from sommerpy.engines.equations.system import EquationEvaluation, Equations
+from sommerpy.engines.equations.system import EquationEvaluation, Equations, sandwich_bytes
 
 SMALL_ORDER = 500  # up to here a dense factor is as quick as a sparse one
 DENSE_SHARE = 0.2  # and so it is for a C with more than this share of entries
@@ -102,6 +102,7 @@ class Henderson(Engine):
         return Cost(
             flops=factor + solves + self._gram_flops(size) + DENSE_ENTRY * (in_W + 5 * in_R),
             bytes=48 * square + 40 * (in_W + in_R),
+            kept=24 * square + 12 * in_R,
         )
 
     def _sparse_cost(self, size: EquationSize, in_C: float, in_factor: float) -> Cost:
@@ -109,7 +110,7 @@ class Henderson(Engine):
         entries = in_C + self._outline.residual.entries
         assembly = SPARSE_START + SPARSE_ENTRY * entries + DENSE_ENTRY * size.in_design + self._gram_flops(size)
         solves = len(self.problem.parameters) * (2 * in_factor + SOLVED_ENTRY * size.order)
-        return Cost(flops=assembly + solves, bytes=100 * entries + 40 * size.in_design)
+        return Cost(flops=assembly + solves, bytes=100 * entries + 40 * size.in_design, kept=16 * entries)
 
     def _between_neighbours(self) -> float:
         """About the entries of C that join the effects of neighbours in a residual grid."""
@@ -126,7 +127,7 @@ class Henderson(Engine):
         factor = size.in_dense_blocks**1.5 / 4
         if rest.flops > DEAR_ANALYSIS:
             factor = max(factor, rest.flops)  # a route that would win by less is not worth the analysis
-        return Cost(rest.flops + factor, rest.bytes)
+        return rest._replace(flops=rest.flops + factor)
 
     def least_cost(self) -> Cost:
         return self._unanalysed_cost(self._outline.expected_size(may_factorise=False))
@@ -139,7 +140,11 @@ class Henderson(Engine):
         analysis = self.storage.analysis()
         rest = self._sparse_cost(size, self.storage.pattern.nnz, analysis.entries)
         factors = 1 if self.reml else 2
-        return Cost(rest.flops + 4 * analysis.flops, rest.bytes + factors * analysis.bytes)
+        return Cost(
+            flops=rest.flops + 4 * analysis.flops,
+            bytes=rest.bytes + factors * analysis.bytes + sandwich_bytes(self.problem, size.order),
+            kept=rest.kept + factors * 8 * analysis.entries,
+        )
 
     @cached_property
     def storage(self) -> DenseStorage | SparseStorage:

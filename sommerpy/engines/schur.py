@@ -30,7 +30,7 @@ from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
 from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
-from sommerpy.engines.equations.system import EquationEvaluation, Equations
+from sommerpy.engines.equations.system import EquationEvaluation, Equations, sandwich_bytes
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
@@ -141,7 +141,8 @@ class Schur(Engine):
         )
         return Cost(
             flops=4 * np.sum(sizes**3) + BLOCK_ENTRY * squares + BLOCK_START * len(sizes) + SCATTER * scattered,
-            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2),
+            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 24 * scattered,
+            kept=8 * (squares + scattered),
         )
 
     def _dense_cost(self) -> Cost:
@@ -149,7 +150,11 @@ class Schur(Engine):
         levels = self._outline.flat + float(sum(latent.rank * latent.term.shape[1] for latent in self._outline.terms))
         flops = 1.2 * order**3 + DENSE_ENTRY * levels**2 + len(self.problem.parameters) * order**2
         blocks = self._block_cost()
-        return Cost(blocks.flops + flops, blocks.bytes + 8 * (2.2 * order**2 + levels**2))
+        return Cost(
+            flops=blocks.flops + flops,
+            bytes=blocks.bytes + 8 * (2.2 * order**2 + levels**2) + sandwich_bytes(self.problem, order),
+            kept=blocks.kept + 16 * order**2,
+        )
 
     def least_cost(self) -> Cost:
         return self._dense_cost() if self._must_be_dense() else self._block_cost()
@@ -164,9 +169,12 @@ class Schur(Engine):
         analysis = self.storage.analysis()
         entries = self.storage.pattern.nnz
         solves = 2 * analysis.entries * len(self.problem.parameters)
+        factors = 1 if self.reml else 2
+        in_solves = sandwich_bytes(self.problem, self._border_size[0])
         return Cost(
             flops=blocks.flops + 4 * analysis.flops + SPARSE_ENTRY * entries + solves,
-            bytes=blocks.bytes + (1 if self.reml else 2) * analysis.bytes + 40 * entries,
+            bytes=blocks.bytes + factors * analysis.bytes + 40 * entries + in_solves,
+            kept=blocks.kept + 8 * (factors * analysis.entries + entries),
         )
 
     @cached_property

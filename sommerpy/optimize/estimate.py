@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.progress import stage
 from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
-from sommerpy.engines.planner import Plan, Route, plan
+from sommerpy.engines.planner import Plan, Route, plan, route_table
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
@@ -35,6 +36,12 @@ def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None
         return whitening.back(estimate(whitening.whitened, reml, control, start, starts))
     chosen = plan(problem, reml, control)
     return climb(Likelihood(chosen.engine, chosen.route.flops), chosen, theta, starts)
+
+
+def planned_routes(problem: Problem, reml: bool, control: Control) -> pd.DataFrame:
+    """Those that `estimate` would weigh."""
+    whitening = Whitening.find(problem)
+    return route_table(problem if whitening is None else whitening.whitened, reml, control)
 
 
 def climb(
@@ -131,10 +138,10 @@ def _rough_fit(problem: Problem, main: Likelihood, route: Route) -> Point:
         update=Update(main.engine.control.update.blendWeight or 0.0),
         diagnostics=Diagnostics(),
     )
-    chosen = plan(problem, main.engine.reml, control, like=route)
     space = default_space(problem, control.execution.inverseTol)
+    start = piloted_start(problem, space.anchor, lambda pilot: _rough_fit(pilot, main, route))
+    chosen = plan(problem, main.engine.reml, control, like=route)
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work
-    start = piloted_start(problem, space.anchor, lambda pilot: _rough_fit(pilot, main, route))
     with chosen.engine.running(), stage("pilot"):
         return rough_maximum(likelihood, space, start, control, chosen.route.is_exact)

@@ -17,14 +17,14 @@ from sommerpy.base.messages import few
 from sommerpy.design.problem import Problem
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import rough_variances
+from sommerpy.engines.footprint import PROBE_CELLS
 from sommerpy.linalg.cholesky import DenseCholesky
 from sommerpy.linalg.products import gram
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_space, without_uneven_weights
 
 DEPENDENT = 1e-12  # an eigenvalue of the variates' cosines
-SKETCH_CELLS = 1e7  # records × parameters, beyond which the variates are compared on random sums of the records
-SKETCH_ENTRIES = 4  # the sums that each record enters
+SKETCH_ENTRIES = 4  # the random sums that each record enters
 
 
 class ProbedVariates(NamedTuple):
@@ -111,7 +111,7 @@ def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) ->
     raw = np.zeros(len(space))
     for _ in range(probes):
         S = sparse.diags_array(1 / deviations, format="csr")
-        if n * len(space) > SKETCH_CELLS and n > 4 * len(space):
+        if n * len(space) > PROBE_CELLS and n > 4 * len(space):
             S = _sketch(n, len(space), rng) @ S
         z = project(rng.standard_normal(n) / deviations)
         W = _projected(problem, Variates.of(problem, covariances, z), S) @ space.T

@@ -19,8 +19,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense
+from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Problem
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Counters, Engine, Evaluation
 from sommerpy.engines.equations.congruence import sample
@@ -30,6 +31,11 @@ from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import log_det_rounding
 
 KEPT_ENTRIES = 2e7  # an inverse up to this size outlives the traces, for what is asked after the fit
+
+
+def sandwich_bytes(problem: Problem, order: float) -> float:
+    """Of the forward solves for the variates, in equations of this order."""
+    return 2 * min(8.0 * order * len(problem.parameters), 4 * PANEL_BYTES)
 
 
 class Posterior(NamedTuple):
