@@ -45,6 +45,9 @@ class Diagonal(Factor):
     def natural(self, theta: Array) -> list[Reported]:
         return report_variances(self.levels, theta)
 
+    def values(self, theta: Array, reported: bool) -> Array:
+        return theta
+
     def _nearest(self, K: Array) -> Array:
         return K.diagonal()
 

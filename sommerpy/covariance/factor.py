@@ -157,6 +157,10 @@ class Factor(ABC):
         """The rows of `varcomp`."""
         return self.natural(theta)
 
+    def values(self, theta: Array, reported: bool) -> Array:
+        """Those of `report`, or else of `natural`. Errors difference them, so a large family spares their names."""
+        return np.array([row.value for row in (self.report if reported else self.natural)(theta)], dtype=float)
+
     def approximate(self, K: Array) -> Array:
         """Parameters whose shape is near K, or near K / K₁₁ if normalised. For warm starts and covPar.
 

@@ -89,6 +89,10 @@ class FactorAnalytic(Factor):
         loading_rows = [Reported(_name(self.levels, *at), loadings[at], 0.5) for at in cells]
         return loading_rows + self._specific_rows(specific)
 
+    def values(self, theta: Array, reported: bool) -> Array:
+        loadings, specific = self.loadings(theta)
+        return np.concatenate([*(loadings[j:, j] for j in range(self.rank)), specific[: self._specifics]])
+
     def from_natural(self, values: Array) -> Array:
         cells = _triangle(self.size, self.rank)
         loadings = np.zeros((self.size, self.rank))

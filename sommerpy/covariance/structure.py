@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
@@ -123,30 +123,60 @@ class Structure:
 
     def report(self, theta: Array) -> list[tuple[str, Reported]]:
         """The rows of `varcomp`, each with its factor's name."""
-        return self._scaled(theta, lambda factor, part: factor.report(part))
+        return self._named(theta, reported=True)
 
     def natural(self, theta: Array) -> list[tuple[str, Reported]]:
         """The natural parameters, each with its factor's name."""
-        return self._scaled(theta, lambda factor, part: factor.natural(part))
+        return self._named(theta, reported=False)
 
-    def _scaled(self, theta: Array, describe: Callable[[Factor, Array], list[Reported]]) -> list[tuple[str, Reported]]:
-        """The first factor that has parameters absorbs the whole scale, and the others are relative to one level."""
-        sigma2 = theta[0]
-        _, *shaping = self.split(theta)
-        shaping = [(factor, part) for factor, part in shaping if len(part)]
-        if not shaping:
-            return [("", Reported("sigma2", sigma2, 1))]
-        corners = [_reference_variance(factor, part) for factor, part in shaping]
-        rows = []
-        for position, (factor, part) in enumerate(shaping):
-            values = describe(factor, part)
-            scale = sigma2 * prod(corners[1:]) if position == 0 else 1 / corners[position]
-            if position == 0 and not any(value.degree for value in values):
-                values = [Reported(factor.scale_name, corners[0], 1), *values]
-            for name, value, degree in values:
-                relative = "relative_" if position > 0 and degree else ""
-                rows.append((factor.name, Reported(relative + name, value * scale**degree, degree)))
-        return rows
+    def values(self, theta: Array, reported: bool) -> Array:
+        """Those of `report`, or else of `natural`.
+
+        The first factor that has parameters absorbs the whole scale, and the others are relative to one level.
+        """
+        if not self._shaping:
+            return theta[:1]
+        first, *others = ((factor, theta[part]) for factor, part in self._shaping)
+        corners = [_reference_variance(*other) for other in others]
+        scale = theta[0] * prod(corners)
+        degrees = self._degrees[reported]
+        parts = [first[0].values(first[1], reported) * scale ** degrees[0]]
+        if not degrees[0].any():
+            parts.insert(0, np.array([_reference_variance(*first) * scale]))
+        for (factor, part), corner, own in zip(others, corners, degrees[1:]):
+            parts.append(factor.values(part, reported) * (1 / corner) ** own)
+        return np.concatenate(parts)
+
+    @cached_property
+    def _shaping(self) -> list[tuple[Factor, slice]]:
+        """Those that have parameters."""
+        return [(factor, part) for factor, part in zip(self.factors[1:], self.slices[1:]) if factor.parameters]
+
+    @cached_property
+    def _rows(self) -> dict[bool, list[list[Reported]]]:
+        """Of each such factor, for their names and degrees: by whether they are the reported ones."""
+        return {
+            True: [factor.report(factor.start) for factor, _ in self._shaping],
+            False: [factor.natural(factor.start) for factor, _ in self._shaping],
+        }
+
+    @cached_property
+    def _degrees(self) -> dict[bool, list[Array]]:
+        return {
+            reported: [np.array([row.degree for row in rows], dtype=float) for rows in by_factor]
+            for reported, by_factor in self._rows.items()
+        }
+
+    def _named(self, theta: Array, reported: bool) -> list[tuple[str, Reported]]:
+        named = [] if self._shaping else [("", Reported("sigma2", 1.0, 1))]
+        for position, ((factor, _), rows) in enumerate(zip(self._shaping, self._rows[reported])):
+            if position == 0 and not any(row.degree for row in rows):
+                named.append((factor.name, Reported(factor.scale_name, 1.0, 1)))
+            for row in rows:
+                relative = "relative_" if position > 0 and row.degree else ""
+                named.append((factor.name, row._replace(name=relative + row.name)))
+        values = self.values(theta, reported)
+        return [(owner, row._replace(value=value)) for (owner, row), value in zip(named, values, strict=True)]
 
     def from_natural(self, values: Array) -> Array:
         """A θ that has these natural parameters."""

@@ -12,7 +12,7 @@ Everything else follows from the second. An engine overrides the rest only where
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -207,6 +207,10 @@ class Evaluation(ABC):
             ZG = term.Z @ term.prior_times(covariance, unit_columns(count, part))
             variances[part] -= (ZG * self.project(ZG)).sum(axis=0)
         return np.maximum(variances, 0.0)
+
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        """Of the predictions of L_b β + Σ L_t u_t, by row, if the route needs no solves over the records."""
+        return None
 
     def quadratic_forms(self, B: Array) -> Array:
         """diag(B'PB), the variances of B'Py."""

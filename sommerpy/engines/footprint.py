@@ -14,6 +14,7 @@ from sommerpy.engines.base import Cost
 FURTHER_POINTS = 2  # beside the one in work: where the climb stands, and the best end of an earlier climb
 SQUARES = 14  # matrices of parameters × parameters, in the quadratic models and the uncertainty
 COPIES_OF_VARIATES = 6
+MARGIN = 1.1
 PROBE_CELLS = 1e7  # records × parameters, beyond which the identifiability probe takes random sums of the records
 
 
@@ -46,7 +47,8 @@ class Footprint(NamedTuple):
     def with_route(self, cost: Cost) -> float:
         """The probe is over before the first evaluation, and its memory serves again."""
         evaluations = cost.bytes + self.further_points * cost.kept
-        return max(evaluations, self.probe) + (2 + self.further_points) * self.vectors + self.variates + self.squares
+        others = (2 + self.further_points) * self.vectors + self.variates + self.squares
+        return MARGIN * (max(evaluations, self.probe) + others)
 
 
 def cheaper_models(problem: Problem) -> list[str]:

@@ -12,7 +12,7 @@ where nothing cancels as a variance vanishes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -102,7 +102,7 @@ class Henderson(Engine):
         return Cost(
             flops=factor + solves + self._gram_flops(size) + DENSE_ENTRY * (in_W + 5 * in_R),
             bytes=48 * square + 40 * (in_W + in_R),
-            kept=24 * square + 12 * in_R,
+            kept=32 * square + 12 * in_R,
         )
 
     def _sparse_cost(self, size: EquationSize, in_C: float, in_factor: float) -> Cost:
@@ -271,6 +271,13 @@ class HendersonEvaluation(EquationEvaluation):
             system = Equations(self.engine, wider, system.M, self.root, storage.unknowns.at(self.covariances))
         rows = np.arange(M.shape[0])
         return sample(M, system.inverse, rows, rows)
+
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        by_term = [random.get(position) for position in range(len(self.problem.random))]
+        rows = self._over_design(fixed, by_term)
+        if rows is None:
+            return None
+        return self.system.row_forms(rows @ self.root) + self._left_out_forms(by_term, self.covariances)
 
     def pev(self, position: int) -> Array:
         is_random = position < len(self.problem.random)

@@ -71,9 +71,11 @@ class PCG(IterativeEngine):
         n = len(self.problem.y)
         size = self.layout.expected_size(may_factorise=True)
         entries = size.in_design + self.layout.residual.entries + size.order
+        known = [(A.size, A.latent_size()) for A in {term.relationship for term in self.problem.random}]
+        in_known = sum(float(levels) * latent.order for levels, latent in known if latent.dense)
         return Cost(
             flops=2e4 * entries * systems,
-            bytes=100 * entries + 30 * systems * (size.order + n),
+            bytes=100 * entries + 30 * systems * (size.order + n) + 40 * in_known,
         )
 
     @cached_property

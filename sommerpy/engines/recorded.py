@@ -7,7 +7,7 @@ V holds only the block of A among the recorded levels. The others are predicted 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -114,6 +114,16 @@ class RecordedEvaluation(Wrapped):
         m = self.problem.terms[part.position].shape[1]
         kept = _columns(part.a.shape[0] // m, m, self.levels[part.position])
         return ScoreVariates(part.position, part.design[:, kept], part.a[kept], part.plain[kept])
+
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        recorded = dict(random)
+        for position in self.levels.keys() & random.keys():
+            recorded[position] = random[position][
+                :, _columns(*self.problem.terms[position].shape, self.levels[position])
+            ]
+            if recorded[position].nnz < random[position].nnz:
+                return None
+        return self.inner.error_variances(fixed, recorded)
 
     def pev(self, position: int) -> Array:
         if position not in self.levels:

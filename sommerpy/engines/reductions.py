@@ -8,7 +8,7 @@ Collapsed     Replicates that share every effect and an independent residual bec
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -125,6 +125,9 @@ class Wrapped(Evaluation):
     def diagonals(self) -> Diagonals:
         return self.inner.diagonals()
 
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        return self.inner.error_variances(fixed, random)
+
     def pev(self, position: int) -> Array:
         if position < len(self.problem.random):
             return self.inner.pev(position)
@@ -193,6 +196,9 @@ class ConditionedEvaluation(Wrapped):
 
     def fixed_covariance(self, F: Array) -> Array:
         return self.T @ self.inner.fixed_covariance(self.T.T @ F)
+
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        return self.inner.error_variances(fixed @ self.T, random)
 
     def fixed_variances(self) -> Array:
         # T = I + N, and N has a column only for each covariate: TΦT' = Φ + NΦ + ΦN' + NΦN'.

@@ -12,6 +12,7 @@ the environments share few lines, as the years of a programme do.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators, number_rows
 from sommerpy.base.memory import require_memory
+from sommerpy.covariance.forms import within_levels
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
@@ -374,11 +376,59 @@ class SchurEvaluation(EquationEvaluation):
                 )
         return np.maximum(variances, 0.0)
 
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        """For a row d over the border and l over the local effects, with k = Cov(y, l'δ) and c = Λ'(d − W₀'V₀⁻¹k):
+
+        Var(l'δ) − k'V₀⁻¹k + c'C⁻¹c
+        """
+        shared = [random.get(position) for position in self.engine.border]
+        local = {position: L for position, L in random.items() if self.engine.roles[position].local}
+        rows = self._over_design(fixed, shared)
+        if rows is None or any(_joins_relatives(self.problem.terms[position], L) for position, L in local.items()):
+            return None
+        variances = np.zeros(fixed.shape[0]) + self._left_out_forms(shared, self.shared)
+        for position, L in local.items():
+            variances += within_levels(L, self.local[position], self.problem.terms[position].relationship.diagonal())
+
+        by_column = {position: L.tocsc() for position, L in local.items()}
+        entries = rows.tocoo()
+        parts = [(entries.data, entries.row, entries.col)]
+        for factored in self.blocks:
+            block = factored.block
+            reached, k = self._with_local_effects(block, by_column)
+            weighed = product(k, factored.inverse)
+            variances[reached] -= np.einsum("ij,ij->i", k, weighed)
+            c = sparse.coo_array(-(block.W0t @ weighed.T))
+            parts.append((c.data, reached[c.col], block.touched[c.row]))
+        values, row, column = map(np.concatenate, zip(*parts))
+        return variances + self.system.row_forms(sparse.csr_array((values, (row, column)), rows.shape) @ self.root)
+
+    def _with_local_effects(self, block: EnvironmentBlock, local: Mapping[int, Sparse]) -> tuple[Array, Array]:
+        """The rows whose local effects are correlated with a block's records, and their covariance with them."""
+        weights = []
+        covariances = []
+        for position in local.keys() & block.kernels.keys():
+            effects, K = _with_records(block.kernels[position].term, self.local[position])
+            weights.append(local[position][:, effects])
+            covariances.append(K)
+        if not weights:
+            return np.arange(0), np.zeros((0, len(block.records)))
+        L = sparse.hstack(weights, format="csr")
+        reached = np.flatnonzero(np.diff(L.indptr))
+        return reached, L[reached] @ np.vstack(covariances)
+
     def _with_block(self, rows: Array, block: EnvironmentBlock) -> Array:
         """ΛC⁻¹Λ', at these rows and at the columns that a block touches."""
         if np.isin(rows, block.touched).all():
             return block.within(self._fitted)[np.searchsorted(block.touched, rows)]
         return self.root[rows] @ self.system.solve(self.root[block.touched].T.toarray())
+
+
+def _joins_relatives(term: Term, L: Sparse) -> bool:
+    """Whether a row has weights on two levels that may be related."""
+    entries = L.tocoo()
+    level = entries.col % term.shape[1]
+    return not term.relationship.is_identity and bool(np.any((np.diff(entries.row) == 0) & (np.diff(level) != 0)))
 
 
 def _with_records(term: Term, sigma: Kronecker) -> tuple[Array, Array]:

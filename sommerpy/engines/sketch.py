@@ -86,7 +86,7 @@ class Sketch(IterativeEngine):
         preconditioner = 2 * factors + 4 * sum(ranks) ** 2
         return Cost(
             flops=8 * n * columns**2,
-            bytes=8 * (n * columns * copies + blocks + preconditioner + formed),
+            bytes=8 * (n * columns * copies + blocks + preconditioner + formed + 4 * columns**2),
         )
 
     @cached_property

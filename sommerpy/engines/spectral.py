@@ -175,6 +175,7 @@ class Spectral(Engine):
         return Cost(
             flops=once / ITERATIONS + gram_and_blocks + factor + by_level + information,
             bytes=8 * (4 * m**2 + 4 * m * pieces + 10 * m * variates + 8 * m * t**2 + 10 * w**2),
+            kept=8 * (m * pieces + 2 * m * t**2 + 2 * w**2),
         )
 
     def _pieces(self, design: Sparse, levels: int) -> float:

@@ -13,16 +13,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators, panels
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.memory import require_memory
-from sommerpy.covariance.structure import Kronecker
+from sommerpy.covariance.forms import within_levels
 from sommerpy.design.build import Design
 from sommerpy.design.implied import GroupEffects
 from sommerpy.design.terms.new_levels import Unseen
@@ -31,6 +31,7 @@ from sommerpy.inference.unseen import UnseenPrior
 from sommerpy.optimize.outcome import Estimate
 
 MANY_ROWS = 200  # from here on, all of a term's PEV costs less than a solve for each row
+MOST_EFFECTS = 300  # in a row whose variance is taken from the equations, which costs their square
 
 
 class EffectColumns(NamedTuple):
@@ -109,6 +110,8 @@ class Combination:
 
     def variances(self) -> Array:
         """The diagonal of DC⁻¹D'."""
+        if self._variances_by_equations is not None:
+            return np.maximum(self._variances_by_equations, 0.0)
         if self._is_cheaper_by_basis():
             return np.maximum(self._variances_by_basis(), 0.0)
         result = np.empty(len(self))
@@ -200,8 +203,28 @@ class Combination:
 
     @property
     def solves(self) -> int:
-        """How many `variances` takes."""
+        """How many `variances` takes, over the records."""
+        if self._variances_by_equations is not None:
+            return 0
         return self.basis.shape[0] if self._is_cheaper_by_basis() else len(self)
+
+    @cached_property
+    def _variances_by_equations(self) -> Array | None:
+        """For many short rows, on a route that has equations in their effects."""
+        if len(self) <= MANY_ROWS or not self.random or not all(L.is_independent for L in self.unseen.values()):
+            return None
+        in_fixed = (self.mix != 0) @ np.diff(self.basis.indptr)
+        longest = np.max(in_fixed + sum(np.diff(L.indptr) for L in self.random.values()))
+        if longest > MOST_EFFECTS:
+            return None
+        result = np.empty(len(self))
+        for part in panels(len(self), max(longest, 20) ** 2):
+            random = {i: L[part] for i, L in self.random.items()}
+            found = self.estimate.point.evaluation.error_variances(self.mix[part] @ self.basis, random)
+            if found is None:
+                return None
+            result[part] = found
+        return result + sum(map(self._unseen_variances, self.unseen))
 
     def _is_cheaper_by_basis(self) -> bool:
         """Whether `_variances_by_basis` applies, and beats a solve for each row."""
@@ -237,37 +260,7 @@ class Combination:
     def _unseen_variances(self, position: int) -> Array:
         term = self.estimate.problem.terms[position]
         sigma = self.estimate.point.covariances[position]
-        pairs = CoordinatePairs.of(self.unseen[position].weights, term.shape[0])
-        products = pairs.weight * pairs.entries(sigma)
-        variances = np.bincount(pairs.row, products, len(self))
-        return term.relationship.typical_variance() * variances
-
-
-class CoordinatePairs(NamedTuple):
-    """The diagonal of L (Σ ⊗ I) L', as a sum of weight · Σ_ab in each row."""
-
-    row: Array
-    a: Array
-    b: Array
-    weight: Array
-
-    @classmethod
-    def of(cls, L: Sparse, size: int) -> CoordinatePairs:
-        """The pairs of L's entries that share a row and a level. Σ has this size."""
-        entries = L.tocoo()
-        levels = L.shape[1] // size
-        coordinate, level = np.divmod(entries.col.astype(np.int64), levels)
-        row_and_level = entries.row.astype(np.int64) * levels + level
-        _, cell = np.unique(row_and_level, return_inverse=True)
-        members = indicators(cell, L.nnz)
-        i, j = (members @ members.T).nonzero()
-        weight = entries.data[i] * entries.data[j]
-        return cls(entries.row[i], coordinate[i], coordinate[j], weight)
-
-    def entries(self, sigma: Kronecker) -> Array:
-        """Σ_ab for each pair."""
-        by_factor = sigma.sample(self.a, self.b)
-        return np.asarray(reduce(np.multiply, by_factor, np.ones(len(self.a))))
+        return term.relationship.typical_variance() * within_levels(self.unseen[position].weights, sigma)
 
 
 def total_effects(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.problem import Problem, Term
+from sommerpy.linalg.products import row_forms
 from sommerpy.optimize.outcome import Estimate
 
 # A reported value takes the first of these that any parameter behind it has.
@@ -23,7 +24,7 @@ STATUS_ORDER = ("unestimable", "boundary", "tied", "free")
 
 class Components(NamedTuple):
     table: pd.DataFrame
-    jacobian: Array  # of the table's rows, in θ
+    jacobian: Sparse  # of the table's rows, in θ
 
 
 def variance_components(estimate: Estimate) -> Components:
@@ -33,20 +34,20 @@ def variance_components(estimate: Estimate) -> Components:
     jacobians = []
     for position, term in enumerate(problem.terms):
         own = problem.slices[position]
-        J = jacobian(estimate, position, partial(_reported_values, term))
+        J = jacobian(estimate, position, partial(term.structure.values, reported=True))
         jacobians.append(J)
         named = _named_values(term, estimate.theta[own])
-        for (name, value), gradient in zip(named, J):
+        for (name, value), gradient in zip(named, J.toarray()):
             status = status_behind(uncertainty.status[own][gradient != 0])
             if status == "unestimable":
                 value = np.nan
             rows.append((term.label, term.section, name, value, status))
     table = pd.DataFrame(rows, columns=["term", "section", "parameter", "estimate", "status"])
 
-    J = linalg.block_diag(*jacobians)
+    J = sparse.block_diag(jacobians, format="csr")
     table.insert(4, "std_error", np.where(table["estimate"].isna(), np.nan, uncertainty.errors(J)))
     if not estimate.route.is_exact and estimate.dimension:
-        mc_variances = (J * np.dot(J, uncertainty.monte_carlo)).sum(axis=1)
+        mc_variances = row_forms(J, np.broadcast_to(uncertainty.monte_carlo, uncertainty.covariance.shape))
         mc_errors = np.sqrt(np.maximum(mc_variances, 0.0))
         mc_errors[table["std_error"].isna()] = np.nan
         table.insert(5, "mc_error", mc_errors)
@@ -60,7 +61,7 @@ def status_behind(statuses: Array) -> str:
     return next((status for status in STATUS_ORDER if status in statuses), "fixed")
 
 
-def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Array]) -> Array:
+def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Array]) -> Sparse:
     """The derivatives of a function of one term's parameters, by differences that stay within their bounds."""
     own = estimate.problem.slices[position]
     parameters = estimate.problem.parameters[own]
@@ -68,7 +69,7 @@ def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Arra
     sizes = estimate.sizes[own]
     status = estimate.uncertainty.status[own]
     value = np.ravel(function(theta))
-    J = np.zeros((len(value), len(theta)))
+    entries = [(np.zeros(0), np.arange(0), np.arange(0))]
     for j in np.flatnonzero(status != "fixed"):
         step = 1e-6 * max(abs(theta[j]), 1e-3 * sizes[j])
         below, above = theta.copy(), theta.copy()
@@ -81,14 +82,10 @@ def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Arra
             else:
                 below[j] = 0.0
         change = np.ravel(function(above)) - np.ravel(function(below))
-        beyond_rounding = np.abs(change) > 1e-13 * np.abs(value)
-        slope = change / (above[j] - below[j])
-        J[:, j] = np.where(beyond_rounding, slope, 0.0)
-    return J
-
-
-def _reported_values(term: Term, theta: Array) -> Array:
-    return np.array([reported.value for _, reported in term.structure.report(theta)])
+        moved = np.flatnonzero(np.abs(change) > 1e-13 * np.abs(value))  # by more than rounding
+        entries.append((change[moved] / (above[j] - below[j]), moved, np.full(len(moved), j)))
+    slopes, rows, columns = map(np.concatenate, zip(*entries))
+    return sparse.csr_array((slopes, (rows, columns)), (len(value), len(theta)))
 
 
 def _named_values(term: Term, theta: Array) -> list[tuple[str, float]]:

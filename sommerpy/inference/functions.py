@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
@@ -50,9 +50,9 @@ def vpredict(components: Components, uncertainty: Uncertainty, text: str) -> pd.
     name, _, expression = (part.strip() for part in text.rpartition("~"))
     value, gradient = _evaluate(expression, components.table["estimate"].to_numpy())
     error = np.nan
-    moves = components.jacobian.any(axis=1)
+    moves = np.diff(components.jacobian.indptr) > 0
     if np.isfinite(value) and np.isfinite(gradient[moves]).all():
-        error = float(uncertainty.errors(gradient[moves] @ components.jacobian[moves]))
+        error = float(uncertainty.errors(gradient[None, moves] @ components.jacobian[moves])[0])
     return pd.DataFrame({"estimate": value, "std_error": error}, [name or expression])
 
 
@@ -119,22 +119,24 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
     own = estimate.problem.slices[position]
     theta = estimate.theta[own]
     q = term.shape[0]
-    size = 8.0 * (3 * len(theta) + 6) * q**2
+    # An entry moves with the parameters of its own two levels, and with those that belong to no level.
+    moving = sum(2 * len(p.units) / factor.size or 1 for factor in term.structure.factors for p in factor.parameters)
+    size = 8.0 * (4 * moving + 6) * q**2
     require_memory(size, f"The errors of the covariance of {term.label}", "Those of its parameters are in varcomp.")
+    a, b = np.triu_indices(q)
 
-    def sigma_at(theta: Array) -> Array:
-        return term.structure.at(theta).matrix()
+    def upper_triangle(theta: Array) -> Array:
+        return term.structure.at(theta).matrix()[a, b]
 
-    sigma = sigma_at(theta)
-    J = jacobian(estimate, position, sigma_at).reshape(q, q, -1)
-    vanished = has_vanished(sigma.diagonal())
+    sigma = upper_triangle(theta)
+    J = jacobian(estimate, position, upper_triangle)
+    vanished = has_vanished(sigma[a == b])
     if correlations:
         # r = σ_ab / √(σ_aa σ_bb), so dr = (dσ_ab − σ_ab (d log σ_aa + d log σ_bb) / 2) / √(σ_aa σ_bb).
-        variances = np.where(vanished, np.nan, sigma.diagonal())
-        scale = np.sqrt(np.outer(variances, variances))
-        d_log = J.diagonal().T / variances[:, None]
-        J = J - sigma[:, :, None] * (d_log[:, None] + d_log) / 2
-        J /= scale[:, :, None]
-        J[np.diag_indices(q)] = 0.0
-    beside_zero = vanished[:, None] | vanished
-    return np.where(beside_zero, np.nan, estimate.uncertainty.errors(J, own))
+        variances = np.where(vanished, np.inf, sigma[a == b])
+        d_log = sparse.diags_array(1 / variances, format="csr") @ J[a == b]
+        J = J - sparse.diags_array(sigma / 2) @ (d_log[a] + d_log[b])
+        J = sparse.diags_array((a != b) / np.sqrt(variances[a] * variances[b])) @ J
+    errors = np.empty((q, q))
+    errors[a, b] = errors[b, a] = np.where(vanished[a] | vanished[b], np.nan, estimate.uncertainty.errors(J, own))
+    return errors

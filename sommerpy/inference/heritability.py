@@ -69,7 +69,7 @@ def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, flo
     """The ratio of two variances of a `RecordVariance`, and its standard error."""
     ratio = part[0] / total[0]
     gradient = (part[1:] - ratio * total[1:]) / total[0]
-    return ratio, float(estimate.uncertainty.errors(gradient))
+    return ratio, float(estimate.uncertainty.errors(gradient[None])[0])
 
 
 @dataclass(frozen=True, eq=False)

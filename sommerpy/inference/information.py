@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array, panels, unit_columns
+from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.outcome import Estimate
 
 STEP = 1e-5  # of a standard error
@@ -107,7 +109,7 @@ def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | Non
 
 
 def _average_root(estimate: Estimate) -> Array:
-    """From the eigenvectors of Ω's correlations, whose rank does not depend on the parameters' units."""
+    """From a pivoted Cholesky factor of Ω's correlations, whose rank does not depend on the parameters' units."""
     omega = estimate.uncertainty.on_face
     errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
     # The loadings of a factor that has vanished are still, but for noise, which would add directions.
@@ -115,11 +117,10 @@ def _average_root(estimate: Estimate) -> Array:
     is_slight = np.maximum(errors, np.abs(estimate.theta)) < 1e-2 * estimate.sizes
     errors[is_loading & is_slight & estimate.uncertainty.withheld] = 0.0
     divisors = np.where(errors > 0, errors, np.inf)
-    values, vectors = linalg.eigh(omega / np.outer(divisors, divisors))
-    free = values > 1e-15 * len(values)
-    R = errors[:, None] * vectors[:, free] * np.sqrt(values[free])
+    L, pivots, rank, _ = lapack.dpstrf(omega / np.outer(divisors, divisors), tol=1e-15 * len(omega), lower=True)
+    R = errors[:, None] * np.tril(L[:, :rank])[np.argsort(pivots)]
     # A true direction is one standard error long. One of rounding error has no length, and points off the face.
-    return np.asarray(R[:, _average(estimate, R).diagonal() > 1e-6])
+    return np.asarray(R[:, column_dots(R, estimate.point.information @ R) > 1e-6])
 
 
 def _refined(R: Array, information: Array | None, kind: str) -> InformationRoot:

@@ -25,9 +25,9 @@ from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators, panels
 from sommerpy.covariance.shape import TINY, Shape, has_vanished
+from sommerpy.engines.base import scale_of
 from sommerpy.inference.combination import Combination
 from sommerpy.inference.information import InformationRoot, ZeroVariances, nudged
-from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.outcome import Estimate
 
@@ -86,7 +86,8 @@ class Satterthwaite:
         df = np.full(weights.shape[0], np.inf)
         if not self.directions.size:
             return df
-        for part in panels(len(df), 4 * max(self.estimate.problem.height, len(self.directions))):
+        problem = self.estimate.problem
+        for part in panels(len(df), max(len(problem.y), problem.height / 8, len(self.directions))):
             random = {position: weights[part] @ L for position, L in rows.random.items()}
             fixed = weights[part] @ rows.mix @ rows.basis
             variances, gradients = _variances_and_gradients(self.estimate.point, fixed, random)
@@ -143,20 +144,25 @@ def _variances_and_gradients(point: Point, fixed: Sparse, random: Mapping[int, S
     """S of each row of weights, and ∂S/∂θ as (parameters, rows)."""
     terms = point.problem.terms
     count = fixed.shape[0]
-    L = {position: weights.T.toarray() for position, weights in random.items()}
     B = np.zeros((len(point.r), count))
-    for position, columns in L.items():
-        B += terms[position].Z @ terms[position].prior_times(point.covariances[position], columns)
+    for position, L in random.items():
+        term = terms[position]
+        for part in panels(count, 4 * term.Z.shape[1]):
+            B[:, part] += term.Z @ term.prior_times(point.covariances[position], L[part].T.toarray())
     r, _ = point.evaluation.solve(B, fixed.T.toarray())
+    r = np.ascontiguousarray(r)
 
     variances = np.zeros(count)
-    gradients = []
-    for position, (term, sigma) in enumerate(zip(terms, point.covariances)):
-        U = term.Z.T @ r - L.get(position, 0.0)
-        related = term.relate(U)
-        variances += column_dots(U, sigma.apply(related).reshape(U.shape))
-        gradients.append(sigma.derivative_forms(U.reshape(related.shape), related, count))
-    return variances, np.vstack(gradients)
+    gradients = np.empty((len(point.theta), count))
+    for position, (term, sigma, own) in enumerate(zip(terms, point.covariances, point.problem.slices)):
+        for part in panels(count, 4 * term.Z.shape[1]):
+            U = term.totals(r if len(part) == count else r[:, part])
+            if position in random:
+                U -= random[position][part].T.toarray()
+            related = term.relate(U)
+            gradients[own, part] = sigma.derivative_forms(U.reshape(related.shape), related, len(part))
+        variances += scale_of(sigma) * gradients[own.start]  # since Σ is linear in σ²
+    return variances, gradients
 
 
 def _relative_error(shape: Shape, R: Array) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
-from sommerpy.base.arrays import Array, Matrix
+from sommerpy.base.arrays import Array, Matrix, Sparse, panels
 
 
 def product(A: Matrix, B: Array) -> Array:
@@ -30,3 +30,12 @@ def gram(A: Array) -> Array:
         return A.T @ A
     upper = blas.dsyrk(1.0, A.T)
     return upper + np.triu(upper, 1).T
+
+
+def row_forms(A: Sparse, M: Array) -> Array:
+    """diag(AMA')."""
+    forms = np.empty(A.shape[0])
+    for part in panels(A.shape[0], len(M)):
+        rows = A[part]
+        forms[part] = rows.multiply(rows @ M).sum(axis=1)
+    return forms

@@ -15,11 +15,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 from scipy.linalg import lapack
 
-from sommerpy.base.arrays import Array, Sparse
-from sommerpy.linalg.products import gram
+from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.linalg.products import gram, row_forms
 from sommerpy.optimize.face import Face, cone_normals, face_at, free_directions
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
@@ -43,18 +43,19 @@ class Uncertainty(NamedTuple):
         zeros = np.zeros((count, count))
         return cls(np.full(count, "fixed", dtype=object), zeros, zeros, np.zeros(count, dtype=bool))
 
-    def errors(self, J: Array, own: slice = slice(None)) -> Array:
-        """Of the functions whose gradients in θ[own] lie along J's last axis. What the boundary holds has none."""
-        variances = (J @ self.covariance[own, own] * J).sum(axis=-1)
-        along_face = (J @ self.on_face[own, own] * J).sum(axis=-1)
+    def errors(self, J: Matrix, own: slice = slice(None)) -> Array:
+        """Of the functions whose gradients in θ[own] are the rows of J. What the boundary holds has none."""
+        J = sparse.csr_array(J)
+        variances = row_forms(J, self.covariance[own, own])
+        along_face = row_forms(J, self.on_face[own, own])
         status = self.status[own]
         depends = J != 0
-        on_boundary = depends[..., np.isin(status, ["boundary", "unestimable"])].any(axis=-1)
-        inside = depends[..., np.isin(status, ["free", "tied"])].any(axis=-1)
+        on_boundary = depends @ np.isin(status, ["boundary", "unestimable"])
+        inside = depends @ np.isin(status, ["free", "tied"])
         is_held = on_boundary & (~inside | (along_face <= 1e-4 * variances))
-        is_withheld = depends[..., self.withheld[own]].any(axis=-1)
+        is_withheld = depends @ self.withheld[own]
         # Far from a covariate's origin, the variance of a curve is a difference of vast numbers.
-        is_rounding = variances < CANCELLED * (np.abs(J) @ np.abs(self.covariance[own, own]) * np.abs(J)).sum(axis=-1)
+        is_rounding = variances < CANCELLED * row_forms(abs(J), np.abs(self.covariance[own, own]))
         return np.where(is_held | is_withheld | is_rounding, np.nan, np.sqrt(np.maximum(variances, 0.0)))
 
     def mapped(self, M: Array) -> Uncertainty:

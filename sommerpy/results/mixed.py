@@ -61,7 +61,7 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
 
     def summary(self) -> Summary:
         """The fit on one page, as text or, in a notebook, as HTML."""
-        from sommerpy.results.summary import Summary
+        from sommerpy.results.summary import Summary, parameter_tables
 
         title, facts, notes = self._headline()
         facts = describe.fit_facts(self.design, self.estimate) | facts
@@ -72,4 +72,4 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         if self.estimate.route.is_exact or len(fixed) * self.nobs <= SUMMARY_SOLVES:
             fixed = fixed.assign(std_error=self.bse, df=self.df_denom, t=self.tvalues, p=self.pvalues)
         notes += describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
-        return Summary(title, facts, {"Covariance parameters": varcomp, "Fixed effects": fixed}, notes)
+        return Summary(title, facts, parameter_tables(varcomp) | {"Fixed effects": fixed}, notes)

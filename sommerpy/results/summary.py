@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
 
 import pandas as pd
 from statsmodels.iolib import summary2
 
 MOST_ROWS = 60
+ROWS_OF_LONG_TABLE = 20
 NUMBER = "{:.5g}".format
 LATEX_ESCAPES = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
@@ -31,9 +33,14 @@ class Summary(summary2.Summary):
             self.add_text(note)
 
     def _rendered(self, method: str) -> list[tuple[str, str]]:
-        style = {"float_format": NUMBER, "na_rep": "", "max_rows": MOST_ROWS}
+        style = {"float_format": NUMBER, "na_rep": ""}
         return [
-            (heading, getattr(table, method)(index=shown["index"], header=shown["header"], **style))
+            (
+                heading,
+                getattr(table, method)(
+                    index=shown["index"], header=shown["header"], max_rows=_most_rows(table), **style
+                ),
+            )
             for heading, table, shown in zip(self._headings, self.tables, self.settings)
             if len(table)
         ]
@@ -69,6 +76,47 @@ class Summary(summary2.Summary):
 
     def _repr_latex_(self) -> None:
         """Notebooks show the HTML."""
+
+
+def _most_rows(table: pd.DataFrame) -> int:
+    return MOST_ROWS if len(table) <= MOST_ROWS else ROWS_OF_LONG_TABLE
+
+
+def parameter_tables(varcomp: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """By heading. If the rows are too many to read, those of each large term are told by their kinds."""
+    if len(varcomp) <= MOST_ROWS:
+        return {"Covariance parameters": varcomp}
+    is_large = varcomp.groupby("term")["term"].transform("size") > ROWS_OF_LONG_TABLE
+    large = varcomp[is_large]
+    kind = large["parameter"].map(_kind)
+    by_kind = large.assign(parameter=kind, boundary=large["status"] == "boundary").groupby(
+        ["term", "parameter"], sort=False
+    )
+    digest = by_kind.agg(
+        count=("estimate", "size"),
+        min=("estimate", "min"),
+        median=("estimate", "median"),
+        max=("estimate", "max"),
+        median_se=("std_error", "median"),
+        boundary=("boundary", "sum"),
+    )
+    return {
+        "Covariance parameters": varcomp[~is_large].dropna(axis=1, how="all").reset_index(drop=True),
+        "Covariance parameters of large terms, by kind (each is in varcomp)": digest.reset_index(),
+    }
+
+
+def _kind(parameter: str) -> str:
+    """A parameter's name without the labels of its levels.
+
+    >>> [_kind(name) for name in ("variance[E1]", "loading[E1,F2]", "rho[ar1m(row)]")]
+    ['variance', 'loading[F2]', 'rho[ar1m(row)]']
+    """
+    name, _, levels = parameter.partition("[")
+    if name.endswith("loading") and (factor := re.search(r",(F\d+)\]", levels)):
+        return f"{name}[{factor[1]}]"
+    names_its_factor = re.fullmatch(r"\w+m\(.*\)\]", levels)
+    return parameter if names_its_factor else name
 
 
 def _latex(cell: object) -> str:

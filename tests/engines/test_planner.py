@@ -33,9 +33,81 @@ def test_each_route_is_chosen_where_it_is_far_cheaper(route, shape):
     assert set(chosen.counters["estimates"]) == {"henderson", "direct", "spectral", "schur"}
 
 
-def test_a_fit_too_large_for_memory_is_refused_with_its_size():
-    with pytest.raises(ValueError, match=r"needs at least .* MB .*pcg.*sketch"):
-        trials.model("id").fit(control={"execution": {"denseMemoryMB": 0.001}})
+def test_the_plan_is_that_of_the_fit():
+    model = trials.model("vsm(usm(env), ism(id), Gu=K)")
+    table = model.plan(reml=False)
+    taken = model.fit(reml=False).engineDiagnostics["plan"]
+    assert table.index[table["chosen"]].tolist() == [table.index[0]] == [taken["route"]]
+    assert table["memoryMB"].iloc[0] * 2**20 == taken["estimates"][taken["route"]]["bytes"]
+    assert table["flops"].iloc[0] == table["flops"].min()
+    assert "fam, rrm or csm" in table.loc["schur", "verdict"]
+    assert model.plan(control={"formulation": "direct"}).index.tolist() == ["direct"]
+
+
+def test_a_fit_is_refused_just_below_its_planned_memory():
+    model = trials.model("id")
+    needed = model.plan()["memoryMB"].min()
+    assert model.fit(control={"execution": {"denseMemoryMB": 1.001 * needed}}).converged
+    less = {"execution": {"denseMemoryMB": 0.999 * needed}}
+    assert not model.plan(control=less)["chosen"].any()
+    with pytest.raises(ValueError, match=r"needs at least .* MB .*Raise execution.denseMemoryMB"):
+        model.fit(control=less)
+    assert model.fit(covPar=[1.0, 1.0], control=less).converged
+
+
+def crossed(random):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.integers(0, [240, 240, 4], (2500, 3)), columns=["a", "b", "trait"])
+    y = rng.normal(size=240)[data["a"]] + rng.normal(size=240)[data["b"]] + rng.normal(size=len(data))
+    return sp.MixedModel.from_formula("y ~ 1", data.assign(y=y), random)
+
+
+REMEDIES = {"An exact route": {}, "'pcg'": {"solve": {"method": "pcg"}}, "'sketch'": {"formulation": "sketch"}}
+
+
+@pytest.mark.parametrize(
+    ("random", "reml", "control", "megabytes", "offered"),
+    [
+        ("a + b", True, {"formulation": "direct"}, 60, ["An exact route", "'pcg'", "'sketch'"]),
+        ("a + b", True, {}, 8, ["'pcg'"]),
+        ("a + b", False, {}, 8, []),
+        ("a + b", True, {"output": {"inverse": 1}}, 8, []),
+        ("vsm(dsm(trait), ism(a)) + b", True, {"formulation": "direct"}, 60, ["An exact route", "'pcg'"]),
+    ],
+)
+def test_a_refusal_offers_the_routes_that_work(random, reml, control, megabytes, offered):
+    model = crossed(random)
+    limit = {"execution": {"denseMemoryMB": megabytes}}
+    with pytest.raises(ValueError, match="needs at least") as refusal:
+        model.fit(reml, control | limit)
+    assert [words for words in REMEDIES if words in str(refusal.value)] == offered
+    assert "usm" not in str(refusal.value) and "Gu" not in str(refusal.value)
+    for words in offered:
+        assert model.fit(reml, REMEDIES[words] | limit).converged
+
+
+@pytest.mark.parametrize(
+    ("random", "words", "cheaper"),
+    [
+        ("vsm(usm(env), ism(id))", "fam or dsm for usm", "vsm(dsm(env), ism(id))"),
+        ("vsm(fam(env, k=2), ism(id))", "a smaller k", "vsm(fam(env, k=1), ism(id))"),
+        ("vsm(ism(id), Gu=K)", "a pedigree for a dense Gu", None),
+    ],
+)
+def test_a_refusal_names_what_makes_the_model_dear(random, words, cheaper):
+    model = trials.model(random)
+    with pytest.raises(ValueError, match=f"A cheaper model would have {words}"):
+        model.fit(control={"execution": {"denseMemoryMB": 0.001}})
+    assert cheaper is None or trials.model(cheaper).plan()["memoryMB"].min() < model.plan()["memoryMB"].min()
+
+
+def test_memory_that_runs_out_during_a_fit_is_an_error_with_advice(monkeypatch):
+    def fail(self, covariances):
+        raise MemoryError
+
+    monkeypatch.setattr("sommerpy.engines.direct.Direct.at", fail)
+    with pytest.raises(ValueError, match="ran out of memory.*denseMemoryMB"):
+        trials.model("id").fit(control={"formulation": "direct"})
 
 
 @pytest.mark.parametrize(

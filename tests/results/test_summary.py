@@ -23,3 +23,20 @@ def test_latex_keeps_significant_digits_and_escapes_labels():
     shown = [float(number) for number in re.findall(r"sigma2 & (\S+)", latex)]
     assert shown == pytest.approx(fit.varcomp["estimate"].tolist(), rel=1e-4)
     assert r"z\_50\% \& \textbackslash{}x" in latex
+
+
+@pytest.mark.filterwarnings("ignore::sommerpy.ModelWarning")
+def test_a_large_term_is_told_by_the_kinds_of_its_parameters():
+    rng = np.random.default_rng(0)
+    cells = [[f"E[{i}]" for i in range(25)], range(12), range(2)]
+    data = pd.MultiIndex.from_product(cells, names=["env", "id", "rep"]).to_frame(index=False)
+    data["y"] = rng.normal(size=12)[data["id"]] + rng.normal(size=len(data))
+    terms = "rep + vsm(fam(env, k=1), ism(id))", "dsumm(vsm(ar1m(id), ism(rep)), by=env)"
+    fit = sp.mmes("y ~ 1", *terms, data, control={"convergence": {"maxIters": 1}})
+    summary = fit.summary()
+    _, small, kinds, _ = summary.tables
+    assert small["term"].tolist() == ["rep"]
+    assert kinds["parameter"].tolist() == ["loading[F1]", "specific_variance", "variance", "rho"]
+    assert kinds["count"].tolist() == [25] * 4
+    assert kinds["median"].iloc[-1] == fit.varcomp.query("parameter == 'rho'")["estimate"].median()
+    assert len(str(summary).splitlines()) < 30

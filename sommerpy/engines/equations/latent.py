@@ -211,6 +211,11 @@ class LatentTerm:
         """The number of its equations."""
         return self.rank * self._known_order if self._root.kept is None else len(self._root.kept)
 
+    @property
+    def leaves_out(self) -> bool:
+        """Whether latent effects without records are not among the equations."""
+        return self._root.kept is not None
+
     def left_out_variances(self, covariance: Kronecker) -> Array | float:
         """The part of each effect's prior variance that comes from latent effects without records."""
         if self._root.kept is None:

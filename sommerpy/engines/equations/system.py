@@ -13,13 +13,15 @@ Working variates need only forward solves. For w = b + Wa, with the prior precis
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense
+from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense, panels, runs
+from sommerpy.covariance.forms import within_levels
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
 from sommerpy.design.variates import Variates
@@ -91,6 +93,22 @@ class Equations:
         """right' C⁻¹ right."""
         return self.factor.sandwich(self._to_latent(right))
 
+    def row_forms(self, rows: Sparse) -> Array:
+        """diag(rows C⁻¹ rows'): from the inverse where it has the entries and a row needs few, and else by solves."""
+        lengths = np.diff(rows.indptr).astype(float)
+        is_read = lengths**2 <= rows.shape[1]
+        if is_read.any() and isinstance(self.storage, SparseStorage):
+            is_read[is_read] = _pairs_within(rows[is_read], self.storage.pattern) == lengths[is_read] ** 2
+        forms = np.empty(len(lengths))
+        read = np.flatnonzero(is_read)
+        if len(read):
+            forms[read] = sample(rows, self.inverse, read, read)
+        solved = np.flatnonzero(~is_read)
+        for part in panels(len(solved), rows.shape[1]):
+            some = rows[solved[part]]
+            forms[solved[part]] = some.multiply(self.solve(some.T.toarray()).T).sum(axis=1)
+        return forms
+
     def _over_levels(self, S: Matrix) -> Matrix:
         return S if self._roots is None else self._roots.expand(S)
 
@@ -109,6 +127,16 @@ class Equations:
             self.inverse = S
         gradients = self.storage.congruence.backward(self.A, self.M, S, of_M=fitted)
         return Posterior(*gradients, core_sums, explained)
+
+
+def _pairs_within(rows: Sparse, pattern: Sparse) -> Array:
+    """For each row, how many pairs of its entries the pattern has."""
+    lengths = np.diff(rows.indptr)
+    row_of = np.repeat(np.arange(len(lengths)), lengths)
+    first = np.repeat(rows.indices, lengths[row_of])
+    second = rows.indices[runs(rows.indptr[row_of], lengths[row_of])]
+    found = pattern[first, second] != 0 if len(first) else first
+    return np.bincount(np.repeat(row_of, lengths[row_of]), found, len(lengths))
 
 
 class EquationEvaluation(Evaluation):
@@ -144,9 +172,19 @@ class EquationEvaluation(Evaluation):
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         n, p = self.problem.X.shape
         B = self._padded(B)
-        x = self.system.solve(self.root.T @ (self.W0.T @ self.weigh(B)), F)
-        r = self.weigh(B - self.W0 @ (self.root @ x))
+        W0, root = self._with_records if B.shape[1] > 1 else (self.W0, self.root)
+        x = self.system.solve(root.T @ (W0.T @ self.weigh(B)), F)
+        r = self.weigh(B - W0 @ (root @ x))
         return r[:n], x[:p]
+
+    @cached_property
+    def _with_records(self) -> tuple[Matrix, Sparse]:
+        """W₀ and Λ without the effects that no record has, where those are most."""
+        W0 = self.W0
+        if not sparse.issparse(W0) or W0.shape[1] < W0.nnz:
+            return W0, self.root
+        used = np.unique(W0.indices)
+        return W0[:, used], self.root[used]
 
     def information(self, variates: Variates) -> Array:
         if any(part.position not in self.latent_of for part in variates.scores):
@@ -180,6 +218,29 @@ class EquationEvaluation(Evaluation):
             return None
         rows = self._rows_of(number)
         return sample(self.root, self.system.inverse, rows, rows) + term.left_out_variances(covariance)
+
+    def _over_design(self, fixed: Sparse, random: Sequence[Sparse | None]) -> Sparse | None:
+        """Rows of weights over the columns of W₀, from those of each term of the unknowns.
+
+        None where a term's root is in the design.
+        """
+        unknowns = self.system.storage.unknowns
+        count = fixed.shape[0]
+        parts = [fixed, sparse.csr_array((count, unknowns.flat - fixed.shape[1]))]
+        for term, L in zip(unknowns.terms, random):
+            if L is not None and term.site == "design" and term.known.root is not None:
+                return None
+            parts.append(sparse.csr_array((count, term.root_pattern.shape[0])) if L is None else L)
+        return sparse.hstack(parts, format="csr")
+
+    def _left_out_forms(self, random: Sequence[Sparse | None], covariances: Sequence[Kronecker]) -> Array | float:
+        """The part of each row's prior variance that comes from latent effects without records."""
+        total: Array | float = 0.0
+        for number, (term, L, sigma) in enumerate(zip(self.system.storage.unknowns.terms, random, covariances)):
+            if L is not None and term.leaves_out:
+                in_equations = (L @ self.root[self._rows_of(number)]).power(2).sum(axis=1)
+                total += within_levels(L, sigma) - in_equations
+        return total
 
     def counters(self) -> Counters:
         storage = self.system.storage

@@ -12,11 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import sparse
 
-from sommerpy.base.arrays import Array
-from sommerpy.covariance.structure import Structure
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.design.problem import Problem
+from sommerpy.engines.equations.congruence import operand
 from sommerpy.inference.components import STATUS_ORDER, jacobian, status_behind
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.uncertainty import Uncertainty
@@ -43,15 +43,15 @@ def natural_names(problem: Problem) -> list[list[int | str]]:
 def to_natural(estimate: Estimate) -> NaturalParameters:
     problem = estimate.problem
     uncertainty = estimate.uncertainty
-    values = [_values(term.structure, estimate.theta[part]) for term, part in zip(problem.terms, problem.slices)]
-    J = linalg.block_diag(*_jacobians(estimate))
+    values = [term.structure.values(estimate.theta[part], False) for term, part in zip(problem.terms, problem.slices)]
+    J = sparse.block_diag(_jacobians(estimate), format="csr")
     return NaturalParameters(
         np.concatenate(values),
-        [status_behind(uncertainty.status[gradient != 0]) for gradient in J],
+        [status_behind(uncertainty.status[behind]) for behind in np.split(J.indices, J.indptr[1:-1])],
         _sandwich(J, uncertainty.covariance),
         _sandwich(J, uncertainty.monte_carlo),
         _sandwich(J, uncertainty.on_face) if "boundary" in uncertainty.status else None,
-        np.flatnonzero(J[:, uncertainty.withheld].any(axis=1)).tolist(),
+        np.flatnonzero((J != 0) @ uncertainty.withheld).tolist(),
     )
 
 
@@ -68,10 +68,11 @@ def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertaint
     status = np.array(["fixed" if p.fixed else "free" for p in problem.parameters], dtype=object)
     blocks = _jacobians(replace(estimate, uncertainty=estimate.uncertainty._replace(status=status)))
     # A parameter is no worse off than the best of the natural values that depend on it.
-    depends = linalg.block_diag(*blocks) != 0
+    depends = (sparse.block_diag(blocks, format="csr") != 0).toarray()
     for label in STATUS_ORDER:
         status[depends[np.equal(natural.status, label)].any(axis=0)] = label
-    back = linalg.block_diag(*(_pseudo_inverse(J, estimate.sizes[part]) for J, part in zip(blocks, problem.slices)))
+    inverses = [_pseudo_inverse(J.toarray(), estimate.sizes[part]) for J, part in zip(blocks, problem.slices)]
+    back = sparse.block_diag(inverses, format="csr")
     covariance = _sandwich(back, natural.covariance)
     return Uncertainty(
         status=status,
@@ -82,8 +83,9 @@ def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertaint
     )
 
 
-def _jacobians(estimate: Estimate) -> list[Array]:
-    return [jacobian(estimate, i, partial(_values, term.structure)) for i, term in enumerate(estimate.problem.terms)]
+def _jacobians(estimate: Estimate) -> list[Sparse]:
+    terms = enumerate(estimate.problem.terms)
+    return [jacobian(estimate, i, partial(term.structure.values, reported=False)) for i, term in terms]
 
 
 def _pseudo_inverse(J: Array, sizes: Array) -> Array:
@@ -95,14 +97,11 @@ def _pseudo_inverse(J: Array, sizes: Array) -> Array:
     return (sizes / lengths * J.any(axis=0))[:, None] * inverse * (J.any(axis=1) / rows[:, 0])
 
 
-def _values(structure: Structure, theta: Array) -> Array:
-    return np.array([reported.value for _, reported in structure.natural(theta)])
-
-
 def _slices(problem: Problem) -> list[slice]:
     counts = [len(term.structure.natural(term.structure.start)) for term in problem.terms]
     return [slice(end - count, end) for count, end in zip(counts, np.cumsum(counts))]
 
 
-def _sandwich(J: Array, covariance: Array | float) -> Array:
-    return np.dot(J, covariance) @ J.T if np.ndim(covariance) else np.array(covariance)
+def _sandwich(J: Sparse, covariance: Array | float) -> Array:
+    M = operand(J)
+    return M @ (M @ covariance).T if np.ndim(covariance) else np.array(covariance)
