@@ -68,7 +68,7 @@ REMEDIES = {"An exact route": {}, "'pcg'": {"solve": {"method": "pcg"}}, "'sketc
 @pytest.mark.parametrize(
     ("random", "reml", "control", "megabytes", "offered"),
     [
-        ("a + b", True, {"formulation": "direct"}, 60, ["An exact route", "'pcg'", "'sketch'"]),
+        ("a + b", True, {"formulation": "direct"}, 200, ["An exact route", "'pcg'", "'sketch'"]),
         ("a + b", True, {}, 8, ["'pcg'"]),
         ("a + b", False, {}, 8, []),
         ("a + b", True, {"output": {"inverse": 1}}, 8, []),
