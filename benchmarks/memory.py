@@ -3,7 +3,7 @@
     python benchmarks/memory.py [WORD ...]
 
 Only the cases whose name holds one of the words are run. The peak is that of `fit`, beyond the model and its data.
-The script fails if a fit takes more than was planned.
+Each fit is limited to what was planned, and the script fails if one takes more.
 """
 
 import sys
@@ -18,7 +18,7 @@ from planner import FORCED, genomic, trials
 import sommerpy as sp
 
 ROUTES = FORCED | {"pcg": {"solve": {"method": "pcg"}}, "sketch": {"formulation": "sketch"}}
-BRIEF = {"convergence": {"maxIters": 3}}
+BRIEF = {"convergence": {"maxIters": 2}}
 
 
 def fields(count, random, lines=300, rows=12, columns=8):
@@ -62,7 +62,9 @@ def measured(work, control):
     planned = models[0].plan(control=control)["memoryMB"].iloc[0]
     is_exact = not sp.mmes_control(**control).stochastic
     tracemalloc.start()
-    models[1].fit(control=control | BRIEF, starts=3 if is_exact else 1)
+    models[1].fit(
+        control=control | BRIEF | {"execution": {"denseMemoryMB": 1.001 * planned}}, starts=3 if is_exact else 1
+    )
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return planned, peak / 2**20

@@ -268,12 +268,11 @@ def scale_of(covariance: Kronecker) -> float:
 
 def rough_variances(problem: Problem, covariances: tuple[Kronecker, ...]) -> Array:
     """About the diagonal of V: each effect is taken as independent, with the typical variance of its A."""
-    by_term = []
+    variances = np.zeros(len(problem.y))
     for term, sigma in zip(problem.terms, covariances):
         by_effect = np.repeat(sigma.diagonal(), term.shape[1])
-        by_record = term.Z.power(2) @ by_effect
-        by_term.append(by_record * term.relationship.typical_variance())
-    return np.sum(by_term, axis=0)
+        variances += term.by_column.power(2) @ by_effect * term.relationship.typical_variance()
+    return variances
 
 
 def fitted_exactly(X: Sparse) -> Array:

@@ -251,13 +251,14 @@ class Collapsed(Reduction):
 def _replicate_cells(problem: Problem, scale: Array) -> Array | None:
     """Number the records so that replicates share a number. None if they are too few to pay."""
     n = len(problem.y)
-    coordinates = []
+    coordinates = np.zeros(n)  # numbered through all the sections
+    first = 0
     for term in problem.residual:
-        of_column = np.arange(term.Z.shape[1]) // term.shape[1]
-        coordinates.append(term.Z @ (1.0 + of_column))  # zero is left for the records of other sections
+        coordinates += term.by_column @ (first + np.arange(term.Z.shape[1]) // term.shape[1])
+        first += term.shape[0]
     cells = np.zeros(n, dtype=int)
     for design in [*(term.Z for term in problem.random), problem.X]:
-        cells = number_rows([cells, _fingerprints(design, scale), *coordinates])
+        cells = number_rows([cells, _fingerprints(design, scale), coordinates])
         if cells.max() >= 0.9 * n:
             return None
     return cells
