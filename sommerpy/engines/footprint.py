@@ -14,7 +14,7 @@ from sommerpy.engines.base import Cost
 FURTHER_POINTS = 2  # beside the one in work: where the climb stands, and the best end of an earlier climb
 SQUARES = 14  # matrices of parameters × parameters, in the quadratic models and the uncertainty
 COPIES_OF_VARIATES = 6
-MARGIN = 1.1
+MARGIN = 1.2
 PROBE_CELLS = 1e7  # records × parameters, beyond which the identifiability probe takes random sums of the records
 
 
