@@ -115,13 +115,16 @@ class Schur(Engine):
         return self._unknowns("sparse")
 
     @cached_property
+    def _widths(self) -> Array:
+        """How many columns each block's records have: a row for X, and one for the Z of each term of the border."""
+        in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
+        designs = [self.problem.X, *(latent.term.Z for latent in self._outline.terms)]
+        return np.array([np.diff((in_block @ ones_like(design)).indptr) for design in designs], dtype=float)
+
+    @cached_property
     def _reach(self) -> Array:
         """For each block, about how many columns of the border its records have."""
-        in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
-        reach = np.diff((in_block @ ones_like(self.problem.X)).indptr).astype(float)
-        for latent in self._outline.terms:
-            reach += latent.reach * np.diff((in_block @ ones_like(latent.term.Z)).indptr)
-        return reach
+        return np.array([1.0, *(latent.reach for latent in self._outline.terms)]) @ self._widths
 
     @cached_property
     def _border_size(self) -> tuple[float, float]:
@@ -138,13 +141,14 @@ class Schur(Engine):
         sizes = np.bincount(self.environment).astype(float)
         squares = sizes @ sizes
         scattered = self._reach @ self._reach
+        in_grams = np.square(self._widths.sum(axis=0)).sum()
         dense_kernels = sum(
             not term.relationship.is_identity for term, role in zip(self.problem.terms, self.roles) if role.local
         )
         return Cost(
             flops=4 * np.sum(sizes**3) + BLOCK_ENTRY * squares + BLOCK_START * len(sizes) + SCATTER * scattered,
-            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 24 * scattered,
-            kept=8 * (squares + scattered),
+            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 32 * in_grams,
+            kept=8 * (squares + 2 * in_grams),
         )
 
     def _dense_cost(self) -> Cost:
@@ -152,9 +156,12 @@ class Schur(Engine):
         levels = self._outline.flat + float(sum(latent.rank * latent.term.shape[1] for latent in self._outline.terms))
         flops = 1.2 * order**3 + DENSE_ENTRY * levels**2 + len(self.problem.parameters) * order**2
         blocks = self._block_cost()
+        # The inverse is carried to the blocks' columns, end to end, and to all their pairs if the blocks are few.
+        stacked = self._widths.sum()
+        carried = stacked * order + min(stacked**2, 50 * np.square(self._widths.sum(axis=0)).sum())
         return Cost(
             flops=blocks.flops + flops,
-            bytes=blocks.bytes + 8 * (2.2 * order**2 + levels**2) + sandwich_bytes(self.problem, order),
+            bytes=blocks.bytes + 8 * (3 * order**2 + levels**2 + carried) + sandwich_bytes(self.problem, order),
             kept=blocks.kept + 16 * order**2,
         )
 

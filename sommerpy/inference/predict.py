@@ -130,7 +130,8 @@ class Prediction:
         variances = self._errors.to_numpy()[predictable] ** 2
         df = np.full(len(self._rows), np.inf)
         if len(predictable):
-            df[predictable] = self._denominators.satterthwaite.df(self._rows[predictable], variances)
+            rows = self._rows if len(predictable) == len(df) else self._rows[predictable]
+            df[predictable] = self._denominators.satterthwaite.df(rows, variances)
         return df
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
