@@ -60,11 +60,8 @@ def measured(work, control):
         for _ in range(2)
     ]
     planned = models[0].plan(control=control)["memoryMB"].iloc[0]
-    is_exact = not sp.mmes_control(**control).stochastic
     tracemalloc.start()
-    models[1].fit(
-        control=control | BRIEF | {"execution": {"denseMemoryMB": 1.001 * planned}}, starts=3 if is_exact else 1
-    )
+    models[1].fit(control=control | BRIEF | {"execution": {"denseMemoryMB": 1.001 * planned}})
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return planned, peak / 2**20

@@ -14,7 +14,8 @@ from sommerpy.engines.base import Cost
 FURTHER_POINTS = 2  # beside the one in work: where the climb stands, and the best end of an earlier climb
 SQUARES = 14  # matrices of parameters × parameters, in the quadratic models and the uncertainty
 COPIES_OF_VARIATES = 6
-MARGIN = 1.2
+MARGIN = 1.1
+SMALL_THINGS = 2**20  # bytes
 PROBE_CELLS = 1e7  # records × parameters, beyond which the identifiability probe takes random sums of the records
 
 
@@ -28,16 +29,17 @@ class Footprint(NamedTuple):
     probe: float
 
     @classmethod
-    def of(cls, problem: Problem, climbs: bool) -> Footprint:
-        """Without a climb there is one point, and no derivative."""
+    def of(cls, problem: Problem, climbs: int) -> Footprint:
+        """For this many climbs, and any that the fit may add. Without one there is one point, and no derivative."""
         n = len(problem.y)
         count = float(len(problem.parameters))
         vectors = 8.0 * (8 * n + 3 * sum(term.Z.shape[1] for term in problem.terms))
         if not climbs:
             return cls(0, vectors, 0.0, 0.0, 0.0)
         probed = min(n * count, max(PROBE_CELLS, 4 * count**2))
+        has_only_variances = all(p.degree == 1 and len(p.units) == 1 for p in problem.parameters)
         return cls(
-            further_points=FURTHER_POINTS,
+            further_points=1 if climbs == 1 and has_only_variances else FURTHER_POINTS,
             vectors=vectors,
             variates=COPIES_OF_VARIATES * Variates.expected_bytes(problem),
             squares=8 * SQUARES * count**2,
@@ -48,7 +50,7 @@ class Footprint(NamedTuple):
         """The probe is over before the first evaluation, and its memory serves again."""
         evaluations = cost.bytes + self.further_points * cost.kept
         others = (2 + self.further_points) * self.vectors + self.variates + self.squares
-        return MARGIN * (max(evaluations, self.probe) + others)
+        return MARGIN * (max(evaluations, self.probe) + others) + SMALL_THINGS
 
 
 def cheaper_models(problem: Problem) -> list[str]:

@@ -115,13 +115,13 @@ def _route(name: str, engine: Engine, flops: float) -> Route:
 
 
 def plan(
-    problem: Problem, reml: bool, control: Control, known: bool = False, like: Route | None = None, climbs: bool = True
+    problem: Problem, reml: bool, control: Control, known: bool = False, like: Route | None = None, climbs: int = 1
 ) -> Plan:
     """`known` says that the covariances are given, so that pcg need only solve. `like` spares the choice.
 
-    Unless the fit `climbs`, memory is needed for one point only.
+    `climbs` is the number of starts that were asked for, and zero if only one point is wanted.
     """
-    footprint = Footprint.of(problem, climbs and not known)
+    footprint = Footprint.of(problem, 0 if known else climbs)
     allowed = _allowed_routes(control, known) if like is None else [like.name]
     steps, survey = _survey(problem, reml, control, allowed, footprint)
     if survey.best is None:
@@ -141,7 +141,7 @@ def plan(
 
 def route_table(problem: Problem, reml: bool, control: Control) -> pd.DataFrame:
     """What `plan` would find, with the chosen route first. Nothing is refused."""
-    _, survey = _survey(problem, reml, control, _allowed_routes(control, False), Footprint.of(problem, climbs=True))
+    _, survey = _survey(problem, reml, control, _allowed_routes(control, False), Footprint.of(problem, climbs=1))
     rows = [
         (route, route == survey.best, found.flops, found.bytes / 2**20, found.is_rough, survey.verdict(route))
         for route, found in survey.candidates.items()

@@ -27,12 +27,13 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.equations.congruence import WORTH_COMPILING
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel_of
 from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
 from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
-from sommerpy.engines.equations.system import EquationEvaluation, Equations, sandwich_bytes
+from sommerpy.engines.equations.system import KEPT_ENTRIES, EquationEvaluation, Equations, sandwich_bytes
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
@@ -147,8 +148,8 @@ class Schur(Engine):
         )
         return Cost(
             flops=4 * np.sum(sizes**3) + BLOCK_ENTRY * squares + BLOCK_START * len(sizes) + SCATTER * scattered,
-            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 32 * in_grams,
-            kept=8 * (squares + 2 * in_grams),
+            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 24 * in_grams,
+            kept=8 * (squares + in_grams),
         )
 
     def _dense_cost(self) -> Cost:
@@ -156,13 +157,14 @@ class Schur(Engine):
         levels = self._outline.flat + float(sum(latent.rank * latent.term.shape[1] for latent in self._outline.terms))
         flops = 1.2 * order**3 + DENSE_ENTRY * levels**2 + len(self.problem.parameters) * order**2
         blocks = self._block_cost()
-        # The inverse is carried to the blocks' columns, end to end, and to all their pairs if the blocks are few.
+        # In a small problem the inverse is carried to all pairs of the blocks' columns.
         stacked = self._widths.sum()
-        carried = stacked * order + min(stacked**2, 50 * np.square(self._widths.sum(axis=0)).sum())
+        carried = stacked * (order + stacked) if stacked * levels < WORTH_COMPILING else 0.0
+        kept_inverse = levels**2 if levels**2 <= KEPT_ENTRIES else 0.0
         return Cost(
             flops=blocks.flops + flops,
-            bytes=blocks.bytes + 8 * (3 * order**2 + levels**2 + carried) + sandwich_bytes(self.problem, order),
-            kept=blocks.kept + 16 * order**2,
+            bytes=blocks.bytes + 8 * (2 * order**2 + levels**2 + carried) + sandwich_bytes(self.problem, order),
+            kept=blocks.kept + 8 * (order**2 + kept_inverse),
         )
 
     def least_cost(self) -> Cost:

@@ -34,7 +34,7 @@ def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None
     if whitening is not None:
         start = None if theta is None else whitening.forward(theta)
         return whitening.back(estimate(whitening.whitened, reml, control, start, starts))
-    chosen = plan(problem, reml, control)
+    chosen = plan(problem, reml, control, climbs=starts)
     return climb(Likelihood(chosen.engine, chosen.route.flops), chosen, theta, starts)
 
 

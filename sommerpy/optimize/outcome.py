@@ -85,7 +85,7 @@ class Estimate:
         """The engine's state at the estimates. It is not pickled, but factorised again when next needed."""
         if self._point is not None:
             return self._point
-        engine = plan(self.problem, self.reml, self.control, known=self.ascent is None, climbs=False).engine
+        engine = plan(self.problem, self.reml, self.control, known=self.ascent is None, climbs=0).engine
         with engine.running():
             point = Likelihood(engine).at(self.theta)
         object.__setattr__(self, "_point", point)
