@@ -152,7 +152,7 @@ def test_progress_shows_only_in_a_terminal(terminal, monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     sp.reml_sketch(Y, G)
-    assert ("sketch" in capsys.readouterr().err) == terminal
+    assert ("Fitting" in capsys.readouterr().err) == terminal
 
 
 INDEFINITE = G - 0.3 * np.eye(N)

@@ -57,7 +57,7 @@ def test_a_fit_is_refused_just_below_its_planned_memory():
 
 def crossed(random):
     rng = np.random.default_rng(0)
-    data = pd.DataFrame(rng.integers(0, [240, 240, 4], (2500, 3)), columns=["a", "b", "trait"])
+    data = pd.DataFrame(rng.integers(0, [240, 240, 4], (3000, 3)), columns=["a", "b", "trait"])
     y = rng.normal(size=240)[data["a"]] + rng.normal(size=240)[data["b"]] + rng.normal(size=len(data))
     return sp.MixedModel.from_formula("y ~ 1", data.assign(y=y), random)
 
