@@ -290,7 +290,9 @@ def folded(texts: list[str]) -> list[str]:
 
 def _folded_together(texts: list[str]) -> str:
     """One long string is much quicker than many short ones."""
-    joined = "\0".join([text.replace("\0", "") for text in texts]) + "\0"  # fixed-width exports pad with NUL
+    joined = "\0".join(texts) + "\0"
+    if joined.count("\0") > len(texts):  # fixed-width exports pad with NUL
+        joined = "\0".join([text.replace("\0", "") for text in texts]) + "\0"
     if not joined.isascii():
         joined = unicodedata.normalize("NFKC", INVISIBLE.sub("", joined))
         joined = DASHES.sub("-", joined).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")

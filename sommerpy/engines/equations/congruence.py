@@ -64,7 +64,7 @@ class Congruence:
         """What is not asked for may be left empty."""
         kernels = self._kernels(A, M)
         if kernels is not None:
-            return Gradients(*kernels.backward(A, M, S))
+            return Gradients(*kernels.backward(A, M, S, of_A))
         if _is_identity(A) and not sparse.issparse(M):
             return Gradients(np.einsum("ij,ij->i", M, S), S)
         fast = operand(A)

@@ -27,8 +27,9 @@ class SparseCongruence:
 
     def __init__(self, A: Sparse, M: Sparse) -> None:
         by_column = sparse.csr_array((np.arange(A.nnz), A.indices, A.indptr), A.shape).tocsc()
-        self._entries = by_column.data.astype(np.int64)
-        self._columns = by_column.T
+        self._entries = by_column.data
+        self._first = A
+        self._first_by_column = rows_of(by_column.T, A.data[self._entries])
         reach = sparse.csr_array((np.ones(M.nnz), M.indices, M.indptr), M.shape) @ np.diff(A.indptr)
         done = np.append(0.0, np.cumsum(reach[by_column.indices]))
         self._work_before = done[by_column.indptr]  # for each row of C
@@ -41,7 +42,10 @@ class SparseCongruence:
         return list(pairwise([0, *cuts.tolist(), len(self._work_before) - 1]))
 
     def _operands(self, A: Sparse, M: Sparse) -> tuple[Rows, Rows, Rows]:
-        return rows_of(self._columns, A.data[self._entries]), rows_of(M), rows_of(A)
+        starts, rows, values = self._first_by_column
+        if A is not self._first:  # a design is the same matrix at every point
+            values = np.asarray(A.data[self._entries], float)
+        return (starts, rows, values), rows_of(M), rows_of(A)
 
     def forward(self, A: Sparse, M: Sparse, pattern: Sparse | None) -> Matrix:
         """A'MA, on this pattern or else dense."""
@@ -55,8 +59,8 @@ class SparseCongruence:
         list(share_out(fill, self._shares()))
         return C
 
-    def backward(self, A: Sparse, M: Sparse, S: Matrix) -> tuple[Array, Sparse]:
-        """MAS at the entries of A, and ASA' on the pattern of M."""
+    def backward(self, A: Sparse, M: Sparse, S: Matrix, of_A: bool = True) -> tuple[Array, Sparse]:
+        """MAS at the entries of A, or nothing if it is not asked for, and ASA' on the pattern of M."""
         operands = *self._operands(A, M), _table(S)
         by_column = np.empty(A.nnz)
 
@@ -68,6 +72,8 @@ class SparseCongruence:
         on_M, *others = share_out(part, self._shares())
         for other in others:
             on_M += other
+        if not of_A:
+            return np.zeros(0), _like(M, on_M)
         on_A = np.empty(A.nnz)
         on_A[self._entries] = by_column
         return on_A, _like(M, on_M)

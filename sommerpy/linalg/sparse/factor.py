@@ -64,14 +64,16 @@ class Analysis:
     @cached_property
     def slots(self) -> Array:
         """Where L stores each entry of the pattern, or its mirror image."""
-        slots = self.supernodes.slots(self.supernodes.graph)
-        return np.maximum(slots, slots[self._mirror])
+        return self._placed[0]
 
     @cached_property
-    def _is_stored(self) -> Array:
-        """Marks the entries that L stores as they are, not as their mirror images."""
-        graph = self.supernodes.graph
-        return graph.turn[graph.indices] >= np.repeat(graph.turn, np.diff(graph.indptr))
+    def _placed(self) -> tuple[Array, Array]:
+        """The slots, and marks on the entries that L stores as they are."""
+        slots = self.supernodes.slots(self.supernodes.graph)
+        is_stored = slots >= 0
+        np.maximum(slots, slots.take(self._mirror), out=slots)
+        del self._mirror  # as large as the pattern, and of no further use
+        return slots, is_stored
 
     @cached_property
     def diagonal(self) -> Array:
@@ -90,11 +92,12 @@ class Analysis:
 
     def _factor(self, values: Array) -> Array | None:
         L = self.zeros()
+        slots, is_stored = self._placed
 
         def load(part: slice) -> None:
-            supernodal.load(self.slots[part], self._is_stored[part], values[part], L)
+            supernodal.load(slots[part], is_stored[part], values[part], L)
 
-        list(share_out(load, spans(len(self.slots), MOVED_AT_ONCE)))
+        list(share_out(load, spans(len(slots), MOVED_AT_ONCE)))
         is_definite = self.run(supernodal.eliminate, self.schedule.upward, L)
         return L if is_definite else None
 

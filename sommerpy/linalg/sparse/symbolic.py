@@ -33,7 +33,8 @@ class Graph(NamedTuple):
     def of(cls, indptr: Array, indices: Array, order: Array) -> "Graph":
         turn = np.empty(len(order), np.int64)
         turn[order] = np.arange(len(order))
-        return cls(indptr.astype(np.int64), indices.astype(np.int32), order.astype(np.int64), turn)
+        shared = np.require(indices, np.int32, ("C", "W"))
+        return cls(indptr.astype(np.int64), shared, order.astype(np.int64), turn)
 
     def reordered(self, turns: Array) -> "Graph":
         return Graph.of(self.indptr, self.indices, self.order[turns])
@@ -98,7 +99,8 @@ class Supernodes:
 
     def slots(self, graph: Graph) -> Array:
         """Where L stores each entry of a matrix in this order; −1 for those whose column comes before their row."""
-        slots = np.full(len(graph.indices), -1, np.int64)
+        kind = np.int32 if self.panels.offset[-1] < 2**31 else np.int64
+        slots = np.full(len(graph.indices), -1, kind)
         _find_slots(graph, self.panels, np.empty_like(graph.turn), slots)
         return slots
 
