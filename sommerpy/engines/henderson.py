@@ -167,7 +167,7 @@ class Henderson(Engine):
             return Congruence(None)
         W0 = ones_like(self.layout.design)
         R_inverse = ones_like(self.layout.residual.pattern.ones())
-        return Congruence(narrowed(W0.T.tocsr() @ (R_inverse @ W0)))
+        return Congruence(narrowed(ones_like(W0.T.tocsr() @ (R_inverse @ W0), bool)))
 
     @cached_property
     def _at_unit_scale(self) -> WeighedDesign:

@@ -88,9 +88,9 @@ def narrowed(M: Sparse) -> Sparse:
     return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)
 
 
-def ones_like(M: Sparse) -> Sparse:
+def ones_like(M: Sparse, kind: type = np.float32) -> Sparse:
     """Positive values cannot cancel, so products of these have the structural pattern."""
-    return sparse.csr_array((np.ones(M.nnz, np.float32), M.indices, M.indptr), M.shape)
+    return sparse.csr_array((np.ones(M.nnz, kind), M.indices, M.indptr), M.shape)
 
 
 def kronecker_values(factors: Sequence[Entries]) -> Array:

@@ -94,7 +94,7 @@ class SparseStorage:
         """From the structural pattern of W'R⁻¹W. Λ'Λ adds what PEV needs."""
         root = ones_like(unknowns.root_pattern.ones())
         pattern = data + (root.T @ root + ones_like(unknowns.prior_pattern.ones()))
-        return cls(unknowns, ones_like(narrowed(pattern.tocsr())), method)
+        return cls(unknowns, narrowed(ones_like(pattern.tocsr(), bool)), method)
 
     @cached_property
     def congruence(self) -> Congruence:
