@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -27,10 +26,11 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.equations.blocks import Blocks, EnvironmentBlock, FactoredBlock, Kernels
 from sommerpy.engines.equations.congruence import WORTH_COMPILING
-from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, kernel_of
+from sommerpy.engines.equations.kernels import kernel_of
 from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
-from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
+from sommerpy.engines.equations.patterns import ones_like, split_into
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
 from sommerpy.engines.equations.system import KEPT_ENTRIES, EquationEvaluation, Equations, sandwich_bytes
@@ -48,31 +48,6 @@ BLOCK_ENTRY = 1500
 SCATTER = 150
 SPARSE_ENTRY = 1500
 DENSE_ENTRY = 500
-
-
-class EnvironmentBlock(NamedTuple):
-    records: Array
-    kernels: dict[int, SparseKernel | DenseKernel]  # by the position of the term
-    touched: Array  # the columns of W₀ that its records have
-    W0t: Sparse  # W₀' at those columns and records
-    first: int  # of its entries, among those of the blocks' gram matrices end to end
-
-    def within(self, values: Array) -> Array:
-        """A view of its own gram matrix."""
-        width = len(self.touched)
-        return values[self.first : self.first + width**2].reshape(width, width)
-
-
-class FactoredBlock(NamedTuple):
-    block: EnvironmentBlock
-    inverse: Array  # V_e⁻¹
-    log_det: float
-    rounding: float
-
-    def projection(self, fitted: Array) -> Array:
-        """P_ee, given the blocks of ΛC⁻¹Λ' end to end."""
-        Y = self.block.W0t @ self.inverse
-        return self.inverse - Y.T @ (self.block.within(fitted) @ Y)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,16 +91,26 @@ class Schur(Engine):
         return self._unknowns("sparse")
 
     @cached_property
-    def _widths(self) -> Array:
-        """How many columns each block's records have: a row for X, and one for the Z of each term of the border."""
+    def _fingerprints(self) -> list[Sparse]:
+        """For X and the Z of each term of the border: a random sum of each column over each block that has it."""
         in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
-        designs = [self.problem.X, *(latent.term.Z for latent in self._outline.terms)]
-        return np.array([np.diff((in_block @ ones_like(design)).indptr) for design in designs], dtype=float)
+        in_block.data = np.random.default_rng(0).uniform(1, 2, in_block.nnz)
+        return [
+            in_block @ abs(design) for design in [self.problem.X, *(latent.term.Z for latent in self._outline.terms)]
+        ]
+
+    @cached_property
+    def _widths(self) -> Array:
+        """About how many distinct columns each block has."""
+        sums = sparse.hstack(self._fingerprints, format="coo")
+        _, firsts = np.unique(number_rows([sums.row, sums.data]), return_index=True)
+        return np.bincount(sums.row[firsts], minlength=sums.shape[0]).astype(float)
 
     @cached_property
     def _reach(self) -> Array:
         """For each block, about how many columns of the border its records have."""
-        return np.array([1.0, *(latent.reach for latent in self._outline.terms)]) @ self._widths
+        reaches = np.array([1.0, *(latent.reach for latent in self._outline.terms)])
+        return reaches @ np.array([np.diff(sums.indptr) for sums in self._fingerprints])
 
     @cached_property
     def _border_size(self) -> tuple[float, float]:
@@ -142,7 +127,7 @@ class Schur(Engine):
         sizes = np.bincount(self.environment).astype(float)
         squares = sizes @ sizes
         scattered = self._reach @ self._reach
-        in_grams = np.square(self._widths.sum(axis=0)).sum()
+        in_grams = self._widths @ self._widths
         dense_kernels = sum(
             not term.relationship.is_identity for term, role in zip(self.problem.terms, self.roles) if role.local
         )
@@ -205,38 +190,14 @@ class Schur(Engine):
         return sparse.hstack([self.problem.X, *(term.design() for term in self._outline.terms)], format="csr")
 
     @cached_property
-    def blocks(self) -> list[EnvironmentBlock]:
+    def blocks(self) -> Blocks:
         order = np.argsort(self.environment, kind="stable")
         members = split_into(order, np.bincount(self.environment))
-        kernels: list[dict[int, SparseKernel | DenseKernel]] = [{} for _ in members]
+        kernels: list[Kernels] = [{} for _ in members]
         for position, (term, role) in enumerate(zip(self.problem.terms, self.roles)):
             for e in np.unique(self.environment[term.by_column.indices]) if role.local else ():
                 kernels[e][position] = kernel_of(term.on_records(members[e]))
-        blocks = []
-        first = 0
-        for records, own in zip(members, kernels):
-            rows = self.W0[records]
-            touched, columns = np.unique(rows.indices, return_inverse=True)
-            W0 = sparse.csr_array((rows.data, columns, rows.indptr), (len(records), len(touched)))
-            blocks.append(EnvironmentBlock(records, own, touched, W0.T.tocsr(), first))
-            first += len(touched) ** 2
-        return blocks
-
-    @cached_property
-    def gram_pattern(self) -> Sparse:
-        """The blocks' gram matrices along a diagonal."""
-        widths = np.array([len(block.touched) for block in self.blocks])
-        lefts = np.cumsum(widths) - widths
-        columns = [np.tile(np.arange(left, left + width, dtype=np.int32), width) for left, width in zip(lefts, widths)]
-        indptr = np.append(0, np.cumsum(np.repeat(widths, widths)))
-        shape = (widths.sum(),) * 2
-        return narrowed(sparse.csr_array((np.ones(indptr[-1], bool), np.concatenate(columns), indptr), shape))
-
-    @cached_property
-    def stacked_root(self) -> Sparse:
-        """The rows of Λ that each block touches, end to end. Its values are the positions of its entries in Λ."""
-        pattern = self.storage.unknowns.root_pattern
-        return narrowed(pattern.matrix(np.arange(len(pattern)))[np.concatenate([b.touched for b in self.blocks])])
+        return Blocks.of(members, kernels, self.W0, self.storage.unknowns)
 
     @cached_property
     def _unsplit(self) -> Direct:
@@ -254,10 +215,6 @@ class Schur(Engine):
         return SchurEvaluation(self, covariances, splits)
 
 
-def _with_values(pattern: Sparse, values: Array) -> Sparse:
-    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
-
-
 class SchurEvaluation(EquationEvaluation):
     def __init__(self, engine: Schur, covariances: tuple[Kronecker, ...], splits: list[SplitCovariance]) -> None:
         self.engine = engine
@@ -269,13 +226,12 @@ class SchurEvaluation(EquationEvaluation):
         split_terms = (position for position in engine.border if engine.roles[position].local)
         self.latent_of = {position: engine.border.index(position) for position in split_terms}
 
-        grams = np.empty(engine.gram_pattern.nnz)
-        self.blocks = list(share_out(partial(self._factorise, grams), engine.blocks))
+        grams = np.empty(engine.blocks.gram_pattern.nnz)
+        self.blocks = list(share_out(partial(self._factorise, grams), engine.blocks.each))
         unknowns = engine.storage.unknowns
         latent = unknowns.at(self.shared)
         self.root = unknowns.root_pattern.matrix(latent.root)
-        stacked = _with_values(engine.stacked_root, latent.root[engine.stacked_root.data])
-        self.system = Equations(engine, engine.storage, _with_values(engine.gram_pattern, grams), stacked, latent)
+        self.system = Equations(engine, engine.storage, *engine.blocks.congruence(grams, latent.root), latent)
         self.log_det = self.system.log_det + sum(factored.log_det for factored in self.blocks)
 
     def _block_covariance(self, block: EnvironmentBlock, first_term: int = 0) -> Array:
@@ -291,7 +247,7 @@ class SchurEvaluation(EquationEvaluation):
         V = self._block_covariance(block)
         variances = V.diagonal().copy()
         inverse, log_det = inverse_and_log_det(V)
-        block.within(grams)[:] = block.W0t @ (block.W0t @ inverse).T
+        block.within(grams)[:] = block.distinct @ (block.distinct @ inverse).T
         return FactoredBlock(block, inverse, log_det, EPSILON * float(variances @ inverse.diagonal()))
 
     @cached_property
@@ -336,7 +292,7 @@ class SchurEvaluation(EquationEvaluation):
             for position, part in found.items():
                 traces[slices[position]] += part
 
-        at_root = np.bincount(self.engine.stacked_root.data, posterior.at_root, len(unknowns.root_pattern))
+        at_root = np.bincount(self.engine.blocks.stacked_root.data, posterior.at_root, len(unknowns.root_pattern))
         for position, part in zip(self.engine.border, unknowns.traces(self.shared, at_root, posterior.core_sums)):
             traces[slices[position]] += part
         return traces
@@ -428,8 +384,8 @@ class SchurEvaluation(EquationEvaluation):
 
     def _with_block(self, rows: Array, block: EnvironmentBlock) -> Array:
         """ΛC⁻¹Λ', at these rows and at the columns that a block touches."""
-        if np.isin(rows, block.touched).all():
-            return block.within(self._fitted)[np.searchsorted(block.touched, rows)]
+        if isinstance(self.system.storage, DenseStorage) or np.isin(rows, block.touched).all():
+            return dense(self.root[rows] @ self.system.inverse @ self.root[block.touched].T)
         return self.root[rows] @ self.system.solve(self.root[block.touched].T.toarray())
 
 

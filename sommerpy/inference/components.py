@@ -75,10 +75,10 @@ def jacobian(estimate: Estimate, position: int, function: Callable[[Array], Arra
         below, above = theta.copy(), theta.copy()
         below[j] = max(theta[j] - step, parameters[j].lower)
         above[j] = min(theta[j] + step, parameters[j].upper)
-        # A leading loading that changes sign flips its whole column, so the difference stops at zero.
+        # A leading loading that changes sign flips its whole column, so the difference keeps to its side.
         if status[j] == "boundary" and below[j] < 0 < above[j]:
             if theta[j] < 0:
-                above[j] = 0.0
+                above[j] = theta[j]
             else:
                 below[j] = 0.0
         change = np.ravel(function(above)) - np.ravel(function(below))

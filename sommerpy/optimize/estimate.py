@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.loop import maximise, rough_maximum
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.pilot import piloted_start
+from sommerpy.optimize.sample import start_from_sample
 from sommerpy.optimize.search import best_of, may_explore
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_space
@@ -26,6 +28,7 @@ from sommerpy.optimize.uncertainty import Uncertainty
 from sommerpy.optimize.whitening import Whitening
 
 PILOT_ITERATIONS = 3
+WORTH_A_SAMPLE = 1e11  # flops in an iteration
 
 
 def estimate(problem: Problem, reml: bool, control: Control, theta: Array | None = None, starts: int = 1) -> Estimate:
@@ -116,8 +119,11 @@ def _completed(theta: Array | None, default: Array, likelihood: Likelihood, rout
         theta = np.full(len(default), np.nan)
     if not np.isnan(theta).any():
         return theta
-    piloted = piloted_start(likelihood.problem, default, lambda pilot: _rough_fit(pilot, likelihood, route))
+    rough_fit = partial(_rough_fit, main=likelihood, route=route)
+    piloted = piloted_start(likelihood.problem, default, rough_fit)
     refined = likelihood.engine.refine_start(piloted)
+    if refined is piloted and route.is_exact and route.flops > WORTH_A_SAMPLE:
+        refined = start_from_sample(likelihood.problem, piloted, rough_fit)
     return np.where(np.isnan(theta), refined, theta)
 
 
@@ -139,7 +145,7 @@ def _rough_fit(problem: Problem, main: Likelihood, route: Route) -> Point:
         diagnostics=Diagnostics(),
     )
     space = default_space(problem, control.execution.inverseTol)
-    start = piloted_start(problem, space.anchor, lambda pilot: _rough_fit(pilot, main, route))
+    start = piloted_start(problem, space.anchor, partial(_rough_fit, main=main, route=route))
     chosen = plan(problem, main.engine.reml, control, like=route)
     likelihood = Likelihood(chosen.engine)
     likelihood.work = main.work

@@ -130,3 +130,16 @@ def test_extra_starts_keep_their_budget(monkeypatch):
     first = model.fit().engineDiagnostics["direct"]["likelihoodEvaluations"]
     assert default["starts"]["tried"] > 1
     assert first < default["direct"]["likelihoodEvaluations"] <= 4 * first
+
+
+def test_a_dear_fit_starts_from_a_sample_of_the_lines(monkeypatch):
+    rng = np.random.default_rng(0)
+    markers = pd.DataFrame(rng.integers(0, 3, (150, 300)))
+    values = (markers - 1).to_numpy() @ rng.normal(0, 0.3, 300)
+    data = pd.DataFrame({"id": np.tile(range(150), 3), "y": np.tile(values, 3) + rng.normal(size=450)})
+    model = sp.MixedModel.from_formula("y ~ 1", data, "vsm(ism(id), Gu=G)", context={"G": sp.A_mat(markers)})
+    plain = model.fit()
+    monkeypatch.setattr("sommerpy.optimize.estimate.WORTH_A_SAMPLE", 0)
+    sampled = model.fit()
+    assert sampled.llf == pytest.approx(plain.llf, abs=1e-6)
+    assert sampled.history["LogLik"].iloc[0] > plain.history["LogLik"].iloc[0] + 10
