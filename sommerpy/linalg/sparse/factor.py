@@ -143,8 +143,9 @@ class SparseCholesky:
             self._sweep(supernodal.solve_backward, X)
             solution[:, block] = X.take(graph.turn, axis=0)
 
-        with blas_threads(0):
-            list(share_out(solve_block, _blocks(*columns.shape)))
+        blocks = _blocks(*columns.shape)
+        with team(len(blocks)) as each, blas_threads(0):  # in this order, as the team counts the threads of BLAS
+            list(each(solve_block, blocks))
         return solution.reshape(B.shape)
 
     def sandwich(self, B: Matrix) -> Array:
@@ -164,9 +165,9 @@ class SparseCholesky:
             total[blocks[i], blocks[j]] = halves[i].inner(halves[j])
             total[blocks[j], blocks[i]] = total[blocks[i], blocks[j]].T
 
-        with blas_threads(0):
-            halves = list(share_out(half, blocks))
-            list(share_out(multiply, list(combinations_with_replacement(range(len(blocks)), 2))))
+        with team(len(blocks)) as each, blas_threads(0):
+            halves = list(each(half, blocks))
+            list(each(multiply, list(combinations_with_replacement(range(len(blocks)), 2))))
         return total
 
     def _forward(self, B: Matrix) -> Array:
