@@ -10,11 +10,15 @@ import argparse
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import workloads
+from programmes import PROGRAMMES
 from threadpoolctl import threadpool_limits
 from timing import peak_gigabytes, unit
 
 import sommerpy as sp
+
+BUILDERS = workloads.WORKLOADS | PROGRAMMES
 
 
 def timed(name, work):
@@ -25,15 +29,18 @@ def timed(name, work):
         fit = sp.reml_sketch(work.data["y"].to_numpy(), sp.grm_matrix(work.markers.to_numpy()))
         return time.perf_counter() - began, f"sketch, h2 {fit.h2:.3f}, converged {fit.converged}"
     context = workloads.context(work) if G is None else {"K": sp.covariance(G)}
-    fit = sp.mmes(work.fixed, work.random, work.rcov, work.data, context=context)
+    fit = sp.mmes(work.fixed, work.random, work.rcov, work.data, context=context | work.others)
     route = fit.engineDiagnostics["plan"]["route"]
-    return time.perf_counter() - began, f"{route}, llf {fit.llf:.4f}, converged {fit.converged}"
+    return (
+        time.perf_counter() - began,
+        f"{route}, llf {fit.llf:.4f}, converged {fit.converged} in {len(fit.history) - 1}",
+    )
 
 
 def measure(name, seed, threads):
     with threadpool_limits(threads):
-        timed(name, workloads.make(name, seed, 0.02 if name == "biobank" else 0.2))
-        seconds, outcome = timed(name, workloads.make(name, seed))
+        timed(name, BUILDERS[name](np.random.default_rng(seed), 0.02 if name == "biobank" else 0.2))
+        seconds, outcome = timed(name, BUILDERS[name](np.random.default_rng(seed), 1.0))
     peak = peak_gigabytes()
     units = seconds / unit(time.perf_counter)
     return f"{name}: {seconds:.1f} s, {units:.2f} units, {peak:.2f} GB; {outcome}"
@@ -41,7 +48,7 @@ def measure(name, seed, threads):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(workloads.WORKLOADS))
+    parser.add_argument("names", nargs="*", default=list(BUILDERS))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
