@@ -140,9 +140,16 @@ class QuadraticModel:
         space = self.space
         observed = space.T.T @ self.point.quadratic_forms
         expected = space.T.T @ self.point.traces
-        is_variance = (space.degrees == 1) & ~space.in_cone & (expected > 0)
+        is_variance = (space.degrees == 1) & (expected > 0)
         ratio = np.divide(observed, expected, out=np.ones(len(space)), where=is_variance)
         ratio = np.clip(ratio, 0.05, 20)
+        for cone in space.cones:
+            # A covariance takes the mean of the ratios of its two variances.
+            joins = cone.basis.any(axis=2)  # entries × levels
+            is_diagonal = joins.sum(axis=1) == 1
+            by_level = np.ones(joins.shape[1])
+            by_level[joins[is_diagonal].argmax(axis=1)] = ratio[cone.positions[is_diagonal]]
+            ratio[cone.positions] = joins @ by_level / joins.sum(axis=1)
         return np.sqrt(np.outer(ratio, ratio))
 
     @cached_property
