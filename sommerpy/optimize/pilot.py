@@ -20,6 +20,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.structure import Structure
 from sommerpy.design.problem import Problem, Term
+from sommerpy.engines.base import Ineligible
 from sommerpy.optimize.likelihood import Point
 
 FIRST_SHARE = 0.6  # of each variance, that the first factor starts with
@@ -30,17 +31,14 @@ ROUNDS = 200
 
 def piloted_start(problem: Problem, theta: Array, rough_fit: Callable[[Problem], Point]) -> Array:
     """θ with its loadings started as above, and all else from the same rough fit, which is itself started so."""
-    theta = theta.copy()
     simpler = _with_a_factor_less(problem)
     if simpler is None:
-        for _, factor, at in problem.factors():
-            if _is_ours_to_start(factor):
-                variances = factor.at(theta[at]).diagonal()
-                loadings = np.tril(np.ones_like(factor.loadings(theta[at])[0]))  # type: ignore[index]
-                loadings *= np.sqrt(FIRST_SHARE * variances / loadings.sum(axis=1))[:, None]
-                theta[at] = factor.from_loadings(loadings, (1 - FIRST_SHARE) * variances)
-        return theta
-    pilot = rough_fit(simpler)
+        return _equally_correlated(problem, theta)
+    try:
+        pilot = rough_fit(simpler)
+    except Ineligible:  # block-Schur may need the very loadings that the pilot lacks
+        return _equally_correlated(problem, theta)
+    theta = theta.copy()
     for (position, factor, at), (_, stand_in, source) in zip(problem.factors(), pilot.problem.factors()):
         if stand_in is factor:
             # A variance that the pilot sent to zero restarts inside, since the fuller model may need it.
@@ -50,6 +48,17 @@ def piloted_start(problem: Problem, theta: Array, rough_fit: Callable[[Problem],
         axis = pilot.problem.terms[position].structure.factors.index(stand_in)
         typical = factor.at(theta[at]).diagonal()
         theta[at] = factor.from_loadings(*_grown(pilot, position, axis, typical))
+    return theta
+
+
+def _equally_correlated(problem: Problem, theta: Array) -> Array:
+    theta = theta.copy()
+    for _, factor, at in problem.factors():
+        if _is_ours_to_start(factor):
+            variances = factor.at(theta[at]).diagonal()
+            loadings = np.tril(np.ones_like(factor.loadings(theta[at])[0]))  # type: ignore[index]
+            loadings *= np.sqrt(FIRST_SHARE * variances / loadings.sum(axis=1))[:, None]
+            theta[at] = factor.from_loadings(loadings, (1 - FIRST_SHARE) * variances)
     return theta
 
 

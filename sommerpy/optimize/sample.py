@@ -16,7 +16,9 @@ INWARD = 0.02  # of the way back to the default, so that no variance starts at z
 
 
 def start_from_sample(problem: Problem, theta: Array, rough_fit: Callable[[Problem], Point]) -> Array:
-    """θ itself where the sample would be no cheaper, or cannot be fitted."""
+    """θ itself where the user has chosen a start, or the sample would be no cheaper, or cannot be fitted."""
+    if any(p.given and not p.fixed for p in problem.parameters):
+        return theta
     dense_terms = [term for term in problem.random if term.relationship.latent_size() == (term.shape[1], True)]
     has_loadings = any(factor.rank for _, factor, _ in problem.factors())
     if not dense_terms or has_loadings or len(theta) > FEW_PARAMETERS:

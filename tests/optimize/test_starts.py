@@ -143,3 +143,19 @@ def test_a_dear_fit_starts_from_a_sample_of_the_lines(monkeypatch):
     sampled = model.fit()
     assert sampled.llf == pytest.approx(plain.llf, abs=1e-6)
     assert sampled.history["LogLik"].iloc[0] > plain.history["LogLik"].iloc[0] + 10
+
+    given = sp.mmes("y ~ 1", "vsm(ism(id), Gu=G, sigma2=3.0)", data=data, context={"G": sp.A_mat(markers)})
+    monkeypatch.undo()
+    assert given.history["LogLik"].iloc[0] == given.model.fit().history["LogLik"].iloc[0]
+
+
+def test_schur_fits_a_model_whose_pilot_it_does_not_suit():
+    """The pilot keeps the loadings of the first term, whose levels share residuals."""
+    data = series(0, years=2, sites=3, lines=20)[0]
+    data["rep"] = data.groupby(["env", "id"]).cumcount()
+    data["stage"] = np.random.default_rng(0).choice(list("pqrs"), len(data))
+    data["family"] = data["id"] // 3
+    random = "vsm(fam(stage), ism(family)) + vsm(fam(env), ism(id))"
+    model = sp.MixedModel.from_formula("y ~ C(env)", data, random, "vsm(dsm(env), ar1m(id), ism(rep))")
+    fit = model.fit(control={"solve": {"blockSchur": "force"}})
+    assert fit.converged and fit.llf == pytest.approx(model.fit(control={"formulation": "direct"}).llf, abs=1e-4)
