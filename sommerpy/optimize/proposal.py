@@ -145,7 +145,7 @@ class QuadraticModel:
         ratio = np.clip(ratio, 0.05, 20)
         for cone in space.cones:
             # A covariance takes the mean of the ratios of its two variances.
-            joins = cone.basis.any(axis=2)  # entries × levels
+            joins = np.asarray(cone.basis.any(axis=2))  # entries × levels
             is_diagonal = joins.sum(axis=1) == 1
             by_level = np.ones(joins.shape[1])
             by_level[joins[is_diagonal].argmax(axis=1)] = ratio[cone.positions[is_diagonal]]
