@@ -1,5 +1,10 @@
 """Structured linear mixed models, with the model language of sommer and the habits of statsmodels."""
 
+import os
+
+# OpenBLAS reads this as SciPy loads it. By default its idle threads spin for long, on the cores that ours need.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
+
 from sommerpy import datasets
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.breeding.gwas import gwas
