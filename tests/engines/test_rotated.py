@@ -12,7 +12,7 @@ M, T = 60, 4
 
 def columns(rng, U, density, width):
     """The last class and the first column are empty."""
-    B = sparse.random_array((T * M, width), density=density, rng=rng).toarray()
+    B = sparse.random_array((T * M, width), density=density, random_state=rng).toarray()
     B[-M:] = B[:, 0] = 0.0
     rows = rng.permutation(T * M)
     return RotatedColumns.of(sparse.csr_array(B[rows]), rows, U, T), np.kron(np.eye(T), U.T) @ B
