@@ -36,6 +36,27 @@ def spans(size: int, width: int) -> list[slice]:
     return [slice(first, min(first + width, size)) for first in range(0, size, width)]
 
 
+def members(codes: Array) -> list[Array]:
+    """The positions of each code that occurs, other than −1."""
+    order = np.argsort(codes, kind="stable")[np.sum(codes < 0) :]
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(order) else []
+
+
+def entry_rows(M: Sparse) -> Array:
+    return np.repeat(np.arange(M.shape[0]), np.diff(M.indptr))
+
+
+def with_values(pattern: Sparse, values: Array) -> Sparse:
+    """A matrix that shares this one's pattern."""
+    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+
+
+def used_columns(M: Sparse) -> tuple[Array, Sparse]:
+    """The columns that have an entry, and M without the others."""
+    used, columns = np.unique(M.indices, return_inverse=True)
+    return used, sparse.csr_array((M.data, columns, M.indptr), (M.shape[0], len(used)))
+
+
 def runs(firsts: Array, lengths: Array) -> Array:
     """The consecutive numbers from each first, end to end."""
     ends = np.cumsum(lengths)

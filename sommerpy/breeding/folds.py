@@ -83,12 +83,6 @@ def _column(design: Design, name: str) -> pd.Series:
     raise ValueError(f"The data of the fit have no column {name!r}.{advice}")
 
 
-def members(codes: Array) -> list[Array]:
-    """The positions of each code that occurs, other than −1."""
-    order = np.argsort(codes, kind="stable")[np.sum(codes < 0) :]
-    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(order) else []
-
-
 def only_fold(groups: Array, folds: Array) -> Array:
     """For each group that occurs, the fold that holds all its records, or −1."""
     ends = pd.Series(folds).groupby(groups).agg(["min", "max"])

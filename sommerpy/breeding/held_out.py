@@ -24,9 +24,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
+from sommerpy.base.arrays import Array, Sparse, members, panels, unit_columns
 from sommerpy.base.messages import ConvergenceWarning, few
-from sommerpy.breeding.folds import Fold, members
+from sommerpy.breeding.folds import Fold
 from sommerpy.breeding.parallel import Failure, failure_report, run_all
 from sommerpy.breeding.untested import folds_with_untested, from_tested, untested_levels
 from sommerpy.control import Control

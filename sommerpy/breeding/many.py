@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.arrays import members
 from sommerpy.base.checks import choice
 from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
-from sommerpy.breeding.folds import members
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
 from sommerpy.design.scope import Scope
 from sommerpy.design.table import Table

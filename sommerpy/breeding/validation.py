@@ -20,9 +20,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators
+from sommerpy.base.arrays import Array, Sparse, indicators, members
 from sommerpy.breeding.common import require_fit, require_solves
-from sommerpy.breeding.folds import Grouping, grouping, members, only_fold, partition
+from sommerpy.breeding.folds import Grouping, grouping, only_fold, partition
 from sommerpy.breeding.held_out import HeldOut, Learner, hold_out
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.table import Column

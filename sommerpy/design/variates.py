@@ -49,14 +49,13 @@ class Variates:
         cls, problem: Problem, covariances: Sequence[Kronecker], r: Array, related: Sequence[Array] | None = None
     ) -> Variates:
         """`related` holds (I ⊗ A) Z'r for each term, if it is known."""
-        n = len(r)
         count = len(problem.parameters)
         parts = []
         scores = []
         for position, (term, sigma, own) in enumerate(zip(problem.terms, covariances, problem.slices)):
             Zr = term.totals(r)
             U = term.relate(Zr) if related is None else related[position]
-            if n * count <= SMALL or _is_simply_dense(term, n):
+            if _is_simply_dense(term, problem):
                 parts.append(term.Z @ sigma.apply_derivatives(U).reshape(-1, term.Z.shape[1]).T)
                 continue
             loaded = _loaded(term, sigma)
@@ -73,10 +72,9 @@ class Variates:
     @staticmethod
     def expected_bytes(problem: Problem) -> float:
         """About those of `of`. A parameter that is measured in the variances of some levels has only their records."""
-        n = len(problem.y)
         total = 0.0
         for term in problem.terms:
-            if n * len(problem.parameters) <= SMALL or _is_simply_dense(term, n):
+            if _is_simply_dense(term, problem):
                 total += 8.0 * len(term.structure.parameters) * max(term.Z.shape)
                 continue
             shares = sum(
@@ -109,8 +107,10 @@ class Variates:
         return sum((part.a.T @ (part.design.T @ B) for part in self.scores), self.records.T @ B)
 
 
-def _is_simply_dense(term: Term, records: int) -> bool:
-    return len(term.structure.parameters) <= FEW_PARAMETERS and 4 * term.Z.nnz >= records
+def _is_simply_dense(term: Term, problem: Problem) -> bool:
+    n = len(problem.y)
+    is_small = n * len(problem.parameters) <= SMALL
+    return is_small or (len(term.structure.parameters) <= FEW_PARAMETERS and 4 * term.Z.nnz >= n)
 
 
 def _over_records(term: Term, rows: DerivativeRows) -> sparse.csc_array:

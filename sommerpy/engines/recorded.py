@@ -20,16 +20,15 @@ from sommerpy.design.problem import Problem, Term
 from sommerpy.design.variates import ScoreVariates, Variates
 from sommerpy.engines.base import Evaluation
 from sommerpy.engines.reductions import Reduction, Wrapped
-from sommerpy.linalg.operators import take
 from sommerpy.linalg.products import product
 from sommerpy.relationship.base import Relationship
-from sommerpy.relationship.roots import Latent
+from sommerpy.relationship.given import HeldCovariance
 
 MOST_RECORDED = 0.85  # the share of the equations of A up to which it pays to leave the rest out
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RecordedPart(Relationship):
+class RecordedPart(HeldCovariance):
     """The block of a known matrix among some of its levels, formed on first use."""
 
     labels: pd.Index
@@ -38,28 +37,12 @@ class RecordedPart(Relationship):
     levels: Array
 
     @cached_property
-    def _matrix(self) -> Array:
+    def matrix(self) -> Array:  # type: ignore[override]
         return self.whole.block(self.levels)
 
     @property
     def variances(self) -> Array:
         return self.whole.variances[self.levels]
-
-    def multiply(self, V: Array) -> Array:
-        return self._matrix @ V
-
-    def rows(self, index: Array) -> Array:
-        return self._matrix[index]
-
-    def block(self, index: Array) -> Array:
-        return take(self._matrix, index)
-
-    @cached_property
-    def _latent(self) -> Latent:
-        return super().latent()
-
-    def latent(self) -> Latent:
-        return self._latent
 
 
 def _columns(count: int, m: int, levels: Array) -> Array:

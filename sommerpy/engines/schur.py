@@ -19,7 +19,7 @@ from functools import cached_property, partial, reduce
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators, number_rows
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, indicators, members, number_rows, used_columns
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.forms import within_levels
 from sommerpy.covariance.structure import Kronecker
@@ -27,13 +27,13 @@ from sommerpy.design.problem import Term
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.equations.blocks import Blocks, EnvironmentBlock, FactoredBlock, Kernels
-from sommerpy.engines.equations.congruence import WORTH_COMPILING
 from sommerpy.engines.equations.kernels import kernel_of
 from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
-from sommerpy.engines.equations.patterns import ones_like, split_into
+from sommerpy.engines.equations.patterns import ones_like
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
-from sommerpy.engines.equations.system import KEPT_ENTRIES, EquationEvaluation, Equations, sandwich_bytes
+from sommerpy.engines.equations.system import EquationEvaluation, Equations
+from sommerpy.engines.schur_size import SchurSize
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import EPSILON
 from sommerpy.linalg.threads import share_out
@@ -41,13 +41,6 @@ from sommerpy.linalg.unlocked import inverse_and_log_det
 
 SMALL_BORDER = 1000  # up to here a dense factor is as quick as a sparse one
 DENSE_SHARE = 0.4  # and so it is for a border with more than this share of entries
-
-# What work outside BLAS costs in one iteration, in flops of a dense product.
-BLOCK_START = 6e7
-BLOCK_ENTRY = 1500
-SCATTER = 150
-SPARSE_ENTRY = 1500
-DENSE_ENTRY = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,95 +84,38 @@ class Schur(Engine):
         return self._unknowns("sparse")
 
     @cached_property
-    def _fingerprints(self) -> list[Sparse]:
-        """For X and the Z of each term of the border: a random sum of each column over each block that has it."""
-        in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
-        in_block.data = np.random.default_rng(0).uniform(1, 2, in_block.nnz)
-        return [
-            in_block @ abs(design) for design in [self.problem.X, *(latent.term.Z for latent in self._outline.terms)]
-        ]
+    def _in_block(self) -> Sparse:
+        """Blocks × records."""
+        return indicators(self.environment, self.environment.max() + 1).T.tocsr()
 
     @cached_property
-    def _widths(self) -> Array:
-        """About how many distinct columns each block has."""
-        sums = sparse.hstack(self._fingerprints, format="coo")
-        _, firsts = np.unique(number_rows([sums.row, sums.data]), return_index=True)
-        return np.bincount(sums.row[firsts], minlength=sums.shape[0]).astype(float)
-
-    @cached_property
-    def _reach(self) -> Array:
-        """For each block, about how many columns of the border its records have."""
-        reaches = np.array([1.0, *(latent.reach for latent in self._outline.terms)])
-        return reaches @ np.array([np.diff(sums.indptr) for sums in self._fingerprints])
-
-    @cached_property
-    def _border_size(self) -> tuple[float, float]:
-        """Its order, and the entries of its dense known matrices."""
-        sizes = [latent.expected_size() for latent in self._outline.terms]
-        return self._outline.flat + sum(size.order for size in sizes), sum(size.in_dense_blocks for size in sizes)
+    def _size(self) -> SchurSize:
+        local = [term for term, role in zip(self.problem.terms, self.roles) if role.local]
+        return SchurSize(self.problem, self._in_block, local, self._outline)
 
     def _must_be_dense(self) -> bool:
-        order, in_dense_blocks = self._border_size
-        is_full = max(in_dense_blocks, self._reach.max() ** 2) > DENSE_SHARE * order**2
+        order, in_dense_blocks = self._size.border
+        is_full = max(in_dense_blocks, self._size.reach.max() ** 2) > DENSE_SHARE * order**2
         return order <= SMALL_BORDER or is_full or self._outline.is_indefinite
 
-    def _block_cost(self) -> Cost:
-        sizes = np.bincount(self.environment).astype(float)
-        squares = sizes @ sizes
-        scattered = self._reach @ self._reach
-        in_grams = self._widths @ self._widths
-        dense_kernels = sum(
-            not term.relationship.is_identity for term, role in zip(self.problem.terms, self.roles) if role.local
-        )
-        return Cost(
-            flops=4 * np.sum(sizes**3) + BLOCK_ENTRY * squares + BLOCK_START * len(sizes) + SCATTER * scattered,
-            bytes=8 * ((2 + dense_kernels) * squares + 6 * sizes.max() ** 2) + 24 * in_grams,
-            kept=8 * (squares + in_grams),
-        )
-
-    def _dense_cost(self) -> Cost:
-        order, _ = self._border_size
-        levels = self._outline.flat + float(sum(latent.rank * latent.term.shape[1] for latent in self._outline.terms))
-        flops = 1.2 * order**3 + DENSE_ENTRY * levels**2 + len(self.problem.parameters) * order**2
-        blocks = self._block_cost()
-        # In a small problem the inverse is carried to all pairs of the blocks' columns.
-        stacked = self._widths.sum()
-        carried = stacked * (order + stacked) if stacked * levels < WORTH_COMPILING else 0.0
-        kept_inverse = levels**2 if levels**2 <= KEPT_ENTRIES else 0.0
-        return Cost(
-            flops=blocks.flops + flops,
-            bytes=blocks.bytes + 8 * (2 * order**2 + levels**2 + carried) + sandwich_bytes(self.problem, order),
-            kept=blocks.kept + 8 * (order**2 + kept_inverse),
-        )
-
     def least_cost(self) -> Cost:
-        return self._dense_cost() if self._must_be_dense() else self._block_cost()
+        return self._size.dense_cost() if self._must_be_dense() else self._size.block_cost()
 
     def cost(self) -> Cost:
-        blocks = self._block_cost()
-        most_entries = min(float(self._reach @ self._reach), self._border_size[0] ** 2)
+        reach = self._size.reach
+        most_entries = min(float(reach @ reach), self._size.border[0] ** 2)
         if self._must_be_dense() or 8 * most_entries > self.control.execution.memory():
-            return self._dense_cost()
+            return self._size.dense_cost()
         if isinstance(self.storage, DenseStorage):
-            return self._dense_cost()
-        analysis = self.storage.analysis()
-        entries = self.storage.pattern.nnz
-        solves = 2 * analysis.entries * len(self.problem.parameters)
-        factors = 1 if self.reml else 2
-        in_solves = sandwich_bytes(self.problem, self._border_size[0])
-        return Cost(
-            flops=blocks.flops + 4 * analysis.flops + SPARSE_ENTRY * entries + solves,
-            bytes=blocks.bytes + factors * analysis.bytes + 40 * entries + in_solves,
-            kept=blocks.kept + 8 * (factors * analysis.entries + entries),
-        )
+            return self._size.dense_cost()
+        return self._size.sparse_cost(self.storage, factors=1 if self.reml else 2)
 
     @cached_property
     def storage(self) -> DenseStorage | SparseStorage:
         if not self._must_be_dense():
             unknowns = self._outline
             # Every two effects that meet in a block are coupled.
-            in_block = indicators(self.environment, self.environment.max() + 1).T.tocsr()
-            meet = ones_like(in_block @ ones_like(self.W0) @ ones_like(unknowns.root_pattern.ones()))
+            meet = ones_like(self._in_block @ ones_like(self.W0) @ ones_like(unknowns.root_pattern.ones()))
             data = meet.T.tocsr() @ meet
             if data.nnz <= DENSE_SHARE * data.shape[0] ** 2:
                 return SparseStorage.of(unknowns, data, "ldlt")
@@ -191,13 +127,12 @@ class Schur(Engine):
 
     @cached_property
     def blocks(self) -> Blocks:
-        order = np.argsort(self.environment, kind="stable")
-        members = split_into(order, np.bincount(self.environment))
-        kernels: list[Kernels] = [{} for _ in members]
+        records = members(self.environment)
+        kernels: list[Kernels] = [{} for _ in records]
         for position, (term, role) in enumerate(zip(self.problem.terms, self.roles)):
             for e in np.unique(self.environment[term.by_column.indices]) if role.local else ():
-                kernels[e][position] = kernel_of(term.on_records(members[e]))
-        return Blocks.of(members, kernels, self.W0, self.storage.unknowns)
+                kernels[e][position] = kernel_of(term.on_records(records[e]))
+        return Blocks.of(records, kernels, self.W0, self.storage.unknowns)
 
     @cached_property
     def _unsplit(self) -> Direct:
@@ -269,12 +204,11 @@ class SchurEvaluation(EquationEvaluation):
     def _weigh_sparse(self, B: Sparse) -> Sparse:
         parts = []
         for factored in self.blocks:
-            rows = B[factored.block.records]
-            used, columns = np.unique(rows.indices, return_inverse=True)
-            own = sparse.csr_array((rows.data, columns, rows.indptr), (rows.shape[0], len(used))).toarray()
-            values = product(factored.inverse, own)
-            indptr = len(used) * np.arange(len(own) + 1)
-            parts.append(sparse.csr_array((values.ravel(), np.tile(used, len(own)), indptr), rows.shape))
+            used, own = used_columns(B[factored.block.records])
+            values = product(factored.inverse, own.toarray())
+            size = len(values)
+            indptr = len(used) * np.arange(size + 1)
+            parts.append(sparse.csr_array((values.ravel(), np.tile(used, size), indptr), (size, B.shape[1])))
         return sparse.vstack(parts, format="csr")[np.argsort(np.argsort(self.engine.environment, kind="stable"))]
 
     def _block_traces(self, fitted: Array, factored: FactoredBlock) -> dict[int, Array]:

@@ -29,12 +29,12 @@ class BentStep(NamedTuple):
 
 
 def bent(model: QuadraticModel, step: Array, damping: float) -> BentStep | None:
-    """None where V is linear along the step."""
+    """None where the step leaves nothing free to correct, or has no covariance at its end."""
     space = model.space
     point = model.point
     lower, upper = model.caps
     free = (lower < model.phi + step) & (model.phi + step < upper) & ~space.in_cone
-    if space.is_linear or not step[free].any():
+    if not step[free].any():
         return None
     scales, H = scaled(space, model.phi, model.damped(model.H, damping))
 

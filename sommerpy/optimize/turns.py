@@ -16,6 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.engines.base import scale_of
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.space import Space
 
@@ -53,7 +54,7 @@ class Group(NamedTuple):
     def _height(self, point: Point, loadings: Array, specific: Array) -> Callable[[Array], Array]:
         """ℓ for a stack of O. An effect with the precision w from its records has the value x = û + Z'r / w."""
         term = point.problem.terms[self.position]
-        scale = point.covariances[self.position].shapes[0].diagonal()[0]
+        scale = scale_of(point.covariances[self.position])
         precisions = term.Z.power(2).T @ (1 / point.evaluation.residual_variances())
         w, u, t = (
             table.reshape(term.shape)[:, self.shared]

@@ -36,20 +36,13 @@ SMALL = 500  # up to this order, a dense covariance costs nothing
 SPARSE = 0.2  # the share of non-zero entries below which a matrix is worth keeping sparse
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class GivenCovariance(Relationship):
-    """A dense covariance, which may be singular or slightly indefinite."""
+class HeldCovariance(Relationship):
+    """What follows from a dense `matrix` in memory."""
 
-    labels: pd.Index
-    description: str
     matrix: Array
 
     def multiply(self, V: Array) -> Array:
         return self.matrix @ V
-
-    @property
-    def variances(self) -> Array:
-        return self.matrix.diagonal()
 
     def rows(self, index: Array) -> Array:
         return self.matrix[index]
@@ -58,15 +51,28 @@ class GivenCovariance(Relationship):
         return take(self.matrix, index)
 
     @cached_property
-    def is_indefinite(self) -> bool:
-        return not is_semidefinite(self.matrix)
-
-    @cached_property
     def _latent(self) -> Latent:
         return signed_latent(self.matrix) if self.is_indefinite else super().latent()
 
     def latent(self) -> Latent:
         return self._latent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GivenCovariance(HeldCovariance):
+    """A dense covariance, which may be singular or slightly indefinite."""
+
+    labels: pd.Index
+    description: str
+    matrix: Array
+
+    @property
+    def variances(self) -> Array:
+        return self.matrix.diagonal()
+
+    @cached_property
+    def is_indefinite(self) -> bool:
+        return not is_semidefinite(self.matrix)
 
     def root(self) -> CovarianceRoot:
         """Negative eigenvalues count as zero, since no draw can have them."""

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, count_within, number_rows
+from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, used_columns, with_values
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel
 from sommerpy.engines.equations.latent import Unknowns
 from sommerpy.engines.equations.patterns import narrowed
@@ -58,9 +58,8 @@ class Blocks(NamedTuple):
         repeats = []
         first = 0
         for records, own in zip(members, kernels):
-            rows = W0[records]
-            touched, columns = np.unique(rows.indices, return_inverse=True)
-            W0t = sparse.csr_array((rows.data, columns, rows.indptr), (len(records), len(touched))).T.tocsr()
+            touched, rows = used_columns(W0[records])
+            W0t = rows.T.tocsr()
             numbers = _number_repeats(W0t, term_of=np.searchsorted(ends, touched, side="right"))
             _, firsts, counts = np.unique(numbers, return_index=True, return_counts=True)
             blocks.append(EnvironmentBlock(records, own, touched, W0t, W0t[firsts], first))
@@ -76,7 +75,7 @@ class Blocks(NamedTuple):
 
     def congruence(self, grams: Array, root: Array) -> tuple[Sparse, Sparse]:
         """M and A of the equations, from the values of the gram matrices and of Λ."""
-        return _with_values(self.gram_pattern, grams), _with_values(self.stacked_root, root[self.stacked_root.data])
+        return with_values(self.gram_pattern, grams), with_values(self.stacked_root, root[self.stacked_root.data])
 
 
 def _number_repeats(rows: Sparse, term_of: Array) -> Array:
@@ -93,7 +92,3 @@ def _along_diagonal(widths: Array) -> Sparse:
     indptr = np.append(0, np.cumsum(np.repeat(widths, widths)))
     shape = (widths.sum(),) * 2
     return narrowed(sparse.csr_array((np.ones(indptr[-1], bool), np.concatenate(columns), indptr), shape))
-
-
-def _with_values(pattern: Sparse, values: Array) -> Sparse:
-    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)

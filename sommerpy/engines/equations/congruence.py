@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, panels, spans
+from sommerpy.base.arrays import Array, Matrix, Sparse, dense, entry_rows, panels, spans, with_values
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO
 from sommerpy.linalg.products import product
 
@@ -73,7 +73,7 @@ class Congruence:
             on_A = _sampled_product(dense(_times(M, fast)), S, entry_rows(A), A.indices)
         if of_M and sparse.issparse(M):
             values = sample(fast, S, entry_rows(M), M.indices)
-            on_M = sparse.csr_array((values, M.indices, M.indptr), M.shape)
+            on_M = with_values(M, values)
         elif of_M:
             on_M = product(fast, product(fast, S).T)
         return Gradients(on_A, on_M)
@@ -81,10 +81,6 @@ class Congruence:
 
 def _is_identity(A: Sparse) -> bool:
     return A.shape[0] == A.shape[1] == A.nnz and bool((A.diagonal() == 1).all())
-
-
-def entry_rows(M: Sparse) -> Array:
-    return np.repeat(np.arange(M.shape[0]), np.diff(M.indptr))
 
 
 def operand(matrix: Sparse) -> Matrix:

@@ -126,6 +126,10 @@ class LatentTerm:
             return "equations"
         return "design" if self._has_few_records else "root"
 
+    @property
+    def has_root_in_design(self) -> bool:
+        return self.known.root is not None and self.site == "design"
+
     @cached_property
     def _is_white(self) -> bool:
         """Whether the prior is the identity, so that an effect without records can be left out."""
@@ -163,7 +167,7 @@ class LatentTerm:
         """Z (I ⊗ B), or Z."""
         Z = self.term.Z
         B = self.known.root
-        if B is None or self.site != "design":
+        if not self.has_root_in_design:
             return Z
         q, m = self.term.shape
         by_coordinate = (Z[:, a * m : (a + 1) * m] for a in range(q))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators, number_rows
+from sommerpy.base.arrays import Array, Sparse, indicators, number_rows, with_values
 from sommerpy.covariance.entries import Entries
 from sommerpy.design.problem import Term
 
@@ -68,7 +68,7 @@ class Pattern:
     def matrix(self, values: Array) -> Sparse:
         """The matrix with these values at the positions. Zeros keep their place."""
         numbered = self._numbered
-        return sparse.csr_array((values[numbered.data], numbered.indices, numbered.indptr), self.shape)
+        return with_values(numbered, values[numbered.data])
 
     def in_own_order(self, values: Array) -> Array:
         """The inverse of `matrix`, for values that are aligned with its data."""
@@ -90,7 +90,7 @@ def narrowed(M: Sparse) -> Sparse:
 
 def ones_like(M: Sparse, kind: type = np.float32) -> Sparse:
     """Positive values cannot cancel, so products of these have the structural pattern."""
-    return sparse.csr_array((np.ones(M.nnz, kind), M.indices, M.indptr), M.shape)
+    return with_values(M, np.ones(M.nnz, kind))
 
 
 def kronecker_values(factors: Sequence[Entries]) -> Array:

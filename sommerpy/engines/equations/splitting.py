@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, entry_rows
 from sommerpy.covariance.entries import Entries, times
 from sommerpy.covariance.shape import DiagonalShape, LatentShape, Shape
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, Term
-from sommerpy.engines.equations.congruence import entry_rows
 from sommerpy.engines.equations.patterns import determines, independent_groups
 
 

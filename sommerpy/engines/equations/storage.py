@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.engines.equations.congruence import Congruence, entry_rows
+from sommerpy.base.arrays import Array, Matrix, Sparse, entry_rows, with_values
+from sommerpy.engines.equations.congruence import Congruence
 from sommerpy.engines.equations.latent import Unknowns
 from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
@@ -146,7 +146,7 @@ class SparseStorage:
             if first:
                 values, kept = np.zeros(pattern.nnz), values
                 values[self._kept(first)] = kept
-            return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+            return with_values(pattern, values)
 
         return Factorised(factor, invert)
 

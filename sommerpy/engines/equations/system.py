@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense, panels, runs
+from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense, entry_rows, panels
 from sommerpy.covariance.forms import within_levels
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem
@@ -28,6 +28,7 @@ from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Counters, Engine, Evaluation
 from sommerpy.engines.equations.congruence import sample
 from sommerpy.engines.equations.latent import LatentValues
+from sommerpy.engines.equations.patterns import pairs_within
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
 from sommerpy.linalg.products import product
 from sommerpy.linalg.rounding import log_det_rounding
@@ -73,8 +74,7 @@ class Equations:
         self._whole = storage.factorise(C)
         self._part = part or self._whole
         self.factor = self._whole.factor
-        self.objective = self._part.factor
-        self.log_det = self.objective.log_det - latent.log_det
+        self.log_det = self._part.factor.log_det - latent.log_det
 
     def rounding(self) -> float:
         return log_det_rounding(self._diagonal, self.factor.sandwich)
@@ -98,7 +98,7 @@ class Equations:
         lengths = np.diff(rows.indptr).astype(float)
         is_read = lengths**2 <= rows.shape[1]
         if is_read.any() and isinstance(self.storage, SparseStorage):
-            is_read[is_read] = _pairs_within(rows[is_read], self.storage.pattern) == lengths[is_read] ** 2
+            is_read[is_read] = _pairs_in_pattern(rows[is_read], self.storage.pattern) == lengths[is_read] ** 2
         forms = np.empty(len(lengths))
         read = np.flatnonzero(is_read)
         if len(read):
@@ -129,14 +129,12 @@ class Equations:
         return Posterior(*gradients, core_sums, explained)
 
 
-def _pairs_within(rows: Sparse, pattern: Sparse) -> Array:
+def _pairs_in_pattern(rows: Sparse, pattern: Sparse) -> Array:
     """For each row, how many pairs of its entries the pattern has."""
-    lengths = np.diff(rows.indptr)
-    row_of = np.repeat(np.arange(len(lengths)), lengths)
-    first = np.repeat(rows.indices, lengths[row_of])
-    second = rows.indices[runs(rows.indptr[row_of], lengths[row_of])]
-    found = pattern[first, second] != 0 if len(first) else first
-    return np.bincount(np.repeat(row_of, lengths[row_of]), found, len(lengths))
+    row_of = entry_rows(rows)
+    first, second = pairs_within(row_of)
+    found = pattern[rows.indices[first], rows.indices[second]] != 0 if len(first) else first
+    return np.bincount(row_of[first], found, rows.shape[0])
 
 
 class EquationEvaluation(Evaluation):
@@ -214,7 +212,7 @@ class EquationEvaluation(Evaluation):
     def _latent_pev(self, number: int, covariance: Kronecker) -> Array | None:
         """That of one term of the unknowns. None where its root is in the design."""
         term = self.system.storage.unknowns.terms[number]
-        if term.site == "design" and term.known.root is not None:
+        if term.has_root_in_design:
             return None
         rows = self._rows_of(number)
         return sample(self.root, self.system.inverse, rows, rows) + term.left_out_variances(covariance)
@@ -228,7 +226,7 @@ class EquationEvaluation(Evaluation):
         count = fixed.shape[0]
         parts = [fixed, sparse.csr_array((count, unknowns.flat - fixed.shape[1]))]
         for term, L in zip(unknowns.terms, random):
-            if L is not None and term.site == "design" and term.known.root is not None:
+            if L is not None and term.has_root_in_design:
                 return None
             parts.append(sparse.csr_array((count, term.root_pattern.shape[0])) if L is None else L)
         return sparse.hstack(parts, format="csr")

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse, with_values
 from sommerpy.linalg.sparse.blas import Address, at, kernel, step
 from sommerpy.linalg.sparse.sampled import Rows, rows_of
 from sommerpy.linalg.threads import allowed_threads, share_out
@@ -26,11 +26,11 @@ class SparseCongruence:
     """
 
     def __init__(self, A: Sparse, M: Sparse) -> None:
-        by_column = sparse.csr_array((np.arange(A.nnz), A.indices, A.indptr), A.shape).tocsc()
+        by_column = with_values(A, np.arange(A.nnz)).tocsc()
         self._entries = by_column.data
         self._first = A
         self._first_by_column = rows_of(by_column.T, A.data[self._entries])
-        reach = sparse.csr_array((np.ones(M.nnz), M.indices, M.indptr), M.shape) @ np.diff(A.indptr)
+        reach = with_values(M, np.ones(M.nnz)) @ np.diff(A.indptr)
         done = np.append(0.0, np.cumsum(reach[by_column.indices]))
         self._work_before = done[by_column.indptr]  # for each row of C
 
@@ -50,7 +50,7 @@ class SparseCongruence:
     def forward(self, A: Sparse, M: Sparse, pattern: Sparse | None) -> Matrix:
         """A'MA, on this pattern or else dense."""
         order = A.shape[1]
-        C = np.zeros((order, order)) if pattern is None else _like(pattern, np.empty(pattern.nnz))
+        C = np.zeros((order, order)) if pattern is None else with_values(pattern, np.empty(pattern.nnz))
         operands = *self._operands(A, M), _table(C)
 
         def fill(share: tuple[int, int]) -> None:
@@ -73,14 +73,10 @@ class SparseCongruence:
         for other in others:
             on_M += other
         if not of_A:
-            return np.zeros(0), _like(M, on_M)
+            return np.zeros(0), with_values(M, on_M)
         on_A = np.empty(A.nnz)
         on_A[self._entries] = by_column
-        return on_A, _like(M, on_M)
-
-
-def _like(pattern: Sparse, values: Array) -> Sparse:
-    return sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape)
+        return on_A, with_values(M, on_M)
 
 
 def _table(C: Matrix) -> Rows:

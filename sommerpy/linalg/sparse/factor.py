@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, spans
+from sommerpy.base.arrays import Array, Matrix, Sparse, spans, with_values
 from sommerpy.linalg.sparse import supernodal
 from sommerpy.linalg.sparse.blas import require_32_bit_integers
 from sommerpy.linalg.sparse.ordering import minimum_degree
@@ -234,7 +234,7 @@ def _blocks(rows: int, columns: int) -> list[slice]:
 def _mirror_entries(pattern: Sparse) -> Array:
     """For each entry (i, j), the position of (j, i). The kernels trust the pattern, so it is checked here."""
     numbers = np.arange(1, pattern.nnz + 1, dtype=pattern.indptr.dtype)
-    numbered = sparse.csr_array((numbers, pattern.indices, pattern.indptr), pattern.shape)
+    numbered = with_values(pattern, numbers)
     mirrored = numbered.tocsc()
     symmetric = np.array_equal(mirrored.indptr, pattern.indptr) and np.array_equal(mirrored.indices, pattern.indices)
     if not (symmetric and numbered.has_canonical_format and numbered.diagonal().all()):
