@@ -282,4 +282,4 @@ class HendersonEvaluation(EquationEvaluation):
     def pev(self, position: int) -> Array:
         is_random = position < len(self.problem.random)
         found = self._latent_pev(position, self.covariances[position]) if is_random else None
-        return super().pev(position) if found is None else found
+        return super().pev(position) if found is None else np.maximum(found, 0.0)

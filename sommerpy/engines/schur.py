@@ -261,7 +261,7 @@ class SchurEvaluation(EquationEvaluation):
             variances += of_shared
             rows_of_root = self._rows_of(number)
         if not role.local:
-            return variances
+            return np.maximum(variances, 0.0)
         variances += term.prior_variances(self.local[position])
         for factored in self.blocks:
             if position not in factored.block.kernels:

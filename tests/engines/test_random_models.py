@@ -64,8 +64,11 @@ if find_spec("sksparse"):
 WORST_CONDITION = 1e6
 
 
+NEGATIVE_PEV = 287  # a seed whose indefinite matrix would take half of the PEV below zero
+
+
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("models")))
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("models")), NEGATIVE_PEV}))
 
 
 def pick(rng, choices):
