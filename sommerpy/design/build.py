@@ -168,11 +168,15 @@ def build_design(
     naMethodRandom: str = "exclude",
     naMethodR: str = "exclude",
     spans: Spans | None = None,
+    beside: Sequence[str] = (),
+    scores: bool = False,
     context: Mapping[str, Any],
 ) -> Design:
     """Bind the formulas to the data. `MixedModel.from_formula` describes the arguments.
 
-    `spans` are the ranges of `leg` and of splines that are not to be found from these records.
+    `spans` are the ranges of `leg` and of splines that are not to be found from these records. `beside` names
+    the columns that a family reads beside the response. They are kept in `data`, and no row is dropped for them.
+    With `scores`, the response may be an ordered categorical.
 
     >>> data = pd.DataFrame({"y": [3.1, 4.0, 2.2, 5.9], "env": list("abab"), "id": [7, 7, 9, 9]})
     >>> design = build_design("y ~ 1", data, random="~ vsm(dsm(env), ism(id))", context={})
@@ -184,7 +188,10 @@ def build_design(
         raise ValueError("weights and W both give the precision of the records. Keep one.")
     scope = model_scope(data, context)
     scope.table.spans.update(spans or {})
-    formula = parse_fixed(fixed, scope)
+    with naming("family"):
+        if absent := [name for name in beside if name not in scope.table]:
+            raise scope.no_column(absent[0])
+    formula = parse_fixed(fixed, scope, beside)
     recipes, residual = read_terms(random, rcov, scope)
     if dispersion is not None:
         residual = _with_dispersion(residual, dispersion)
@@ -208,9 +215,9 @@ def build_design(
     weightless = None if weights is None else zero_weights(weights, scope.table)
     records = select_records(scope.table, rules[0], rules[1:], weightless)
     W = None if W is None else read_weight_matrix(W, scope, records.used)
-    kept = _private_copy(scope.table, [name for rule in rules for name in rule.variables])
+    kept = _private_copy(scope.table, [*(name for rule in rules for name in rule.variables), *beside])
     frame = (kept if records.used.all() else kept[records.used]).reset_index(drop=True)
-    response = formula.response(frame)
+    response = formula.response(frame, scores)
     fixed_design = formula.design(frame)
     roles = Roles(fixed_design, recipes, residual)
     roles.refuse_ambiguous(records.table)
@@ -225,8 +232,8 @@ def build_design(
     terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
 
     diagonal, U = _weights_and_root(weights, W, records.table)
-    has_counts = dispersion is not None or response.trials is not None
-    notes = (*records.notes, *likely_slips(roles, formula.left, terms, records.table, has_counts))
+    is_count = np.full(len(frame), scores or dispersion is not None or response.trials is not None)
+    notes = (*records.notes, *likely_slips(roles, formula.left, terms, records.table, is_count, beside))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
     # A relationship gave its warnings when it was built.
@@ -241,6 +248,8 @@ def build_design(
         "offset": offset,
         "dispersion": dispersion,
         "spans": scope.table.spans,
+        "beside": tuple(beside),
+        "scores": scores,
     }
     return Design(
         data=kept,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,13 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.messages import few
 from sommerpy.design.fixed.factors import Expression, per_record, require_finite
 from sommerpy.design.fixed.matrix import FixedDesign, build_fixed
 from sommerpy.design.fixed.names import ALIAS, Names
 from sommerpy.design.functions import Binomial
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import ROW, holds_numbers, not_numbers
+from sommerpy.design.table import ROW, holds_numbers, not_numbers, text_among
 from sommerpy.formula.terms import from_bar
 
 QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
@@ -25,11 +27,15 @@ LME4_TERM = re.compile(r"(?<![\w.])\(((?:[^()|]|\([^()|]*\))+)(\|\|?)([^()|]+)\)
 
 @dataclass(frozen=True, eq=False)
 class Response:
-    """For binm(), the `values` are proportions of the `trials`."""
+    """For binm(), the `values` are proportions of the `trials`.
+
+    For an ordered categorical they are positions among the `classes`, which are all its categories, used or not.
+    """
 
     values: Array
     name: str
     trials: Array | None = None
+    classes: pd.Index | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +54,20 @@ class FixedFormula:
     def predictor_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for expression in self.expressions for name in expression.columns))
 
-    def response(self, frame: pd.DataFrame) -> Response:
+    def response(self, frame: pd.DataFrame, scores: bool = False) -> Response:
+        """With `scores`, it may be an ordered categorical."""
         name = self.left.label
         value = self.left.evaluate(frame, self.left.numeric_columns(frame), {})
         if isinstance(value, Binomial):
             response = self._proportions(value, frame)
+        elif scores:
+            response = self._scores(value, frame)
         else:
             response = Response(self._numbers(value, frame), name)
         if np.ptp(response.values) == 0:
-            raise ValueError(f"The response {name} is {response.values[0]:g} in every record, so it has no variance.")
+            first = response.values[0]
+            only = f"{first:g}" if response.classes is None else few(response.classes[[int(first)]])
+            raise ValueError(f"The response {name} is {only} in every record, so it has no variance.")
         return response
 
     def design(self, frame: pd.DataFrame) -> FixedDesign:
@@ -64,11 +75,32 @@ class FixedFormula:
 
     def _numbers(self, value: object, frame: pd.DataFrame) -> Array:
         series = per_record(value, len(frame), f"The response {self.left.label}")
-        if not holds_numbers(series) and infer_dtype(series) != "boolean":
+        if _is_ordered(series):
+            raise ValueError(
+                f"The response {self.left.label} is an ordered categorical ({few(series.cat.categories)}). Fit it as a "
+                "score with family=sp.Ordinal(), or give its classes numbers."
+            )
+        if not _is_numeric(series):
             raise not_numbers(series.rename(self.left.label), "The response ")
         values = series.to_numpy(dtype=float, copy=True)
         require_finite(values, self.left, frame)
         return values
+
+    def _scores(self, value: object, frame: pd.DataFrame) -> Response:
+        name = self.left.label
+        series = per_record(value, len(frame), f"The response {name}")
+        if _is_ordered(series):
+            codes = series.cat.codes.where(series.notna()).to_numpy(dtype=float)
+            require_finite(codes, self.left, frame)
+            return Response(codes, name, classes=series.cat.categories)
+        series = pd.Series(np.asarray(series))  # numbers have an order, even as plain categories
+        if not _is_numeric(series):
+            column = f"data[{name.strip('`')!r}]"
+            raise ValueError(
+                f"The response {name} has classes with no order ({few(text_among(series))}). List them from lowest to "
+                f"highest, as in {column} = pd.Categorical({column}, [...], ordered=True), or use whole numbers."
+            )
+        return Response(self._numbers(series, frame), name)
 
     def _proportions(self, counts: Binomial, frame: pd.DataFrame) -> Response:
         name = self.left.label
@@ -90,8 +122,18 @@ class FixedFormula:
         return Response(successes / trials, name, trials)
 
 
-def parse_fixed(text: str, scope: Scope) -> FixedFormula:
+def _is_ordered(series: pd.Series) -> bool:
+    return isinstance(series.dtype, pd.CategoricalDtype) and bool(series.dtype.ordered)
+
+
+def _is_numeric(series: pd.Series) -> bool:
+    return holds_numbers(series) or infer_dtype(series) == "boolean"
+
+
+def parse_fixed(text: str, scope: Scope, beside: Sequence[str] = ()) -> FixedFormula:
     """Read a formula. The caller's vectors that it names become added columns of the scope's table.
+
+    A dot leaves out the columns `beside` the response.
 
     >>> from sommerpy.design.functions import model_scope
     >>> data = pd.DataFrame({"yield": [3.0, 4.5, 2.0, 6.0], "env": list("abab"), "x": [1, 2, 4, 3]})
@@ -110,7 +152,7 @@ def parse_fixed(text: str, scope: Scope) -> FixedFormula:
     with naming(f"The fixed formula {text!r}"):
         _refuse_random_terms(text, masked)
         left = Expression.of(_response_code(names.aliased(text[:tilde].strip())), names.meanings, caret)
-        right = _without_dot(names.aliased(text[tilde + 1 :]), names, left)
+        right = _without_dot(names.aliased(text[tilde + 1 :]), names, (*left.columns, *beside))
         terms = _terms(right, names)
     codes = list(dict.fromkeys(code for term in terms for code in term))
     if left.code in codes:
@@ -148,13 +190,13 @@ def _response_code(code: str) -> str:
     return ast.unparse(tree)
 
 
-def _without_dot(code: str, names: Names, left: Expression) -> str:
-    """A dot stands for every column that is not in the response."""
+def _without_dot(code: str, names: Names, of_response: Sequence[str]) -> str:
+    """A dot stands for every column that does not belong to the response."""
 
     def others(match: re.Match[str]) -> str:
         if match[0] != ".":
             return match[0]
-        left_out = {*left.columns, ROW, "(weights)", "(offset)"}  # a design adds the last three to its own data
+        left_out = {*of_response, ROW, "(weights)", "(offset)"}  # a design adds the last three to its own data
         columns = [names.column(name) for name in names.scope.table.frame.columns if name not in left_out]
         return f"({' + '.join(columns) or '1'})"
 

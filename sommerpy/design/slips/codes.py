@@ -56,18 +56,18 @@ class Spread(NamedTuple):
         return cls(count, low, high, mean, np.sqrt(variance))
 
 
-def missing_codes(name: str, table: Table, groupings: Sequence[tuple[str, ...]], zero_is_real: bool) -> Iterator[str]:
+def missing_codes(name: str, table: Table, groupings: Sequence[tuple[str, ...]], is_meant: Array) -> Iterator[str]:
+    """`is_meant` marks the records whose value is known to be no code."""
     values = table.numbers(name)
     is_known = ~np.isnan(values)
     low = values.min(where=is_known, initial=np.inf)
     high = values.max(where=is_known, initial=-np.inf)
-    codes = [code for code in (*SENTINELS, *FLOORS) if low <= code <= high and (values == code).any()]
-    if zero_is_real and 0 in codes:
-        codes.remove(0)
+    doubted = values[~is_meant]
+    codes = [code for code in (*SENTINELS, *FLOORS) if low <= code <= high and (doubted == code).any()]
     # One code must not hide another. Only zero is an ordinary value beside the rest.
-    is_ordinary = is_known & ~np.isin(values, [code for code in codes if code != 0])
+    is_ordinary = is_known & (is_meant | ~np.isin(values, [code for code in codes if code != 0]))
     for code in codes:
-        is_code = values == code
+        is_code = (values == code) & ~is_meant
         is_other = is_ordinary & ~is_code
         is_beside = is_other & ((values == code - 1) | (values == code + 1))
         for names in ((), *groupings):

@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 from sommerpy.design.codings import Groups
 from sommerpy.design.fixed.factors import Expression
@@ -23,9 +24,12 @@ LEAST_GROUP = 10  # records in the average trait or trial, for it to be searched
 
 
 def likely_slips(
-    roles: Roles, response: Expression, terms: Sequence[Term], table: Table, has_counts: bool
+    roles: Roles, response: Expression, terms: Sequence[Term], table: Table, is_count: Array, beside: Sequence[str]
 ) -> Iterator[str]:
-    """With `has_counts`, a response of zero is no slip, however large the others are."""
+    """Where `is_count`, a response of zero is no slip, however large the others are.
+
+    Nor is any response that a flag among the columns `beside` it marks as a limit.
+    """
     yield from _fixed_slopes(roles, table)
     yield from _in_factors(roles, terms, table)
 
@@ -34,10 +38,12 @@ def likely_slips(
     for name in dict.fromkeys([*response.columns, *roles.covariates, *roles.axes]):
         if not holds_numbers(table.series(name)):
             continue
-        zero_is_real = has_counts and name in response.columns
+        is_meant = np.zeros(len(table), dtype=bool)
+        if name in response.columns:
+            is_meant = (is_count & (table.numbers(name) == 0)) | _flagged(beside, roles, table)
         # In a matrix, such as one of markers, a column has no trait of its own.
         within = [] if name in in_matrices else [names for names in groupings if name not in names]
-        yield from missing_codes(name, table, within, zero_is_real)
+        yield from missing_codes(name, table, within, is_meant)
 
     for recipe in roles.random:
         if isinstance(recipe, Joint) and any(member.scale.parameters[0].given for member in recipe.members):
@@ -45,6 +51,12 @@ def likely_slips(
     for factor in (factor for product in roles.products for factor in product.shaping):
         if factor.constructor.argument == "serial" and isinstance(factor.coding, Groups):
             yield from _serial_steps(factor.text, factor.coding.columns(table)[0])
+
+
+def _flagged(names: Sequence[str], roles: Roles, table: Table) -> Array:
+    """The records in which any of these columns is true or 1. A factor, such as the trait, is no flag."""
+    flags = [table.series(name).isin([True, 1]).to_numpy(dtype=bool) for name in names if name not in roles.factors]
+    return table.select(np.any(flags, axis=0)) if flags else np.zeros(len(table), dtype=bool)
 
 
 def _bare_columns(roles: Roles) -> list[str]:
