@@ -95,8 +95,6 @@ class Factor(ABC):
     scale_name = "variance"
     # True when K is affine in the parameters.
     is_linear = False
-    # True when K comes with each evaluation, and not from the parameters.
-    is_supplied = False
     # True when K does not tell the levels apart, so that any label could be one more.
     is_exchangeable = False
 

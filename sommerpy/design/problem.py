@@ -8,21 +8,22 @@ terms' Z are those of Uy, UX and UZ.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
-from sommerpy.covariance.structure import Kronecker, Structure
+from sommerpy.covariance.structure import Kronecker, Scale, Structure
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.formula.identity import TermIdentity
 from sommerpy.linalg.least_squares import LeastSquares
-from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.base import Independent, Relationship
 
 
 class Origin(NamedTuple):
@@ -111,6 +112,12 @@ class Term:
         return np.outer(covariance.diagonal(), self.relationship.diagonal()).ravel()
 
 
+def unit_residual(records: int) -> Term:
+    """R = I."""
+    structure = Structure((Scale.create(fixed=True),))
+    return Term("units", sparse.eye_array(records, format="csr"), structure, Independent(pd.RangeIndex(records)))
+
+
 class Subset(NamedTuple):
     """A problem on fewer records, with masks of the columns of X and of the parameters that it keeps."""
 
@@ -133,6 +140,8 @@ class Problem:
         log|W|, which the likelihood of the records gains over that of their weighted form.
     row_scale
         The diagonal of U, when W is diagonal. Rows that differ only by it are replicates.
+    working_weights
+        They divide the diagonal of R, and nothing else. An engine for such a problem takes new ones at each point.
     """
 
     y: Array
@@ -142,6 +151,7 @@ class Problem:
     ties: tuple[tuple[tuple[int, float], ...], ...] = ()
     log_det_weights: float = 0.0
     row_scale: Array | None = None
+    working_weights: Array | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -186,6 +196,11 @@ class Problem:
 
     def covariances(self, theta: Array) -> tuple[Kronecker, ...]:
         return tuple(term.structure.at(theta[part]) for term, part in zip(self.terms, self.slices))
+
+    def residual_variances(self, covariances: Sequence[Kronecker]) -> Array:
+        """The diagonal of R, before any working weights."""
+        sections = zip(self.residual, covariances[len(self.random) :])
+        return reduce(np.add, (term.Z @ term.prior_variances(sigma) for term, sigma in sections))
 
     def weighted(self, U: Sparse | None) -> Problem:
         """With the weights W = U'U absorbed, where U is triangular."""

@@ -7,6 +7,8 @@ At given covariances, with V = Σ_t Z_t (Σ_t ⊗ A_t) Z_t' and P = V⁻¹ − V
 3. the traces tr(P ∂V/∂θ_j) (ML: V⁻¹ for P), which are the derivatives of the log-determinant.
 
 Everything else follows from the second. An engine overrides the rest only where it knows a shorter way.
+
+Working weights w add R_ii (1 / w_i − 1) to the diagonal of V. In ∂V, that addition counts as constant.
 """
 
 from __future__ import annotations
@@ -126,8 +128,11 @@ class Engine(ABC):
         return nullcontext()
 
     @abstractmethod
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        """Factorise at one Σ for each term. Raises LinAlgError where V is not positive definite."""
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
+        """Factorise at one Σ for each term, and at working weights if the problem has any.
+
+        Raises LinAlgError where V is not positive definite.
+        """
 
 
 class Evaluation(ABC):
@@ -136,6 +141,7 @@ class Evaluation(ABC):
     problem: Problem
     covariances: tuple[Kronecker, ...]
     log_det: float
+    weights: Array | None = None
 
     @abstractmethod
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
@@ -144,6 +150,10 @@ class Evaluation(ABC):
     @abstractmethod
     def traces(self) -> Array:
         """tr(P ∂V/∂θ_j) for the stacked parameters of all terms."""
+
+    def record_traces(self) -> Array:
+        """diag(P) (ML: of V⁻¹), the traces for each record's own variance. Routes that take weights have them."""
+        raise NotImplementedError
 
     @cached_property
     def rounding(self) -> float:
@@ -252,13 +262,19 @@ class Evaluation(ABC):
         """R B."""
         sections = zip(self.problem.residual, self.residual_covariances)
         products = (term.Z @ term.prior_times(sigma, term.Z.T @ B) for term, sigma in sections)
-        return reduce(np.add, products)
+        RB = reduce(np.add, products)
+        return RB if self.weights is None else RB + self.added_variances()[:, None] * B
 
     def residual_variances(self) -> Array:
         """The diagonal of R."""
-        sections = zip(self.problem.residual, self.residual_covariances)
-        variances = (term.Z @ term.prior_variances(sigma) for term, sigma in sections)
-        return reduce(np.add, variances)
+        variances = self.problem.residual_variances(self.covariances)
+        return variances if self.weights is None else variances / self.weights
+
+    def added_variances(self) -> Array:
+        """What the working weights add to the diagonal of V."""
+        if self.weights is None:
+            return np.zeros(len(self.problem.y))
+        return self.residual_variances() * (1 - self.weights)
 
 
 def scale_of(covariance: Kronecker) -> float:

@@ -74,20 +74,22 @@ class Direct(Engine):
             return theta
         return np.array(krylov_variances(problem, kernel.K))
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> DirectEvaluation:
-        return DirectEvaluation(self, covariances)
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> DirectEvaluation:
+        return DirectEvaluation(self, covariances, weights)
 
 
 class DirectEvaluation(Evaluation):
-    def __init__(self, engine: Direct, covariances: tuple[Kronecker, ...]) -> None:
+    def __init__(self, engine: Direct, covariances: tuple[Kronecker, ...], weights: Array | None) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
+        self.weights = weights
         X = self.problem.X
         n = X.shape[0]
         V = np.zeros((n, n))
         for kernel, covariance in zip(engine.kernels, covariances):
             kernel.add_to(V, covariance)
+        V[np.diag_indices(n)] += self.added_variances()
         self._variances = V.diagonal().copy()
         # V is symmetric, so its transpose is the column-major matrix that LAPACK overwrites without a copy.
         self.L = linalg.cholesky(V.T, lower=True, overwrite_a=True, check_finite=False)
@@ -163,14 +165,22 @@ class DirectEvaluation(Evaluation):
         terms = zip(self.engine.kernels, self.covariances)
         return np.concatenate([kernel.traces(half, sigma) for kernel, sigma in terms])
 
-    def _traces_from_diagonal(self) -> Array | None:
-        """For one kernel and independent errors, diag P is enough, at half the cost of P: tr(PV) = n − p."""
-        if not self.engine.has_one_kernel or not self.has_independent_residuals:
-            return None
+    @cached_property
+    def _record_traces(self) -> Array:
         root = self._inverse_root()
         P = np.einsum("ij,ij->j", root, root)
         if self.engine.reml:
             P -= np.square(self._fixed_root()).sum(axis=1)
+        return np.asarray(P)
+
+    def record_traces(self) -> Array:
+        return self._record_traces
+
+    def _traces_from_diagonal(self) -> Array | None:
+        """For one kernel and independent errors, diag P is enough, at half the cost of P: tr(PV) = n − p."""
+        if not self.engine.has_one_kernel or not self.has_independent_residuals:
+            return None
+        P = self._record_traces
         kernel_share = self.engine.freedom - P @ self.residual_variances()
         if kernel_share < 1e-4 * len(P):
             return None  # the difference has lost its digits

@@ -76,14 +76,14 @@ class Guarded(Engine):
             self._costs[spare] = spare.cost()
         return is_within(self._costs[spare])
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
         trusted = trusted_rounding(len(self.problem.y))
-        least, best = _attempt(self.inner, covariances)
+        least, best = _attempt(self.inner, covariances, weights)
         for spare in self._spares if least > trusted else ():
             may_help = least > max(trusted, spare.least_rounding)
             if may_help and self._affords(spare, must=least > LOST / 100):
                 self._used.add(spare)
-                rounding, evaluation = _attempt(spare, covariances)
+                rounding, evaluation = _attempt(spare, covariances, weights)
                 if rounding < least:
                     least = rounding
                     best = evaluation
@@ -96,10 +96,12 @@ def _peak(cost: Cost) -> float:
     return cost.bytes + FURTHER_POINTS * cost.kept
 
 
-def _attempt(engine: Engine, covariances: tuple[Kronecker, ...]) -> tuple[float, Evaluation | None]:
+def _attempt(
+    engine: Engine, covariances: tuple[Kronecker, ...], weights: Array | None
+) -> tuple[float, Evaluation | None]:
     """The rounding of an evaluation, and the evaluation if there is one."""
     try:
-        evaluation = engine.at(covariances)
+        evaluation = engine.at(covariances, weights)
     except np.linalg.LinAlgError:
         return np.inf, None
     rounding = evaluation.rounding

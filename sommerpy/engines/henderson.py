@@ -174,16 +174,16 @@ class Henderson(Engine):
         unit = self.problem.residual[0].structure.at(np.ones(1))
         return self._weigh_afresh((unit,))._replace(traces=None)
 
-    def _weigh_afresh(self, covariances: tuple[Kronecker, ...]) -> WeighedDesign:
-        inverse = self.layout.residual.invert(covariances)
+    def _weigh_afresh(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> WeighedDesign:
+        inverse = self.layout.residual.invert(covariances, weights)
         R_inverse = self.layout.residual.pattern.matrix(inverse.values)
         gram = self.gram_stage.forward(self.layout.design, R_inverse)
         return WeighedDesign(R_inverse, inverse.log_det, gram, inverse.traces)
 
-    def weigh(self, covariances: tuple[Kronecker, ...]) -> WeighedDesign:
+    def weigh(self, covariances: tuple[Kronecker, ...], weights: Array | None) -> WeighedDesign:
         """At one Σ for each section of the residual."""
         if not self.layout.residual.is_scaled_constant:
-            return self._weigh_afresh(covariances)
+            return self._weigh_afresh(covariances, weights)
         unit = self._at_unit_scale
         scale = scale_of(covariances[0])
         return WeighedDesign(
@@ -193,21 +193,22 @@ class Henderson(Engine):
             traces=None,
         )
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        return HendersonEvaluation(self, covariances)
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
+        return HendersonEvaluation(self, covariances, weights)
 
 
 class HendersonEvaluation(EquationEvaluation):
-    def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...]) -> None:
+    def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...], weights: Array | None) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
+        self.weights = weights
         self.W0 = engine.W0
 
         unknowns = engine.layout.unknowns
         latent = unknowns.at(covariances)
         self.root = unknowns.root_pattern.matrix(latent.root)
-        weighed = engine.weigh(self.residual_covariances)
+        weighed = engine.weigh(self.residual_covariances, weights)
         self.R_inverse = weighed.R_inverse
         self._residual_traces = weighed.traces
         self.system = Equations(engine, engine.storage, weighed.gram, self.root, latent)
@@ -237,6 +238,17 @@ class HendersonEvaluation(EquationEvaluation):
         """W₀SW₀' on the pattern of R⁻¹."""
         return self.engine.gram_stage.backward(self.engine.layout.design, self.R_inverse, S, of_A=False).on_M
 
+    def _explained(self, S: Sparse) -> Array:
+        """diag(R⁻¹SR⁻¹), for an R of blocks."""
+        R_inverse = self.R_inverse
+        if R_inverse.nnz == R_inverse.shape[0]:
+            return np.asarray(S.data * R_inverse.data**2)
+        return np.asarray(((R_inverse @ operand(S)) * R_inverse).sum(axis=1))
+
+    def record_traces(self) -> Array:
+        S = self._over_records(self.system.fitted())
+        return np.asarray(self.R_inverse.diagonal() - self._explained(S))
+
     def diagonals(self) -> Diagonals:
         """With S = W C⁻¹ W': P = R⁻¹ − R⁻¹SR⁻¹, the leverages are diag(SR⁻¹), and RPR = R − S."""
         n = len(self.problem.y)
@@ -247,7 +259,7 @@ class HendersonEvaluation(EquationEvaluation):
         if any(isinstance(section, GridPrecision) for section in residual.sections):
             explained = self._row_variances(R_inverse @ (self.engine.layout.design @ self.root))
         else:
-            explained = ((R_inverse @ operand(S)) * R_inverse).sum(axis=1)
+            explained = self._explained(S)
         precision = R_inverse.diagonal()[:n]
         P = precision - explained[:n]
         leverage = (S * R_inverse).sum(axis=1)[:n]

@@ -4,7 +4,9 @@ The residual joins the random terms, and a tiny diagonal Δ takes its place. Wit
 
     log|V| + log|X'V⁻¹X| = (the same for V + Δ) − tr(P̃Δ),        PB = P̃(B + ΔP̃B),
 
-up to terms in (P̃Δ)². This is the saddle-point form of the equations, kept positive definite.
+up to terms in (P̃Δ)². This is the saddle-point form of the equations, kept positive definite. What working weights
+add to the diagonal takes the place of Δ where it is the larger, and needs no correction. So a field keeps its sparse
+precision under them.
 
 A serial factor has a sparse precision Q, whose entries grow without limit as its correlation nears ±1. Taken as its
 first level and the departures from what that predicts, it has the precision diag(1 / K₁₁, Q₂₂), which stays well
@@ -17,29 +19,19 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
 from sommerpy.base.arrays import Array, dense
 from sommerpy.covariance.entries import Entries, Precision
 from sommerpy.covariance.shape import LatentShape, Shape
-from sommerpy.covariance.structure import Kronecker, Scale, Structure
-from sommerpy.covariance.supplied import SuppliedVariances, supplied
-from sommerpy.design.problem import Term
+from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import Term, unit_residual
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, rough_variances
 from sommerpy.engines.henderson import Henderson
 from sommerpy.engines.reductions import Wrapped
 from sommerpy.linalg.rounding import EPSILON, probes
 from sommerpy.linalg.sparse.superlu import superlu
-from sommerpy.relationship.base import Independent
 
 LIFT = 1e-7  # Δ as a share of each record's variance. Rounding costs ε / LIFT, and the expansion LIFT²
-
-
-def supplied_residual(records: int) -> Term:
-    """Independent errors, whose variances come with each evaluation."""
-    structure = Structure((Scale.create(fixed=True), SuppliedVariances(pd.RangeIndex(records), ())))
-    return Term("supplied", sparse.eye_array(records, format="csr"), structure, Independent(pd.RangeIndex(1)))
 
 
 class AnchoredTerm(Term):
@@ -90,11 +82,16 @@ def _anchored_shape(shape: Shape) -> Shape:
 class Lifted(Engine):
     name = "henderson"
 
+    @property
+    def solver(self) -> str:
+        return self.inner.solver
+
     @cached_property
     def inner(self) -> Henderson:
         problem = self.problem
         terms = tuple(AnchoredTerm(*(getattr(term, field.name) for field in fields(term))) for term in problem.terms)
-        lifted = replace(problem, random=terms, residual=(supplied_residual(len(problem.y)),))
+        n = len(problem.y)
+        lifted = replace(problem, random=terms, residual=(unit_residual(n),), working_weights=np.ones(n))
         return Henderson(lifted, self.reml, self.control)
 
     @property
@@ -107,23 +104,31 @@ class Lifted(Engine):
     def cost(self) -> Cost:
         return self.inner.cost()
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        lift = LIFT * rough_variances(self.problem, covariances)
-        if not (lift > 0).all():
-            raise np.linalg.LinAlgError("V is singular.")
-        inner = self.inner.at((*map(_anchored, covariances), supplied(lift)))
-        return LiftedEvaluation(self, covariances, inner, lift)
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
+        least = LIFT * rough_variances(self.problem, covariances)
+        added = np.zeros(len(least))
+        if weights is not None:
+            added = self.problem.residual_variances(covariances) * (1 / weights - 1)
+        if not (least > 0).all() or (added < -least).any():
+            raise np.linalg.LinAlgError("V is singular, or has less on its diagonal than its terms give it.")
+        variances = np.maximum(added, least)
+        unit = self.inner.problem.residual[0].template
+        inner = self.inner.at((*map(_anchored, covariances), unit), 1 / variances)
+        return LiftedEvaluation(self, covariances, weights, inner, lift=variances - added)
 
 
 class LiftedEvaluation(Wrapped):
     """What is passed on unchanged is that of V + Δ, and so right to about seven digits."""
 
-    def __init__(self, engine: Lifted, covariances: tuple[Kronecker, ...], inner: Evaluation, lift: Array) -> None:
+    def __init__(
+        self, engine: Lifted, covariances: tuple[Kronecker, ...], weights: Array | None, inner: Evaluation, lift: Array
+    ) -> None:
         super().__init__(engine.problem, inner)
         self.covariances = covariances
+        self.weights = weights
         self.lift = lift[:, None]
-        self._traces = inner.traces()
-        self.log_det -= self._traces[-1]
+        self._record_traces = inner.record_traces()
+        self.log_det -= lift @ self._record_traces
 
     @cached_property
     def rounding(self) -> float:
@@ -136,7 +141,10 @@ class LiftedEvaluation(Wrapped):
         return self.inner.solve(B + self.lift * r, F)
 
     def traces(self) -> Array:
-        return self._traces[:-1].copy()
+        return self.inner.traces()[:-1]
+
+    def record_traces(self) -> Array:
+        return self._record_traces
 
     def trace_covariance(self) -> Array:
         return self.inner.trace_covariance()[:-1, :-1]

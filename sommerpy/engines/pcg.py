@@ -95,7 +95,7 @@ class PCG(IterativeEngine):
         """The last solution of each kind of system."""
         return {}
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
         return PCGEvaluation(self, covariances)
 
 

@@ -14,9 +14,11 @@ from sommerpy.control import Control
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import Determinant, Engine, Ineligible
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.equations.residual import suits_grid
 from sommerpy.engines.footprint import Footprint, cheaper_models
 from sommerpy.engines.guarded import Guarded
 from sommerpy.engines.henderson import Henderson
+from sommerpy.engines.lifted import Lifted
 from sommerpy.engines.pcg import PCG, SolveOnly
 from sommerpy.engines.recorded import Recorded
 from sommerpy.engines.reductions import Collapsed, Conditioned, Reduced, Reduction, reductions
@@ -156,7 +158,10 @@ def _survey(
     # A route that only multiplies by a known matrix must not form a block of it.
     steps = reductions(problem, [Collapsed, Conditioned] if control.stochastic else [Collapsed, Conditioned, Recorded])
     reduced = steps[-1].reduced if steps else problem
-    engines = {route: ROUTES[route](reduced, reml, control) for route in routes}
+    kinds = ROUTES
+    if reduced.working_weights is not None and any(map(suits_grid, reduced.residual)):
+        kinds = ROUTES | {"henderson": Lifted}
+    engines = {route: kinds[route](reduced, reml, control) for route in routes}
     return steps, Survey.of(engines, footprint, control.execution.memory())
 
 

@@ -75,8 +75,8 @@ class Reduced(Engine):
             return theta  # cell means alone would lose what the replicates say about the residual
         return self.inner.refine_start(theta)
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
-        return self.reduction.answer(self.inner.at(covariances))
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
+        return self.reduction.answer(self.inner.at(covariances, weights))
 
 
 class Wrapped(Evaluation):
@@ -86,10 +86,14 @@ class Wrapped(Evaluation):
         self.problem = problem
         self.inner = inner
         self.covariances = inner.covariances
+        self.weights = inner.weights
         self.log_det = inner.log_det
 
     def traces(self) -> Array:
         return self.inner.traces()
+
+    def record_traces(self) -> Array:
+        return self.inner.record_traces()
 
     @cached_property
     def rounding(self) -> float:
@@ -219,7 +223,7 @@ class Collapsed(Reduction):
 
     @classmethod
     def find(cls, problem: Problem) -> Collapsed | None:
-        if not all(term.template.is_diagonal for term in problem.residual):
+        if problem.working_weights is not None or not all(term.template.is_diagonal for term in problem.residual):
             return None
         n = len(problem.y)
         scale = np.ones(n) if problem.row_scale is None else problem.row_scale

@@ -140,21 +140,25 @@ class Schur(Engine):
         require_memory(direct.cost().bytes, "A negative correlation under block-Schur", "Set solve.blockSchur='off'.")
         return direct
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> Evaluation:
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
         splits = []
         for role, sigma in zip(self.roles, covariances):
             split = role.split(sigma)
             if split is None:
-                return self._unsplit.at(covariances)
+                return self._unsplit.at(covariances, weights)
             splits.append(split)
-        return SchurEvaluation(self, covariances, splits)
+        return SchurEvaluation(self, covariances, weights, splits)
 
 
 class SchurEvaluation(EquationEvaluation):
-    def __init__(self, engine: Schur, covariances: tuple[Kronecker, ...], splits: list[SplitCovariance]) -> None:
+    def __init__(
+        self, engine: Schur, covariances: tuple[Kronecker, ...], weights: Array | None, splits: list[SplitCovariance]
+    ) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
+        self.weights = weights
+        self._added = self.added_variances()
         self.W0 = engine.W0
         self.local = [split.local for split in splits]
         self.shared = [splits[position].shared for position in engine.border]
@@ -171,8 +175,7 @@ class SchurEvaluation(EquationEvaluation):
 
     def _block_covariance(self, block: EnvironmentBlock, first_term: int = 0) -> Array:
         """V_e, or the part of it that is due to the terms from this position on."""
-        size = len(block.records)
-        V = np.zeros((size, size))
+        V = np.diag(self._added[block.records])
         for position, kernel in block.kernels.items():
             if position >= first_term:
                 kernel.add_to(V, self.local[position])
@@ -230,6 +233,13 @@ class SchurEvaluation(EquationEvaluation):
         for position, part in zip(self.engine.border, unknowns.traces(self.shared, at_root, posterior.core_sums)):
             traces[slices[position]] += part
         return traces
+
+    def record_traces(self) -> Array:
+        fitted = self.system.fitted().data
+        P = np.empty(len(self.problem.y))
+        for factored in self.blocks:
+            P[factored.block.records] = factored.projection(fitted).diagonal()
+        return P
 
     @cached_property
     def _fitted(self) -> Array:

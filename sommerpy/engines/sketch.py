@@ -174,7 +174,7 @@ class Sketch(IterativeEngine):
         """K_j Ω."""
         return [kernel.multiply(self.probes) for kernel in self.kernels]
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> SketchEvaluation:
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> SketchEvaluation:
         return SketchEvaluation(self, covariances)
 
 

@@ -125,6 +125,8 @@ class Spectral(Engine):
     @cached_property
     def layout(self) -> GridLayout:
         problem = self.problem
+        if problem.working_weights is not None:
+            raise Ineligible("The spectral engine needs records whose variances repeat, and these have their own.")
         main = _main_term(problem)
         level = main.Z.indices % main.shape[1]
         found = [_member(position, term, main, level) for position, term in enumerate(problem.terms)]
@@ -222,7 +224,7 @@ class Spectral(Engine):
         others = [to_grid @ term.design() for term in self.unknowns.terms]
         return RotatedColumns.of(sparse.hstack([to_grid @ self.problem.X, dummies, *others]), cells, self.spectrum.U, t)
 
-    def at(self, covariances: tuple[Kronecker, ...]) -> SpectralEvaluation:
+    def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> SpectralEvaluation:
         return SpectralEvaluation(self, covariances)
 
 

@@ -152,7 +152,7 @@ def _variances_and_gradients(point: Point, fixed: Sparse, random: Mapping[int, S
     r, _ = point.evaluation.solve(B, fixed.T.toarray())
     r = np.ascontiguousarray(r)
 
-    variances = np.zeros(count)
+    variances = point.evaluation.added_variances() @ r**2
     gradients = np.empty((len(point.theta), count))
     for position, (term, sigma, own) in enumerate(zip(terms, point.covariances, point.problem.slices)):
         for part in panels(count, 4 * term.Z.shape[1]):

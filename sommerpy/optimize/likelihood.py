@@ -17,13 +17,17 @@ import numpy as np
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.progress import tick
+from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.variates import Variates
-from sommerpy.engines.base import Engine
+from sommerpy.engines.base import Engine, Evaluation
 from sommerpy.engines.guarded import trusted_rounding
 
 
 class Likelihood:
     """The objective of one fit. `flops` is the cost of an iteration, and `work` counts what it has been asked for."""
+
+    # False where the model is only a working one. Its moments then do not serve EM, nor is AI more than a first guess.
+    is_gaussian = True
 
     def __init__(self, engine: Engine, flops: float = 0.0) -> None:
         self.engine = engine
@@ -44,25 +48,35 @@ class Likelihood:
         unguarded = self.engine.unguarded
         if to_beat > -np.inf and unguarded is not None:
             with suppress(np.linalg.LinAlgError):
-                point = Point(self, theta, unguarded)
+                point = self._point(theta, unguarded)
                 rounding = point.evaluation.rounding
                 if rounding <= trusted_rounding(len(self.y)) or point.llf + 100 * rounding < to_beat:
                     return point
-        return Point(self, theta, self.engine)
+        return self._point(theta, self.engine)
+
+    def _point(self, theta: Array, engine: Engine) -> Point:
+        covariances = self.problem.covariances(theta)
+        return Point(self, theta, covariances, engine.at(covariances, self.problem.working_weights), self.y)
+
+    def runs_away(self, point: Point) -> bool:
+        """Whether a variance is so large that the climb should follow it no further."""
+        return False
 
 
 class Point:
     """Everything known at one θ. Derivatives are computed on first use."""
 
-    def __init__(self, likelihood: Likelihood, theta: Array, engine: Engine) -> None:
+    def __init__(
+        self, likelihood: Likelihood, theta: Array, covariances: tuple[Kronecker, ...], evaluation: Evaluation, y: Array
+    ) -> None:
         problem = likelihood.problem
         self.likelihood = likelihood
         self.problem = problem
         self.theta = theta
-        self.covariances = problem.covariances(theta)
-        self.evaluation = engine.at(self.covariances)
+        self.covariances = covariances
+        self.evaluation = evaluation
 
-        r, b = self.evaluation.solve(likelihood.y[:, None])
+        r, b = evaluation.solve(y[:, None])
         self.r = r[:, 0]
         b = b[:, 0]
         self.beta = likelihood.origin + b
@@ -71,7 +85,9 @@ class Point:
 
         # This form of y'Py is stationary at the solution, so an error in r enters only squared.
         rVr = sum(term.totals(self.r) @ u for term, u in zip(problem.terms, self.effects))
-        yPy = 2 * self.r @ (likelihood.y - problem.X @ b) - rVr
+        if evaluation.weights is not None:
+            rVr += self.r**2 @ evaluation.added_variances()
+        yPy = 2 * self.r @ (y - problem.X @ b) - rVr
         constant = likelihood.engine.freedom * np.log(2 * np.pi)
         deviance = constant + self.evaluation.log_det + yPy
         self.llf = float(problem.log_det_weights - deviance) / 2

@@ -1,5 +1,6 @@
 """Every engine, on every structure, against the dense textbook formulas."""
 
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 
@@ -11,7 +12,11 @@ import trials
 from numpy.testing import assert_allclose
 
 import sommerpy as sp
+from sommerpy.engines.direct import Direct
+from sommerpy.engines.henderson import Henderson
+from sommerpy.engines.lifted import Lifted
 from sommerpy.engines.planner import plan
+from sommerpy.engines.schur import Schur
 from sommerpy.optimize.likelihood import Likelihood
 
 ROUTES = {
@@ -50,7 +55,7 @@ def test_only_the_sparse_routes_have_a_sparse_factor(control, request):
     assert ("factor" in fit.engineDiagnostics) == ("sparse" in route)
 
 
-def assert_matches_textbook(point, V, derivatives, reml):
+def assert_matches_textbook(point, V, derivatives, reml, added=0.0):
     problem = point.problem
     evaluation = point.evaluation
     y = problem.y
@@ -66,7 +71,7 @@ def assert_matches_textbook(point, V, derivatives, reml):
     assert_allclose(evaluation.solve(np.zeros_like(X), np.eye(len(phi)))[0], np.linalg.solve(V, X) @ phi, atol=1e-9)
 
     residual = zip(problem.residual, textbook.priors(problem, point.theta)[len(problem.random) :])
-    R = sum(term.Z @ (term.Z @ G).T for term, G in residual)
+    R = added + sum(term.Z @ (term.Z @ G).T for term, G in residual)
     assert_allclose(evaluation.diagonals(), [np.diag(P), 1 - np.diag(R @ P), np.diag(R @ P @ R)], atol=1e-8)
 
     # The witness differences V, and so does Matérn's derivative in ν.
@@ -175,3 +180,34 @@ def test_the_score_keeps_its_digits_on_the_boundary(control, sigma):
     P = textbook.projection(V, problem.X.toarray())
     point = Likelihood(plan(problem, True, control).engine).at(theta)
     assert_allclose(point.traces[1:], [np.vdot(P, D) for D in derivatives[1:]], rtol=1e-6)
+
+
+UNDER_WORKING_WEIGHTS = [
+    ("vsm(csm(env), ism(id), Gu=ped) + row", None),
+    ("vsm(fam(env), ism(id), Gu=G)", "vsm(dsm(env), ism(units))"),
+    ("vsm(fam(env), ism(dam), Gu=G)", "dsumm(vsm(usm(rep), ism(id)), by=env)"),
+    ("vsm(dsm(env), ism(id), Gu=K)", "dsumm(vsm(ar1m(col), ar1m(row)), by=env, levels=['a', 'b'])"),
+    ("vsm(dsm(env), ism(id), Gu=K)", "vsm(dsm(env), ar1m(col), ar1m(row))"),
+]
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("form", ["small", "large", "large sparse"])
+@pytest.mark.parametrize("kind", [Henderson, Direct, Schur, Lifted])
+@pytest.mark.parametrize(("random", "rcov"), UNDER_WORKING_WEIGHTS)
+def test_an_engine_takes_new_working_weights(random, rcov, kind, form, reml, monkeypatch):
+    forms.apply(monkeypatch, form)
+    problem, theta, V, derivatives = witness(random, rcov)
+    n = len(problem.y)
+    engine = kind(replace(problem, working_weights=np.ones(n)), reml, sp.mmes_control())
+    residual = zip(problem.residual, textbook.priors(problem, theta)[len(problem.random) :])
+    R = sum(term.Z @ (term.Z @ G).T for term, G in residual)
+    for seed in (0, 1):
+        weights = np.random.default_rng(seed).uniform(0.01, 0.9, n)
+        likelihood = Likelihood(engine)
+        likelihood.problem = replace(problem, working_weights=weights)
+        point = likelihood.at(theta)
+        added = np.diag(R.diagonal() * (1 / weights - 1))
+        weight = textbook.projection(V + added, problem.X.toarray()) if reml else np.linalg.inv(V + added)
+        assert_allclose(point.evaluation.record_traces(), weight.diagonal(), atol=1e-9)
+        assert_matches_textbook(point, V + added, derivatives, reml, added)

@@ -34,7 +34,7 @@ class Watched(Engine):
     def least_cost(self):
         return self.inner.least_cost()
 
-    def at(self, covariances):
+    def at(self, covariances, weights=None):
         number = self.seen["at"]
         self.seen["at"] += 1
         if number in self.refused:
@@ -205,7 +205,7 @@ def fail_after(monkeypatch, points, error):
     numbers = count()
 
     class Failing(Direct):
-        def at(self, covariances):
+        def at(self, covariances, weights=None):
             if next(numbers) >= points:
                 raise error
             return super().at(covariances)

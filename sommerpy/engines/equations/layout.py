@@ -27,7 +27,7 @@ class EquationLayout:
 
     @cached_property
     def residual(self) -> ResidualPrecision:
-        return ResidualPrecision(self.problem.residual)
+        return ResidualPrecision(self.problem.residual, is_weighted=self.problem.working_weights is not None)
 
     @cached_property
     def unknowns(self) -> Unknowns:

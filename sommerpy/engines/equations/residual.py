@@ -4,6 +4,7 @@ Blocks   Records of a block see the submatrix of Σ at their coordinates, invert
 Grid     Σ⁻¹ = ⊗ K_j⁻¹ is sparse on the full grid of coordinates. Each hole in the grid becomes an extra row with
          its own flat-prior dummy effect, which leaves the likelihood of the records as it was.
 
+Under working weights no two blocks are alike, and the grid has no sparse inverse.
 Both turn S = W C⁻¹ W', on the pattern of R⁻¹, into the traces tr(P ∂R) = ∂log|R| + Σ S ∘ ∂R⁻¹.
 """
 
@@ -63,9 +64,20 @@ def _square(members: Array) -> tuple[Array, ...]:
     return np.broadcast_arrays(members[:, :, None], members[:, None])
 
 
+def _inverted(blocks: Array) -> tuple[Array, Array]:
+    """The inverses and log-determinants of a stack."""
+    if blocks.shape[1] == 1 and (blocks > 0).all():
+        return 1 / blocks, np.log(blocks).ravel()
+    L = np.linalg.cholesky(blocks)
+    # Only an inverse made from the same factor agrees with its determinant when a block is nearly singular.
+    whitener = np.linalg.inv(L)
+    return whitener.mT @ whitener, 2 * np.log(L.diagonal(axis1=1, axis2=2)).sum(axis=1)
+
+
 @dataclass(frozen=True, eq=False)
 class BlockPrecision:
     term: Term
+    is_weighted: bool = False
     holes = 0
 
     @cached_property
@@ -85,7 +97,7 @@ class BlockPrecision:
         batches = []
         for size in np.unique(sizes):
             members = order[sizes[order] == size].reshape(-1, size)
-            pattern_of = number_rows(coordinate[members].T)
+            pattern_of = np.arange(len(members)) if self.is_weighted else number_rows(coordinate[members].T)
             _, first = np.unique(pattern_of, return_index=True)
             batches.append(Batch(Z.row[members], coordinate[members[first]], pattern_of))
         return batches
@@ -116,19 +128,20 @@ class BlockPrecision:
         parts = split_into(by_cell, self._cells.lengths)
         return [part.reshape(-1, batch.size, batch.size) for part, batch in zip(parts, self._batches)]
 
-    def invert(self, covariance: Kronecker) -> ResidualInverse:
+    def invert(self, covariance: Kronecker, weights: Array | None) -> ResidualInverse:
         cells = self._cells
         sigma = reduce(np.multiply, covariance.sample(cells.a, cells.b), np.ones(len(cells.a)))
         blocks = self._by_batch(sigma)
         copies = [np.bincount(batch.pattern_of) for batch in self._batches]
-        half_log_det = 0.0
+        log_det = 0.0
         inverses = []
-        for count, block in zip(copies, blocks):
-            L = np.linalg.cholesky(block)
-            half_log_det += count @ np.log(L.diagonal(axis1=1, axis2=2)).sum(axis=1)
-            # Only an inverse made from the same factor agrees with its determinant when a block is nearly singular.
-            whitener = np.linalg.inv(L)
-            inverses.append(whitener.mT @ whitener)
+        for batch, count, block in zip(self._batches, copies, blocks):
+            if weights is not None:
+                along = np.arange(batch.size)
+                block[:, along, along] /= weights[batch.records]
+            inverse, log_dets = _inverted(block)
+            log_det += count @ log_dets
+            inverses.append(inverse)
 
         def traces(S: Array) -> Array:
             totals = self._by_batch(np.bincount(cells.of_entry, S))
@@ -139,7 +152,7 @@ class BlockPrecision:
             return covariance.contract(np.concatenate(tables), cells.a, cells.b)
 
         by_cell = np.concatenate([Q.ravel() for Q in inverses])
-        return ResidualInverse(by_cell[cells.of_entry], 2 * half_log_det, traces)
+        return ResidualInverse(by_cell[cells.of_entry], log_det, traces)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +180,8 @@ class GridPrecision:
         grid = Pattern.kronecker([*self._factors, Pattern.diagonal(self.term.shape[1])])
         return row_of[grid.rows], row_of[grid.columns]
 
-    def invert(self, covariance: Kronecker) -> ResidualInverse:
+    def invert(self, covariance: Kronecker, weights: Array | None) -> ResidualInverse:
+        assert weights is None
         q, m = self.term.shape
         precisions = [shape.precision() for shape in covariance.shapes]
         factors = [Q.entries for Q in precisions]
@@ -183,14 +197,12 @@ class GridPrecision:
         return ResidualInverse(values, log_det, traces)
 
 
-def _route(term: Term) -> BlockPrecision | GridPrecision:
-    blocks = BlockPrecision(term)
+def suits_grid(term: Term) -> bool:
+    if term.template.is_diagonal:
+        return False
     shapes = term.template.shapes
-    dense_entries = blocks.entries + sum(shape.size**2 for shape in shapes if not shape.is_diagonal)
-    if dense_entries <= 16 * term.Z.nnz:
-        return blocks
-    grid = GridPrecision(term)
-    return grid if 2 * grid.entries < dense_entries else blocks
+    dense_entries = BlockPrecision(term).entries + sum(shape.size**2 for shape in shapes if not shape.is_diagonal)
+    return dense_entries > 16 * term.Z.nnz and dense_entries > 2 * GridPrecision(term).entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,10 +210,16 @@ class ResidualPrecision:
     """R⁻¹ over all sections. Its rows are the records, then the holes."""
 
     terms: tuple[Term, ...]
+    is_weighted: bool = False
 
     @cached_property
     def sections(self) -> list[BlockPrecision | GridPrecision]:
-        return [_route(term) for term in self.terms]
+        return [self._route(term) for term in self.terms]
+
+    def _route(self, term: Term) -> BlockPrecision | GridPrecision:
+        if self.is_weighted or not suits_grid(term):
+            return BlockPrecision(term, self.is_weighted)
+        return GridPrecision(term)
 
     @property
     def holes(self) -> int:
@@ -214,9 +232,7 @@ class ResidualPrecision:
     @property
     def is_scaled_constant(self) -> bool:
         """Whether R = σ² R₀ with R₀ known, so that products with R₀⁻¹ can be kept."""
-        structure = self.terms[0].structure
-        is_supplied = any(factor.is_supplied for factor in structure.factors)
-        return len(self.terms) == 1 and len(structure.parameters) == 1 and not is_supplied
+        return len(self.terms) == 1 and len(self.terms[0].structure.parameters) == 1 and not self.is_weighted
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -235,8 +251,8 @@ class ResidualPrecision:
         size = self.pattern.shape[0]
         return sparse.eye_array(size, self.holes, k=self.holes - size, format="csr")
 
-    def invert(self, covariances: tuple[Kronecker, ...]) -> ResidualInverse:
-        parts = [section.invert(covariance) for section, covariance in zip(self.sections, covariances)]
+    def invert(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> ResidualInverse:
+        parts = [section.invert(sigma, weights) for section, sigma in zip(self.sections, covariances)]
         lengths = [len(part.values) for part in parts]
 
         def traces(S: Array) -> Array:

@@ -63,6 +63,7 @@ class Equations:
         self.M = M
         self.A = A
         self._cores = latent.cores
+        self._kept: Matrix | None = None
         self._roots = storage.unknowns.known_roots
         p = engine.problem.X.shape[1]
         self.left_out = 0 if engine.reml else p
@@ -116,9 +117,15 @@ class Equations:
     def inverse(self) -> Matrix:
         return self._over_levels(self._whole.invert())
 
+    def fitted(self) -> Matrix:
+        """`Posterior.fitted` alone. The inverse is kept for `posterior`, which is likely to follow."""
+        self._kept = self._part.invert()
+        return self.storage.congruence.backward(self.A, self.M, self._over_levels(self._kept), of_A=False).on_M
+
     def posterior(self, fitted: bool) -> Posterior:
         """For the objective part. `fitted` is left empty unless it is asked for."""
-        S = self._part.invert()
+        S = self._part.invert() if self._kept is None else self._kept
+        self._kept = None
         core_sums = self.storage.core_sums(S)
         in_prior = sum(core @ sums for core, sums in zip(self._cores, core_sums))
         explained = S.shape[0] - self.left_out - in_prior
