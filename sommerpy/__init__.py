@@ -17,6 +17,7 @@ from sommerpy.breeding.validation import cross_validate
 from sommerpy.control import mmes_control
 from sommerpy.design.stack import stackTraits
 from sommerpy.design.terms.splines import spl2Dmats
+from sommerpy.glmm.families import Censored, Ordinal, familym
 from sommerpy.linalg.randomised.conjugate import pcg
 from sommerpy.linalg.randomised.low_rank import effective_dim, nystrom, nystrom_precond, rpchol
 from sommerpy.linalg.randomised.traces import trace_est
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "APY",
     "A_mat",
+    "Censored",
     "ConvergenceWarning",
     "D_mat",
     "E_mat",
@@ -43,12 +45,14 @@ __all__ = [
     "MixedModel",
     "MixedModelResults",
     "ModelWarning",
+    "Ordinal",
     "anova",
     "covariance",
     "cross_validate",
     "datasets",
     "effective_dim",
     "factor_selection",
+    "familym",
     "fit_many",
     "grm_matrix",
     "gwas",

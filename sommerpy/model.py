@@ -27,7 +27,7 @@ from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
 from sommerpy.engines.footprint import cheaper_models
 from sommerpy.formula.pasted import require_known
-from sommerpy.glmm.family import check_response, held_dispersion, read_family
+from sommerpy.glmm.families import Observations, design_arguments, read_family
 from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
 from sommerpy.inference.inverse import require_inverse
 from sommerpy.optimize.bases import on_bases_of
@@ -50,7 +50,7 @@ class MixedModel:
     family: Any = None
 
     def __post_init__(self) -> None:
-        check_response(self.design, self.family)
+        Observations.of(self.design, self.family)  # which checks the response
 
     @classmethod
     def from_formula(
@@ -90,10 +90,10 @@ class MixedModel:
             Precision weights as a matrix.
         vcc : DataFrame, optional
             Ties between parameters, in columns `parameter`, `group` and optionally `scale`.
-        family : statsmodels family, optional
+        family : statsmodels family, Ordinal, Censored or familym, optional
             Any but the Gaussian with its identity link is fitted by penalised quasi-likelihood.
         dispersion : float or "estimated", optional
-            The residual's σ². The default is 1 for binomial, Poisson and negative binomial data, and else estimated.
+            The residual's σ². The default is 1 for counts, proportions and scores, and else estimated.
         offset : str or array, optional
             A known part of the linear predictor.
         naMethodY, naMethodX, naMethodRandom, naMethodR : {"exclude", "complete", "fail", "include"}
@@ -121,8 +121,8 @@ class MixedModel:
                 W=W,
                 vcc=vcc,
                 offset=offset,
-                dispersion=held_dispersion(family, dispersion),
                 context=names,
+                **design_arguments(family, dispersion),
                 **missing,
             ),
             family,

@@ -2,6 +2,9 @@
 
 Each pass linearises the records at η, fits the Gaussian model to the working response z − offset with the working
 weights w, and takes its fitted values as the next η. The passes end when the deviance stands still.
+
+At known covariances that is the mode of the effects' posterior. A family's own parameters are taken to their maximum
+at the fitted η of each pass.
 """
 
 from __future__ import annotations
@@ -19,7 +22,8 @@ from sommerpy.base.progress import stage
 from sommerpy.control import Control, Diagnostics
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
-from sommerpy.glmm.family import ALPHA_RANGE, Observations, is_a, response_notes
+from sommerpy.glmm.families import Observations, has_alpha
+from sommerpy.glmm.residual import residual_variances
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
@@ -30,7 +34,7 @@ GLM_STEPS = 25  # enough for a separated mean to come within 1e-6 of its end, un
 
 @dataclass(frozen=True, eq=False)
 class Linearisation:
-    """The last working model, and the record of the passes. `family` has the estimated α of a negative binomial."""
+    """The last working model, and the record of the passes. `family` has the estimates of its own parameters."""
 
     family: Any
     response: Array
@@ -56,20 +60,20 @@ def pql(
     """
     settings = control.working
     quiet = replace(control, diagnostics=Diagnostics())
-    records = Observations.of(design, family)
+    records = Observations.of(design, family, settings.estimateTheta)
     offset = 0.0 if design.offset is None else design.offset
     passes: list[dict[str, Any]] = []
     with shared_analyses():
-        start, notes = _fixed_effects_alone(design, records, offset)
+        dispersion = records.first_dispersion()
+        start, notes = _fixed_effects_alone(design, records, offset, dispersion)
         eta = start if eta is None else eta
         fit = None
         step = np.zeros(len(eta))
         length = 1.0
-        alpha = getattr(records.family, "alpha", 1.0)
-        deviance = records.deviance(eta)
+        deviance = records.deviance(eta, dispersion)
         slack = float(np.clip(deviance, 1e-300, 1.0))  # a deviance may have units, in which one is large
         for number in range(1, settings.maxit + 1):
-            z, w = records.working(eta)
+            z, w = records.working(eta, dispersion)
             problem = design.problem(y=z - offset, weights=w)
             with stage(f"pass {number}"):
                 fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
@@ -78,19 +82,17 @@ def pql(
             step = records.towards(eta, fitted) - eta
             length = _relaxed(length, np.sqrt(w) * last_step, np.sqrt(w) * step)
             eta = eta + length * step
-            if settings.estimateTheta:
-                records = records.with_best_alpha(eta)
+            dispersion = residual_variances(design, problem.covariances(fit.theta))
+            last_values = records.values
+            records, eta = records.best_at(eta, dispersion)
 
             last_deviance = deviance
-            last_alpha = alpha
-            deviance = records.deviance(eta)
-            alpha = getattr(records.family, "alpha", 1.0)
+            deviance = records.deviance(eta, dispersion)
             deviance_change = abs(deviance - last_deviance) / (slack + abs(last_deviance))
-            change = max(deviance_change, abs(alpha / last_alpha - 1))
+            change = np.abs(records.values / last_values - 1).max(initial=deviance_change)
             row = {"iter": number, "deviance": deviance, "change": change, "iterations": len(fit.history) - 1}
-            if settings.estimateTheta:
-                row["alpha"] = alpha
-            passes.append(row | {"theta": fit.theta})
+            own = {parameter.name: parameter.start for parameter in records.parameters if not parameter.fixed}
+            passes.append(row | own | {"theta": fit.theta})
             if control.diagnostics.verbose:
                 print(f"PQL pass {number:>3}  deviance {deviance:.6f}  change {change:.1e}")
             settled = change <= settings.tol
@@ -98,9 +100,7 @@ def pql(
                 break
     assert fit is not None
     _require_means(design, records, fitted)
-    if settings.estimateTheta and alpha < 1.001 * ALPHA_RANGE[0]:
-        notes.append("The counts vary no more than Poisson counts do, so alpha is at its lower limit. Use Poisson().")
-    notes = [*response_notes(design, family), *notes, *fit.notes]
+    notes = [*records.notes, *notes, *records.limit_notes, *fit.notes]
     # The likelihood of the working response is not that of the data, so it goes no further than here.
     outcome = replace(fit, control=control, llf=np.nan, converged=fit.converged and settled, notes=tuple(notes))
     return outcome, Linearisation(records.family, z - offset, w, len(passes), settled, passes)
@@ -114,7 +114,7 @@ def unsettled_warning(linearisation: Linearisation) -> str:
 
 
 def check_working(control: Control, family: Any) -> None:
-    if control.working.estimateTheta and not is_a(family, "NegativeBinomial"):
+    if control.working.estimateTheta and not has_alpha(family):
         raise ValueError("working.estimateTheta estimates the shape of a negative binomial, and needs that family.")
 
 
@@ -130,13 +130,15 @@ def _again(last: Estimate, problem: Problem) -> Estimate:
     return fit(problem, last.reml, last.control, last.theta)
 
 
-def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float) -> tuple[Array, list[str]]:
+def _fixed_effects_alone(
+    design: Design, records: Observations, offset: Array | float, dispersion: Array
+) -> tuple[Array, list[str]]:
     """η of the generalised linear model, by reweighted least squares, and a note if it has no finite estimate."""
     X = design.fixed.X
     eta = records.start()
     beta = np.zeros(X.shape[1])
     for _ in range(GLM_STEPS):
-        z, w = records.working(eta)
+        z, w = records.working(eta, dispersion)
         weighted = sparse.diags_array(np.sqrt(w), format="csr") @ X
         before = beta
         beta = LeastSquares(weighted).coefficients(np.sqrt(w) * (z - offset))
@@ -149,9 +151,8 @@ def _fixed_effects_alone(design: Design, records: Observations, offset: Array | 
 def _separation(design: Design, records: Observations, eta: Array, drift: Array) -> list[str]:
     """Separated records lie at an end of the range, are fitted exactly, and still draw the fixed effects on."""
     X = design.fixed.X
-    y = records.y
-    miss = np.where((y == 0) | (y == records.top), np.abs(y - records.mean(eta)), np.inf)
-    separated = (miss < 1e-6 * records.unit) & (np.abs(X @ drift) > 1e-2)
+    miss = np.where(records.ends != 0, records.deviance_residuals(eta) ** 2 / (2 * records.prior), np.inf)
+    separated = (miss < 1e-6) & (np.abs(X @ drift) > 1e-2)
     if not separated.any():
         return []
     largest = abs(X).max(axis=0).toarray().ravel()
@@ -173,7 +174,7 @@ def _require_means(design: Design, records: Observations, eta: Array) -> None:
     bad = records.impossible(eta)
     if bad.any():
         raise ValueError(
-            f"Under the {type(records.family.link).__name__} link, the fit puts the means of {bad.sum():,} records "
+            f"Under the {records.link_name(bad)} link, the fit puts the means of {bad.sum():,} records "
             f"(rows {few(design.index[bad])}) outside the range of {design.response.name}. Use a log link, or logit "
             "for proportions."
         )

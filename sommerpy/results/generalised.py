@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,17 +11,17 @@ import pandas as pd
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice
+from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import counted
-from sommerpy.glmm.family import Observations, is_a
+from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
+from sommerpy.glmm.residual import residual_variances
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.mixed import MixedModelResults
 from sommerpy.results.saving.contents import Tables
 
 if TYPE_CHECKING:
     from sommerpy.model import MixedModel
-
-SMALL_COUNT = 5
 
 
 class GeneralisedResults(MixedModelResults):
@@ -31,8 +32,9 @@ class GeneralisedResults(MixedModelResults):
 
     Attributes
     ----------
-    family : statsmodels family
-        Under ``working.estimateTheta``, its `alpha` is the estimate.
+    family : statsmodels family, Ordinal, Censored or familym
+        With the estimates of its own parameters: an `Ordinal`'s `thresholds`, and under ``working.estimateTheta`` a
+        negative binomial's `alpha`.
 
     Examples
     --------
@@ -60,14 +62,24 @@ class GeneralisedResults(MixedModelResults):
     def __repr__(self) -> str:
         return f"<GeneralisedResults: {self.design.response.name}, {self.nobs:,} records, deviance {self.deviance:.4f}>"
 
-    def predict(self, *args: Any, which: str = "mean", **options: Any) -> pd.Series:
+    def predict(self, newdata: pd.DataFrame | None = None, random: bool = True, *, which: str = "mean") -> pd.Series:
         """As for a Gaussian fit: the mean g⁻¹(η), or with ``which="linear"`` η itself, offset included.
 
         With ``random=False`` the mean is that of a level whose effects are zero, not the average over levels.
         """
         choice("which", which, ("mean", "linear"))
-        eta = super().predict(*args, **options)
-        return eta if which == "linear" else pd.Series(self.family.fitted(eta.to_numpy()), eta.index, name=eta.name)
+        eta = super().predict(newdata, random)
+        if which == "linear":
+            return eta
+        if newdata is None:
+            mean = self._records.expected(eta.to_numpy(), self._dispersions)
+        else:
+            mean = self._records.expected_of(require_frame("newdata", newdata), eta.to_numpy(), self._dispersions)
+        return pd.Series(mean, eta.index, name=eta.name)
+
+    @cached_property
+    def _dispersions(self) -> Array:
+        return residual_variances(self.design, self.estimate.problem.covariances(self.estimate.theta))
 
     @property
     def _eta(self) -> Array:
@@ -85,31 +97,32 @@ class GeneralisedResults(MixedModelResults):
     def resid_working(self) -> pd.Series:
         """(y − μ) g'(μ)."""
         eta = self._eta
-        return self._by_record(self._records.working(eta)[0] - eta)
+        return self._by_record(self._records.working(eta, self._dispersions)[0] - eta)
 
     @property
     def resid_pearson(self) -> pd.Series:
         """(y − μ) √(a / v(μ)), with the prior weights or trials a."""
-        records = self._records
-        mu = records.mean(self._eta)
-        return self._by_record((records.y - mu) * np.sqrt(records.prior / self.family.variance(mu)))
+        return self._by_record(self._records.pearson(self._eta, self._dispersions))
 
     @property
     def resid_deviance(self) -> pd.Series:
         """The signed roots of the records' shares in `deviance`."""
-        records = self._records
-        return self._by_record(self.family.resid_dev(records.y, records.mean(self._eta), records.prior))
+        return self._by_record(self._records.deviance_residuals(self._eta, self._dispersions))
 
     @property
     def deviance(self) -> float:
         """The family's deviance at the fitted means, random effects included, and not divided by the dispersion."""
-        return self._records.deviance(self._eta)
+        return self._records.deviance(self._eta, self._dispersions)
 
     @property
     def dispersion(self) -> float:
-        """Its fixed value, or else Pearson's χ² over n − p. Errors use the residual variance in `varcomp`."""
-        if (held := self.design.arguments["dispersion"]) is not None:
-            return float(held)
+        """Its fixed value, or else Pearson's χ² over n − p. Errors use the residual variance in `varcomp`.
+
+        It is NaN under `familym`, where each trait has its own.
+        """
+        held = self.design.arguments["dispersion"]
+        if held is not None:
+            return np.nan if isinstance(held, Mapping) else float(held)
         return float((self.resid_pearson**2).sum() / (self.nobs - len(self.estimate.beta)))
 
     @property
@@ -117,20 +130,16 @@ class GeneralisedResults(MixedModelResults):
         return self.linearisation.history
 
     def _headline(self) -> tuple[str, dict[str, object], list[str]]:
-        family = self.family
         passes = counted(self.linearisation.passes, "pass", "passes")
-        shape = f", alpha {family.alpha:.5g}" if is_a(family, "NegativeBinomial") else ""
         source = "Pearson's chi-square over n - p" if self.design.arguments["dispersion"] is None else "fixed"
         facts: dict[str, object] = {
             "Converged": f"{'yes' if self.converged else 'NO'}, after {passes}",
-            "Family": f"{type(family).__name__}, {type(family.link).__name__} link{shape}",
+            "Family": self._records.description,
             "Deviance": f"{self.deviance:.4f}",
-            "Dispersion": f"{self.dispersion:.5g} ({source})",
         }
+        if not np.isnan(self.dispersion):
+            facts["Dispersion"] = f"{self.dispersion:.5g} ({source})"
         notes = ["Effects and covariances are on the scale of the link. PQL has no likelihood to compare fits by."]
-        if is_a(family, "Binomial", "Poisson", "NegativeBinomial"):
-            y = self._records.y
-            prior = self._records.prior
-            if np.mean(prior * np.minimum(y, self._records.top - y)) < SMALL_COUNT:
-                notes.append("With binary data or counts this small, PQL shrinks variances and effects towards zero.")
+        if any(part.is_small_count for part in self._records.parts):
+            notes.append("With binary data or counts this small, PQL shrinks variances and effects towards zero.")
         return f"Generalised linear mixed model, by PQL with working {'REML' if self.reml else 'ML'}", facts, notes

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sommerpy.glmm.family import read_family
+from sommerpy.glmm.families import Censored, Ordinal, familym, read_family
+from sommerpy.glmm.families.ordinal import with_thresholds
 
 FAMILIES = ("Binomial", "Poisson", "NegativeBinomial", "Gamma", "InverseGaussian", "Gaussian", "Tweedie")
 POWERS = ("Identity", "Sqrt", "InversePower", "InverseSquared", "Power")
@@ -17,10 +18,17 @@ SETTINGS = {"NegativeBinomial": ("alpha",), "Tweedie": ("var_power", "eql"), "Po
 def family_parts(family: Any) -> dict[str, Any] | None:
     if family is None:
         return None
+    if isinstance(family, familym):
+        members = [family_parts(member) for member in family.families.values()]
+        return {"family": {"name": "familym", "by": family.by, "traits": list(family.families), "members": members}}
+    if isinstance(family, Ordinal):
+        return {"family": {"name": "Ordinal", "link": family.link, "thresholds": np.array(family.thresholds)}}
+    if isinstance(family, Censored):
+        return {"family": {"name": "Censored", "left": family.left, "right": family.right}}
     found = {"family": _named(family), "link": _named(family.link)}
     mu = np.array([0.1, 0.4, 0.7])
     if type(family).__name__ in FAMILIES and type(family.link).__name__ in LINKS:
-        again = build_family(found)
+        again = _of_statsmodels(found)
         is_same = type(again) is type(family) and type(again.link) is type(family.link)
         if is_same and np.array_equal([again.link(mu), again.variance(mu)], [family.link(mu), family.variance(mu)]):
             return found
@@ -33,8 +41,21 @@ def _named(thing: Any) -> dict[str, Any]:
 
 
 def build_family(found: dict[str, Any] | None) -> Any:
-    if found is None:
-        return None
+    return None if found is None else read_family(_built(found))
+
+
+def _built(found: dict[str, Any]) -> Any:
+    own = found["family"]
+    if own["name"] == "familym":
+        return familym(own["by"], dict(zip(own["traits"], map(_built, own["members"]), strict=True)))
+    if own["name"] == "Ordinal":
+        return with_thresholds(Ordinal(own["link"]), own["thresholds"])
+    if own["name"] == "Censored":
+        return Censored(own["left"], own["right"])
+    return _of_statsmodels(found)
+
+
+def _of_statsmodels(found: dict[str, Any]) -> Any:
     from statsmodels.genmod import families
 
     def make(module: Any, allowed: tuple[str, ...], given: dict[str, Any], **others: Any) -> Any:
@@ -42,4 +63,4 @@ def build_family(found: dict[str, Any] | None) -> Any:
         return getattr(module, name)(**{setting: given[setting] for setting in SETTINGS.get(name, ())}, **others)
 
     link = make(families.links, LINKS, found["link"])
-    return read_family(make(families, FAMILIES, found["family"], link=link, check_link=False))
+    return make(families, FAMILIES, found["family"], link=link, check_link=False)
