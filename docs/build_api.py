@@ -26,6 +26,7 @@ and a bare function is one of `sommerpy`'s. What goes inside a formula, such as 
 # Public names, and after them the classes of what they return.
 TOPICS = {
     "Fitting": "mmes mmes_control anova load stackTraits spl2Dmats datasets.load ModelWarning ConvergenceWarning",
+    "Families": "Ordinal Censored familym",
     "The model and its results": "MixedModel MixedModelResults GeneralisedResults Plots",
     "Results of inference": "Means Prediction Loadings",
     "Relationships": """pedigree A_mat D_mat E_mat H_mat APY covariance precision

@@ -117,7 +117,8 @@ def _private(family: Any, who: str) -> Any:
 def design_arguments(family: Any, dispersion: Any) -> dict[str, Any]:
     """What `build_design` must know of the family."""
     members = members_of(family)
-    beside = [name for member in members if isinstance(member, Censored) for name in member.columns]
+    censored = [member for member in members if isinstance(member, Censored)]
+    beside = [name for member in censored for name in (member.left, member.right) if name is not None]
     if isinstance(family, familym):
         beside.append(family.by)
     return {

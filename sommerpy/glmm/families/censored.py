@@ -16,8 +16,10 @@ from sommerpy.glmm.families.part import Part, Trait
 
 @dataclass(frozen=True)
 class Censored:
-    """The family of Gaussian records of which some are known only as a bound. With a logged response it is a survival
-    model.
+    """The family of Gaussian records of which some are known only as a bound.
+
+    With a logged response it is a survival model. `simulate` censors a record at its own bound if it has one, and
+    leaves the others uncensored.
 
     Parameters
     ----------
@@ -42,10 +44,6 @@ class Censored:
                 raise ValueError(f"Censored: {side} must name a column, {example}, not {type(name).__name__}.")
         if self.left is None and self.right is None:
             raise ValueError(f"Censored needs left or right, {example}.")
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(name for name in (self.left, self.right) if name is not None)
 
 
 @dataclass(frozen=True, eq=False)
