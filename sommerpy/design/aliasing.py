@@ -13,11 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
-from sommerpy.linalg.least_squares import ROUNDING, Basis, column_lengths, find_basis
+from sommerpy.base.arrays import Array, Sparse, with_values
+from sommerpy.linalg.least_squares import CANCELLED, ROUNDING, Basis, column_lengths, find_basis
 
 COLLINEAR = 1e-7  # the tolerance of R's lm, but of a covariate's spread, so that an offset does not count
-CANCELLED = 1e-9  # a sum this small beside its parts is zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +36,26 @@ class Aliasing:
     slack: Array
 
     def estimable(self, rows: Sparse) -> Array:
-        excess = sparse.coo_array(abs(rows @ self.null) - CANCELLED * (abs(rows) @ abs(self.null)))
-        estimable = np.ones(rows.shape[0], dtype=bool)
-        estimable[excess.row[excess.data > 4 * self.slack[excess.col]]] = False
-        return estimable
+        return np.diff(self.along_null(rows).indptr) == 0
+
+    def along_null(self, rows: Sparse) -> Sparse:
+        """l v for each row l and null vector v, with no entry where that is only rounding error."""
+        products = sparse.csr_array(rows @ self.null)
+        excess = sparse.csr_array(abs(products) - CANCELLED * (abs(rows) @ abs(self.null)))
+        is_real = with_values(excess, excess.data > 4 * self.slack[excess.indices])
+        products = sparse.csr_array(products.multiply(is_real))
+        products.eliminate_zeros()
+        return products
+
+
+def null_space(X: Sparse) -> Aliasing:
+    """As `find_aliasing`, but the columns `kept` are any that span X."""
+    p = X.shape[1]
+    if not X.shape[0]:
+        return Aliasing(np.zeros(p, dtype=bool), sparse.eye_array(p, format="csc"), np.zeros(p))
+    basis = find_basis(X, COLLINEAR)
+    null = basis.T[:, ~basis.live]
+    return Aliasing(basis.live, null, np.empty(0) if basis.live.all() else _column_maxima(X @ null))
 
 
 def find_aliasing(X: Sparse) -> Aliasing:

@@ -21,6 +21,7 @@ from sommerpy.base.arrays import Array, Sparse
 from sommerpy.linalg.sparse.elimination import Elimination, placement
 
 ROUNDING = 1e-13  # of the summed lengths of the columns that cancel
+CANCELLED = 1e-9  # a sum this small beside its parts is zero
 MAX_PASSES = 30
 
 
