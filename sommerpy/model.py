@@ -12,13 +12,13 @@ from inspect import signature
 from os import PathLike
 from pathlib import Path
 from traceback import clear_frames
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import flag, whole_number
+from sommerpy.base.checks import choice, flag, whole_number
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.base.progress import fitting
@@ -28,7 +28,10 @@ from sommerpy.design.problem import Problem
 from sommerpy.engines.footprint import cheaper_models
 from sommerpy.formula.pasted import require_known
 from sommerpy.glmm.families import Observations, design_arguments, read_family
+from sommerpy.glmm.integration import INTEGRATIONS, choose_integration
+from sommerpy.glmm.outset import FirstModel
 from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
+from sommerpy.glmm.propagation import Propagation, propagate
 from sommerpy.inference.inverse import require_inverse
 from sommerpy.optimize.bases import on_bases_of
 from sommerpy.optimize.estimate import estimate, evaluate, planned_routes
@@ -40,6 +43,35 @@ from sommerpy.results.generalised import GeneralisedResults
 from sommerpy.results.mixed import MixedModelResults
 from sommerpy.results.saving.contents import Tables
 from sommerpy.results.saving.reading import read
+
+
+class Request(NamedTuple):
+    """The checked arguments of one call of `fit`."""
+
+    design: Design
+    reml: bool
+    control: Control
+    start: MixedModelResults | None
+    starts: int
+    covPar: Any
+
+    def theta(self, problem: Problem) -> Array | None:
+        """The known covariances, or else any start."""
+        covPar = self.covPar
+        if isinstance(covPar, MixedModelResults):
+            return carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
+        if covPar is not None:
+            return known_theta(self.design, covPar)
+        if self.start is None:
+            return None
+        return warm_start(problem, self.design, self.control, self.start.estimate, self.start.design)
+
+    def solve(self, problem: Problem, control: Control) -> Estimate:
+        """Fit a Gaussian problem."""
+        theta = self.theta(problem)
+        if theta is not None and self.covPar is not None:
+            return evaluate(problem, self.reml, control, theta)
+        return estimate(problem, self.reml, control, theta, self.starts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +123,7 @@ class MixedModel:
         vcc : DataFrame, optional
             Ties between parameters, in columns `parameter`, `group` and optionally `scale`.
         family : statsmodels family, Ordinal, Censored or familym, optional
-            Any but the Gaussian with its identity link is fitted by penalised quasi-likelihood.
+            The distribution of the records, and its link. The default is the Gaussian.
         dispersion : float or "estimated", optional
             The residual's σ². The default is 1 for counts, proportions and scores, and else estimated.
         offset : str or array, optional
@@ -170,6 +202,7 @@ class MixedModel:
         start: MixedModelResults | None = None,
         starts: int = 1,
         covPar: Any = None,
+        integration: str = "auto",
     ) -> MixedModelResults:
         """Estimate the covariance parameters, and solve for the effects.
 
@@ -186,53 +219,67 @@ class MixedModel:
         covPar : list, dict, DataFrame or MixedModelResults, optional
             Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
             An earlier fit, here or as `start`, brings along the ranges of its `leg` and its splines.
+        integration : {"auto", "ep", "pql"}
+            For a model with a `family`: expectation propagation, or penalised quasi-likelihood. "auto" takes the first
+            wherever the model has a likelihood.
         """
         control = self._settings(control)
         reml = _objective(reml, control)
         check_working(control, self.family)
         _check_search(control, start, starts, covPar, self.family)
+        choice("integration", integration, INTEGRATIONS)
         if control.output.inverse == 2:
             require_inverse(self.design, control)
         earlier = covPar if isinstance(covPar, MixedModelResults) else start
         design = self.design if earlier is None else on_bases_of(self.design, earlier.design, is_start=covPar is None)
         model = self if design is self.design else replace(self, design=design)
+        request = Request(design, reml, control, start, int(starts), covPar)
 
-        def solve(problem: Problem, control: Control) -> Estimate:
-            if covPar is None:
-                theta = warm_start(problem, design, control, start.estimate, start.design) if start else None
-                return estimate(problem, reml, control, theta, int(starts))
-            if isinstance(covPar, MixedModelResults):
-                theta = carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
-                spent = spent_parameters(design, covPar.design, covPar.estimate)
-                return replace(evaluate(problem, reml, control, theta), dimension=spent)
-            return evaluate(problem, reml, control, known_theta(design, covPar))
-
-        passes = None
+        working = None
         with fitting(control.shows_progress), _within_memory(design):
             if self.family is None:
-                outcome = solve(design.problem(), control)
+                outcome = request.solve(design.problem(), control)
             else:
-                outcome, passes = pql(design, self.family, control, solve, self._linear_predictor(start))
+                outcome, working = model._generalised(request, integration)
+        if isinstance(covPar, MixedModelResults):
+            spent = spent_parameters(design, covPar.design, covPar.estimate)
+            outcome = replace(outcome, dimension=outcome.dimension + spent)
 
         notes = dict.fromkeys(outcome.notes, ModelWarning)
-        if not outcome.converged:
-            cause = unsettled_warning(passes) if passes and not passes.settled else convergence_warning(outcome)
-            notes[cause] = ConvergenceWarning
+        if isinstance(working, Linearisation) and not working.settled:
+            notes[unsettled_warning(working)] = ConvergenceWarning
+        elif not outcome.converged:
+            notes[convergence_warning(outcome)] = ConvergenceWarning
         for message, category in notes.items():
             warnings.warn(message, category, stacklevel=2)
-        results = model._results(outcome, (*design.notes, *notes), passes)
+        results = model._results(outcome, (*design.notes, *notes), working)
         if control.output.inverse and outcome.route.is_exact:
             _ = results.bse, list(results.pev.values())
         if control.output.inverse == 2:
             _ = results.Ci
         return results
 
+    def _generalised(self, request: Request, integration: str) -> tuple[Estimate, Linearisation | Propagation]:
+        control = request.control
+        is_known = request.covPar is not None
+        records = Observations.of(self.design, self.family, control.working.estimateTheta)
+        if choose_integration(integration, self.design, records, control, is_known) == "pql":
+            if request.starts > 1:
+                raise ValueError("starts compares likelihoods, which PQL does not have. Leave it out.")
+            return pql(self.design, self.family, control, request.solve, self._linear_predictor(request.start))
+        first = FirstModel(self.design, records)
+        return propagate(first, request.reml, control, request.theta(first.problem), is_known, request.starts)
+
     def _results(
-        self, outcome: Estimate, notes: tuple[str, ...], passes: Linearisation | None, tables: Tables | None = None
+        self,
+        outcome: Estimate,
+        notes: tuple[str, ...],
+        passes: Linearisation | Propagation | None,
+        tables: Tables | None = None,
     ) -> MixedModelResults:
         if passes is None:
             return MixedModelResults(self, outcome, notes, tables)
-        return GeneralisedResults(self, outcome, notes, passes, tables)
+        return GeneralisedResults(self, outcome, notes, passes, tables)  # type: ignore[arg-type]
 
     def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
         """Where PQL resumes, if `start` has the same response and link."""
@@ -266,6 +313,7 @@ def mmes(
     start: MixedModelResults | None = None,
     starts: int = 1,
     covPar: Any = None,
+    integration: str = "auto",
     **model: Any,
 ) -> MixedModelResults: ...
 
@@ -281,6 +329,7 @@ def mmes(
     start: MixedModelResults | None = None,
     starts: int = 1,
     covPar: Any = None,
+    integration: str = "auto",
     **model: Any,
 ) -> MixedModelResults:
     """Fit a mixed model: short for ``MixedModel.from_formula(...).fit(...)``, and with the arguments of both.
@@ -294,7 +343,7 @@ def mmes(
     rcov : str, default "~ units"
         The residual term, such as ``"~ vsm(ar1m(row), ar1m(column))"``.
     data : DataFrame
-    reml, control, start, starts, covPar
+    reml, control, start, starts, covPar, integration
         As in `MixedModel.fit`.
     **model
         The other arguments of `MixedModel.from_formula`, such as `weights`, `family` and `context`.
@@ -312,7 +361,8 @@ def mmes(
     """
     data = require_frame("mmes: data=", data)
     check_arguments("mmes", model)
-    return MixedModel.from_formula(fixed, data, random, rcov, **model).fit(reml, control, start, starts, covPar)
+    bound = MixedModel.from_formula(fixed, data, random, rcov, **model)
+    return bound.fit(reml, control, start, starts, covPar, integration)
 
 
 def check_arguments(who: str, given: Iterable[str]) -> None:
@@ -370,7 +420,6 @@ def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family
     conflicts = {
         "covPar estimates nothing, so it cannot go with start or starts": covPar is not None and (start or several),
         "starts compares likelihoods, which pcg and sketch only approximate": several and control.stochastic,
-        "starts compares likelihoods, which a fit with a family does not have": several and family is not None,
         "A positive update.blendWeight is for Gaussian fits, not with a family": control.blends and family is not None,
     }
     for reason, holds in conflicts.items():

@@ -19,7 +19,7 @@ from sommerpy.linalg.products import row_forms
 from sommerpy.optimize.outcome import Estimate
 
 # A reported value takes the first of these that any parameter behind it has.
-STATUS_ORDER = ("unestimable", "boundary", "tied", "free")
+STATUS_ORDER = ("unbounded", "unestimable", "boundary", "tied", "free")
 
 
 class Components(NamedTuple):
@@ -39,7 +39,7 @@ def variance_components(estimate: Estimate) -> Components:
         named = _named_values(term, estimate.theta[own])
         for (name, value), gradient in zip(named, J.toarray()):
             status = status_behind(uncertainty.status[own][gradient != 0])
-            if status == "unestimable":
+            if status in ("unestimable", "unbounded"):
                 value = np.nan
             rows.append((term.label, term.section, name, value, status))
     table = pd.DataFrame(rows, columns=["term", "section", "parameter", "estimate", "status"])

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
-from scipy.linalg import lapack
 
 from sommerpy.base.arrays import Array, panels, unit_columns
 from sommerpy.linalg.operators import column_dots
@@ -109,16 +108,13 @@ def derivatives_times(estimate: Estimate, R: Array, H: Array, theta: Array | Non
 
 
 def _average_root(estimate: Estimate) -> Array:
-    """From a pivoted Cholesky factor of Ω's correlations, whose rank does not depend on the parameters' units."""
-    omega = estimate.uncertainty.on_face
-    errors = np.sqrt(np.maximum(omega.diagonal(), 0.0))
+    uncertainty = estimate.uncertainty
+    errors = np.sqrt(np.maximum(uncertainty.on_face.diagonal(), 0.0))
     # The loadings of a factor that has vanished are still, but for noise, which would add directions.
     is_loading = np.array([p.degree == 0.5 for p in estimate.problem.parameters])
     is_slight = np.maximum(errors, np.abs(estimate.theta)) < 1e-2 * estimate.sizes
-    errors[is_loading & is_slight & estimate.uncertainty.withheld] = 0.0
-    divisors = np.where(errors > 0, errors, np.inf)
-    L, pivots, rank, _ = lapack.dpstrf(omega / np.outer(divisors, divisors), tol=1e-15 * len(omega), lower=True)
-    R = errors[:, None] * np.tril(L[:, :rank])[np.argsort(pivots)]
+    moves = ~(is_loading & is_slight & uncertainty.withheld)
+    R = uncertainty._replace(on_face=uncertainty.on_face * np.outer(moves, moves)).root_on_face()
     # A true direction is one standard error long. One of rounding error has no length, and points off the face.
     return np.asarray(R[:, column_dots(R, estimate.point.information @ R) > 1e-6])
 
@@ -191,7 +187,9 @@ def _bending(estimate: Estimate, R: Array) -> Array:
 
 
 def _can_difference(estimate: Estimate, R: Array) -> bool:
-    return estimate.route.is_exact and 0 < R.shape[1] * len(estimate.problem.y) <= QUICK_DIFFERENCES
+    """A working model's score is not that of the records, whose Ω is from the observed information already."""
+    is_own = estimate.route.is_exact and estimate.problem.working_weights is None
+    return is_own and 0 < R.shape[1] * len(estimate.problem.y) <= QUICK_DIFFERENCES
 
 
 def _observed(estimate: Estimate, R: Array) -> Array | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,8 @@ from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
-from sommerpy.optimize.loop import maximise, rough_maximum
-from sommerpy.optimize.outcome import Estimate
+from sommerpy.optimize.loop import Optimum, maximise, rough_maximum
+from sommerpy.optimize.outcome import Ascent, Estimate
 from sommerpy.optimize.pilot import piloted_start
 from sommerpy.optimize.sample import start_from_sample
 from sommerpy.optimize.search import best_of, may_explore
@@ -51,29 +52,54 @@ def climb(
     likelihood: Likelihood, chosen: Plan, theta: Array | None = None, starts: int = 1, line_search: bool = True
 ) -> Estimate:
     """`estimate`, on a route that is already planned. Only an exact route can have a line search."""
-    problem = likelihood.problem
-    control = chosen.engine.control
     with blas_threads(chosen.route.flops), chosen.engine.running():
-        whole = default_space(problem, control.execution.inverseTol)
-        absorbed = unestimable_levels(whole)
-        space = _holding(whole, tuple(absorbed))
-        refuse_constant_records(space)
+        outset = prepare(likelihood, chosen, theta)
         exact = line_search and chosen.route.is_exact
-        start = _completed(theta, whole.anchor, likelihood, chosen.route)
-        first = maximise(likelihood, space, start, control, exact)
-        explore = theta is None and may_explore(first, control, chosen.route)
-        optimum, ascent = best_of(first, space, control, starts, explore)
+        optimum, ascent = ascend(likelihood, chosen, outset, starts, exact)
+    return summarised(optimum, ascent, optimum.uncertainty, chosen, outset)
+
+
+class Outset(NamedTuple):
+    """Where a climb may go, and where it starts."""
+
+    space: Space
+    start: Array
+    is_guided: bool  # the start was given
+    notes: tuple[str, ...]
+
+
+def prepare(likelihood: Likelihood, chosen: Plan, theta: Array | None) -> Outset:
+    """Check that the data can tell the parameters apart, and complete θ."""
+    whole = default_space(likelihood.problem, chosen.engine.control.execution.inverseTol)
+    absorbed = unestimable_levels(whole)
+    space = _holding(whole, tuple(absorbed))
+    refuse_constant_records(space)
+    start = _completed(theta, whole.anchor, likelihood, chosen.route)
+    return Outset(space, start, is_guided=theta is not None, notes=tuple(absorbed.values()))
+
+
+def ascend(
+    likelihood: Likelihood, chosen: Plan, outset: Outset, starts: int, exact: bool = True
+) -> tuple[Optimum, Ascent]:
+    control = chosen.engine.control
+    first = maximise(likelihood, outset.space, outset.start, control, exact)
+    explore = not outset.is_guided and may_explore(first, control, chosen.route)
+    return best_of(first, outset.space, control, starts, explore)
+
+
+def summarised(optimum: Optimum, ascent: Ascent, uncertainty: Uncertainty, chosen: Plan, outset: Outset) -> Estimate:
+    space = outset.space
     outcome = _at_point(optimum.point, chosen)
     return replace(
         outcome,
         converged=optimum.converged and outcome.converged,
-        uncertainty=optimum.uncertainty,
+        uncertainty=uncertainty,
         sizes=space.sizes,
         dimension=len(space) - space.symmetries(optimum.point.theta).shape[1],
         ascent=ascent,
         history=optimum.history,
         counters={**outcome.counters, **optimum.record.counters()},
-        notes=(*absorbed.values(), *exact_record_notes(optimum.model)),
+        notes=(*outset.notes, *exact_record_notes(optimum.model)),
     )
 
 

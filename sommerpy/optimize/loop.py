@@ -122,6 +122,10 @@ class Climb:
     em_margin: float = 0.1  # pure EM asks for the certificate when this share of the tolerance seems left to gain
 
     @property
+    def _likelihood(self) -> Likelihood:
+        return self.model.point.likelihood
+
+    @property
     def _recovers(self) -> bool:
         """Recovery needs a line search, and is left off for a user who has set the weight of EM."""
         return self.exact and self.control.update.blendWeight is None
@@ -155,6 +159,8 @@ class Climb:
         has_converged = self._em_has_converged if weight == 1 else self._has_converged
         if self.settled or has_converged():
             return self._finish()
+        if self._likelihood.runs_away(self.model.point):
+            return "unbounded"
         if self._is_out_of_iterations:
             return "maxIters"
         if weight == 0 and self.exact and self._wants_observed():
@@ -211,7 +217,7 @@ class Climb:
         cost = len(differenced(self.model))
         spent = self.record.work["likelihoodEvaluations"] - self.observed_at
         is_near = self.record.last["deltaLL"] < far_gain(self.model.space)
-        if not cost or self._is_flat or not is_near:
+        if not cost or self._is_flat or not is_near or not self._likelihood.is_gaussian:
             return False
         if self.model.observed is not None:
             return 4 * spent >= cost
@@ -296,13 +302,20 @@ class Climb:
         )
 
     def _move_and_learn(self, point: Point, moved: Array) -> None:
-        """Near the maximum a step is a secant. The old point's factor is let go before the new score needs room."""
+        """Near the maximum a step is a secant, and from afar too if AI is only a guess.
+
+        The old point's factor is let go before the new score needs room.
+        """
         space = self.model.space
-        if self.model.is_far:
+        if self.model.is_far and self._likelihood.is_gaussian:
             self.model = QuadraticModel(space, point, observed=self.model.observed)
             return
         g = self.model.g
+        before = None if self._likelihood.is_gaussian else self.model.expected_curvatures
         self.model = replace(self.model, point=point)
+        if before is not None:
+            # Over its curvature, the score of a variance is nearly a straight line.
+            g = np.where(moved != 0, g * self.model.expected_curvatures / before, g)
         secants = [*self.model.secants, Secant(moved, fall=g - self.model.g)]
         self.model = replace(self.model, secants=secants[-(SECANTS + min(len(space) // 10, 20)) :])
 

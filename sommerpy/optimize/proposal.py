@@ -120,7 +120,7 @@ class QuadraticModel:
         if within_caps and not far and not ridge:
             return self.full_step
         H = self.H
-        if far and self.observed is None:
+        if far and self.observed is None and not self.secants:
             H = H / self._overstatement()
         shrink = SHRINK if far else 0.0
         return constrained_step(self.space, self.phi, self.g, self.damped(H, ridge), caps, shrink)
@@ -134,6 +134,12 @@ class QuadraticModel:
     @property
     def is_far(self) -> bool:
         return self.predicted_gain > far_gain(self.space)
+
+    @property
+    def expected_curvatures(self) -> Array:
+        """About the expected information of each variance, and one for other coordinates."""
+        curvatures = self.information.diagonal() / self._overstatement().diagonal()
+        return np.where((self.space.degrees == 1) & (curvatures > 0), curvatures, 1.0)
 
     def _overstatement(self) -> Array:
         """For a variance, AI exceeds the expected information by about the ratio r'V_j r / tr(P V_j)."""

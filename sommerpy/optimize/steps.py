@@ -124,6 +124,8 @@ class Stepper:
 
     def em(self) -> Step | None:
         """EM or PX-EM unasked, so with no moments that would take much longer than the fit."""
+        if not self.model.point.likelihood.is_gaussian:
+            return None
         self.record.work["attemptedSteps"] += 1
         posterior = Posterior.cheap(self.model.point, self.control)
         for update, direction in self._em_directions(posterior):

@@ -32,7 +32,7 @@ CANCELLED = 1e-15  # a sum below this share of the sizes of its terms has no dig
 class Uncertainty(NamedTuple):
     """All are over the whole of θ."""
 
-    status: Array  # free, fixed, tied, boundary or unestimable
+    status: Array  # free, fixed, tied, boundary, unestimable or unbounded
     covariance: Array  # Ω
     on_face: Array  # the covariance if the boundary and the limits were known to hold
     withheld: Array  # marks the parameters for which Ω gives no honest error
@@ -58,6 +58,20 @@ class Uncertainty(NamedTuple):
         is_rounding = variances < CANCELLED * row_forms(abs(J), np.abs(self.covariance[own, own]))
         return np.where(is_held | is_withheld | is_rounding, np.nan, np.sqrt(np.maximum(variances, 0.0)))
 
+    def leading(self, count: int) -> Uncertainty:
+        """That of the first parameters, on an exact route."""
+        return Uncertainty(
+            self.status[:count], self.covariance[:count, :count], self.on_face[:count, :count], self.withheld[:count]
+        )
+
+    def root_on_face(self) -> Array:
+        """R with RR' = `on_face`, from a pivoted factor of its correlations, whose rank does not depend on units."""
+        errors = np.sqrt(np.maximum(self.on_face.diagonal(), 0.0))
+        divisors = np.where(errors > 0, errors, np.inf)
+        correlations = self.on_face / np.outer(divisors, divisors)
+        L, pivots, rank, _ = lapack.dpstrf(correlations, tol=1e-15 * len(errors), lower=True)
+        return np.asarray(errors[:, None] * np.tril(L[:, :rank])[np.argsort(pivots)])
+
     def mapped(self, M: Array) -> Uncertainty:
         """That of Mθ, whose entries are on the boundary if anything behind them is."""
         status = self.status.copy()
@@ -71,12 +85,15 @@ class Uncertainty(NamedTuple):
         )
 
 
-def uncertainty(model: QuadraticModel, converged: bool) -> Uncertainty:
-    """A converged fit is judged where its last, negligible step would take it."""
+def uncertainty(model: QuadraticModel, converged: bool, observed: Array | None = None) -> Uncertainty:
+    """From the average information, or the `observed` one.
+
+    A converged fit is judged where its last, negligible step would take it.
+    """
     space = model.space
     target = model.phi + model.full_step if converged else model.phi
     face = face_at(model, target)
-    information = model.information + _restraint(model, face, target)
+    information = (model.information if observed is None else observed) + _restraint(model, face, target)
     directions = free_directions(model, face.inert)
     root = _inverse_root(information, directions)
 

@@ -66,9 +66,24 @@ def convergence_warning(estimate: Estimate) -> str:
     if solves is not None and solves.unconverged:
         advice = "Raise solve.maxIters, or use an exact route."
         return f"{solves.unconverged} solves reached their step limit short of solve.tol. {advice}"
-    assert ascent is not None
+    if "unbounded" in estimate.uncertainty.status:
+        return _unbounded_warning(estimate)
+    if ascent is None:
+        return "The family's own parameters did not reach their maximum. Check covPar, or estimate the covariances."
     cause = "reached convergence.maxIters" if ascent.stop == "maxIters" else "stalled"
     return (
         f"The fit {cause} after {ascent.iterations} iterations, about {ascent.certificate:.2g} "
         "standard errors from a maximum. Resume it with start=fit, or try other starts with starts=5."
+    )
+
+
+def _unbounded_warning(estimate: Estimate) -> str:
+    problem = estimate.problem
+    terms = [
+        term for term, own in zip(problem.terms, problem.slices) if "unbounded" in estimate.uncertainty.status[own]
+    ]
+    return (
+        f"The data do not bound the variance of {few(term.label for term in terms)}: an infinite one fits them as well "
+        "as any. It has no estimate, and the effects are on no definite scale. Either its levels nearly sort the "
+        "records into their classes, or too few records are related. Add records, or give the variance with covPar."
     )

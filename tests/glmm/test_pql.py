@@ -1,6 +1,7 @@
 """PQL against statsmodels' GLM, and against its own equations written out densely."""
 
 import pickle
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -16,6 +17,7 @@ import sommerpy as sp
 from sommerpy.linalg.sparse import factor
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The InversePower link")
+by_pql = partial(sp.mmes, integration="pql")
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ CASES = {
 @pytest.mark.parametrize("case, reml", [*((case, True) for case in CASES), ("logit", False), ("quasi", False)])
 def test_the_fit_is_the_optimum_of_its_own_working_model(data, case, reml):
     response, family, options, estimated = CASES[case]
-    fit = sp.mmes(f"{response} ~ x", "~ group", data=data, family=family, reml=reml, **options)
+    fit = by_pql(f"{response} ~ x", "~ group", data=data, family=family, reml=reml, **options)
     eta = fit.predict(which="linear").to_numpy()
     mu = fit.fittedvalues.to_numpy()
     z = eta - data.get(options.get("offset"), 0) + (data[response] - mu) * family.link.deriv(mu)
@@ -84,7 +86,7 @@ def test_the_fit_is_the_optimum_of_its_own_working_model(data, case, reml):
 @pytest.mark.parametrize("case", CASES)
 def test_without_random_terms_it_is_a_glm(data, case):
     response, family, options, estimated = CASES[case]
-    fit = sp.mmes(f"{response} ~ x", data=data, family=family, control={"working": {"tol": 1e-13}}, **options)
+    fit = by_pql(f"{response} ~ x", data=data, family=family, control={"working": {"tol": 1e-13}}, **options)
     extras = {"offset": data.get(options.get("offset")), "var_weights": data.get(options.get("weights"))}
     glm = sm.GLM(data[response], sm.add_constant(data["x"]), family, **extras)
     glm = glm.fit(scale="X2" if estimated else 1.0, tol=1e-13)
@@ -96,20 +98,20 @@ def test_without_random_terms_it_is_a_glm(data, case):
 
 def test_the_units_of_the_response_do_not_matter(data):
     family = families.InverseGaussian(links.Log())
-    small, large = (sp.mmes(f"I({unit} * size) ~ x", "~ group", data=data, family=family) for unit in (1, 1e9))
+    small, large = (by_pql(f"I({unit} * size) ~ x", "~ group", data=data, family=family) for unit in (1, 1e9))
     np.testing.assert_allclose(large.fittedvalues, 1e9 * small.fittedvalues, rtol=1e-6)
 
 
 def test_binm_is_proportions_weighted_by_trials(data):
-    want = sp.mmes("p ~ x", "~ group", data=data, family=families.Binomial(), weights="n")
+    want = by_pql("p ~ x", "~ group", data=data, family=families.Binomial(), weights="n")
     for response in ("binm(s, trials=n)", "binm(s, n - s)"):
-        fit = sp.mmes(f"{response} ~ x", "~ group", data=data, family=families.Binomial())
+        fit = by_pql(f"{response} ~ x", "~ group", data=data, family=families.Binomial())
         np.testing.assert_allclose([*fit.bse, fit.deviance], [*want.bse, want.deviance], rtol=1e-9)
 
 
 def test_the_shape_of_the_negative_binomial_is_estimated(data):
     family = families.NegativeBinomial(alpha=1.0)
-    fit = sp.mmes("clumps ~ x", "~ group", data=data, family=family, control={"working": {"estimateTheta": True}})
+    fit = by_pql("clumps ~ x", "~ group", data=data, family=family, control={"working": {"estimateTheta": True}})
     mu = fit.fittedvalues
 
     def loss(alpha):
@@ -117,12 +119,12 @@ def test_the_shape_of_the_negative_binomial_is_estimated(data):
 
     assert fit.family.alpha == pytest.approx(optimize.minimize_scalar(loss, bounds=(0.01, 2)).x, rel=1e-3)
     assert fit.converged and family.alpha == 1
-    refit = sp.mmes("clumps ~ x", "~ group", data=data, family=fit.family)
+    refit = by_pql("clumps ~ x", "~ group", data=data, family=fit.family)
     np.testing.assert_allclose(refit.varcomp["estimate"], fit.varcomp["estimate"], rtol=1e-4)
 
 
 def test_no_likelihood_is_reported(data):
-    fit = sp.mmes("count ~ x", "~ group", data=data, family=families.Poisson(), offset="time")
+    fit = by_pql("count ~ x", "~ group", data=data, family=families.Poisson(), offset="time")
     assert np.isnan([fit.llf, fit.aic, fit.bic]).all()
     assert "LogLik" not in fit.history and fit.history["deviance"].iloc[-1] == pytest.approx(fit.deviance)
     text = str(fit.summary())
@@ -132,7 +134,7 @@ def test_no_likelihood_is_reported(data):
 
 
 def test_predictions_include_the_offset(data):
-    fit = sp.mmes("count ~ x", "~ group", data=data, family=families.Poisson(), offset="time")
+    fit = by_pql("count ~ x", "~ group", data=data, family=families.Poisson(), offset="time")
     np.testing.assert_allclose(fit.predict(data), fit.fittedvalues)
     marginal = fit.params["Intercept"] + fit.params["x"] * data["x"] + data["time"]
     np.testing.assert_allclose(fit.predict(data, random=False, which="linear"), marginal)
@@ -143,9 +145,9 @@ def test_predictions_include_the_offset(data):
 
 
 def test_the_gaussian_family_is_the_ordinary_fit(data):
-    fit = sp.mmes("size ~ x", "~ group", data=data, family=families.Gaussian())
-    assert fit.family is None and fit.llf == sp.mmes("size ~ x", "~ group", data=data).llf
-    assert sp.mmes("size ~ x", "~ group", data=data, dispersion=2).varcomp["estimate"].iloc[-1] == 2
+    fit = by_pql("size ~ x", "~ group", data=data, family=families.Gaussian())
+    assert fit.family is None and fit.llf == by_pql("size ~ x", "~ group", data=data).llf
+    assert by_pql("size ~ x", "~ group", data=data, dispersion=2).varcomp["estimate"].iloc[-1] == 2
 
 
 @pytest.mark.parametrize(
@@ -161,17 +163,19 @@ def test_engines_agree_on_structured_models(random, rcov):
     model = sp.MixedModel.from_formula(
         "count ~ env", data, random, rcov, family=families.Poisson(), context=trials.context()
     )
-    first, second = (model.fit(control={"formulation": engine}) for engine in ("henderson", "direct"))
+    first, second = (
+        model.fit(integration="pql", control={"formulation": engine}) for engine in ("henderson", "direct")
+    )
     np.testing.assert_allclose(first.fittedvalues, second.fittedvalues, rtol=1e-4)
     assert first.covariance(-1).iloc[0, 0] == pytest.approx(1)
-    np.testing.assert_allclose(model.fit(covPar=first).fittedvalues, first.fittedvalues, rtol=1e-5)
+    np.testing.assert_allclose(model.fit(integration="pql", covPar=first).fittedvalues, first.fittedvalues, rtol=1e-5)
 
 
 def test_a_group_far_above_the_rest_does_not_overshoot():
     rng = np.random.default_rng(1)
     group = np.repeat(np.arange(300), 3)
     data = pd.DataFrame({"group": group, "y": rng.poisson(np.where(group == 0, 5000, 2))})
-    fit = sp.mmes("y ~ 1", "~ group", data=data, family=families.Poisson())
+    fit = by_pql("y ~ 1", "~ group", data=data, family=families.Poisson())
     assert fit.converged and fit.fittedvalues[0] == pytest.approx(5000, rel=0.03)
 
 
@@ -181,17 +185,17 @@ def test_the_sparse_analysis_is_made_once(monkeypatch):
     data["y"] = rng.poisson(np.exp(1 + 0.5 * rng.normal(size=600))[data["a"]])
     analysis = Mock(wraps=factor.Analysis)
     monkeypatch.setattr(factor, "Analysis", analysis)
-    fit = sp.mmes("y ~ 1", "~ a + b", data=data, family=families.Poisson(), control={"solve": {"method": "ldlt"}})
+    fit = by_pql("y ~ 1", "~ a + b", data=data, family=families.Poisson(), control={"solve": {"method": "ldlt"}})
     assert len(fit.history) > 3 and analysis.call_count == 1
 
 
 def test_too_few_passes_warn_and_can_be_resumed(data):
     model = sp.MixedModel.from_formula("count ~ x", data, "~ group", family=families.Poisson())
     with pytest.warns(sp.ConvergenceWarning, match="working.maxit"):
-        short = model.fit(control={"working": {"maxit": 3}})
+        short = model.fit(integration="pql", control={"working": {"maxit": 3}})
     assert not short.converged and "NO, after 3 passes" in str(short.summary())
-    resumed = model.fit(start=short)
-    whole = model.fit()
+    resumed = model.fit(integration="pql", start=short)
+    whole = model.fit(integration="pql")
     assert len(resumed.history) < len(whole.history) and resumed.deviance == pytest.approx(whole.deviance)
 
 
@@ -203,8 +207,8 @@ def test_separation_warns_and_leaves_the_rest_right(data, case, empty):
     data.loc[data["level"] == empty, response] = 0
     options = {"random": "~ group", "family": family, "reml": False} | options
     with pytest.warns(sp.ModelWarning, match=r"Separation: .* 40 records.*level\[T.c\]"):
-        fit = sp.mmes(f"{response} ~ level + x", data=data, **options)
-    rest = sp.mmes(f"{response} ~ level + x", data=data[data["level"] != empty], **options)
+        fit = by_pql(f"{response} ~ level + x", data=data, **options)
+    rest = by_pql(f"{response} ~ level + x", data=data[data["level"] != empty], **options)
     assert fit.converged
     np.testing.assert_allclose([fit.params["x"], fit.bse["x"]], [rest.params["x"], rest.bse["x"]], rtol=1e-4)
 
@@ -228,7 +232,7 @@ def test_separation_warns_and_leaves_the_rest_right(data, case, empty):
 )
 def test_refusals(data, fixed, options, message):
     with pytest.raises(ValueError, match=message):
-        sp.mmes(fixed, "~ group", data=data, **options)
+        by_pql(fixed, "~ group", data=data, **options)
 
 
 @pytest.mark.parametrize(
@@ -242,4 +246,4 @@ def test_refusals(data, fixed, options, message):
 )
 def test_doubtful_responses_warn(data, response, options, message):
     with pytest.warns(sp.ModelWarning, match=message):
-        sp.mmes(f"{response} ~ x", "~ group", data=data.assign(n=data["n"] % 3 + 5), **options)
+        by_pql(f"{response} ~ x", "~ group", data=data.assign(n=data["n"] % 3 + 5), **options)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, dense, entry_rows, panels, spans, with_values
+from sommerpy.base.arrays import PANEL_BYTES, Array, Matrix, Sparse, dense, entry_rows, panels, runs, spans, with_values
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO
 from sommerpy.linalg.products import product
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sommerpy.linalg.sparse.congruence import SparseCongruence
 
 WORTH_COMPILING = 2e6  # cells of A
+FEW_PAIRS = 0.3  # of entries in two rows, over the length of a row. Fewer are quicker than a product
 
 
 class Gradients(NamedTuple):
@@ -108,6 +109,10 @@ def sample(A: Matrix, S: Matrix, i: Array, j: Array) -> Array:
         from sommerpy.linalg.sparse.sampled import sampled_triple
 
         return sampled_triple(A, S, A, i, j)
+    if sparse.issparse(A) and A.format == "csr":
+        lengths = np.diff(A.indptr).astype(np.int64)
+        if lengths[i] @ lengths[j] < min(FEW_PAIRS * len(i) * len(S), PANEL_BYTES / 8):
+            return _sample_by_pairs(A, S, i, j)
     if len(i) > 0.02 * A.shape[0] ** 2:
         return product(A, product(A, S).T)[i, j]
     values = np.empty(len(i))
@@ -115,3 +120,15 @@ def sample(A: Matrix, S: Matrix, i: Array, j: Array) -> Array:
         rows, row_of = np.unique(i[part], return_inverse=True)
         values[part] = np.einsum("ij,ij->i", product(A[rows], S)[row_of], dense(A[j[part]]))
     return values
+
+
+def _sample_by_pairs(A: Sparse, S: Array, i: Array, j: Array) -> Array:
+    """Each entry of the row i meets each of the row j."""
+    lengths = np.diff(A.indptr)
+    left = runs(A.indptr[i], lengths[i])
+    of_left = np.repeat(np.arange(len(i)), lengths[i])
+    met = lengths[j][of_left]
+    right = runs(A.indptr[j][of_left], met)
+    left = np.repeat(left, met)
+    terms = A.data[left] * S[A.indices[left], A.indices[right]] * A.data[right]
+    return np.bincount(np.repeat(of_left, met), terms, len(i))

@@ -140,7 +140,7 @@ class BlockPrecision:
                 along = np.arange(batch.size)
                 block[:, along, along] /= weights[batch.records]
             inverse, log_dets = _inverted(block)
-            log_det += count @ log_dets
+            log_det += float(count @ log_dets)
             inverses.append(inverse)
 
         def traces(S: Array) -> Array:
