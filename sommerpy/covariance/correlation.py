@@ -121,6 +121,14 @@ class HeterogeneousCorrelation(Heterogeneous):
     def released(self) -> Factor:
         return CorrelationsAndVariances.starting_like(self)
 
+    def in_variances(self) -> Factor:
+        if any(p.fixed for p in self.parameters[: -self.size]):
+            return super().in_variances()
+        # Starting correlations say nothing about the variances.
+        entries = self.released()
+        given = self.parameters[-1].given
+        return replace(entries, parameters=tuple(replace(p, given=given) for p in entries.parameters))
+
 
 def corgm(
     levels: pd.Index,

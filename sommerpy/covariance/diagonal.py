@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,11 +37,10 @@ class Diagonal(Factor):
         return DiagonalShape(theta, scatter(np.ones(self.size), index, index, (self.size, self.size)))
 
     def released(self) -> Factor:
-        variances = tuple(
-            replace(p, name=f"variance[{label_text(level)}]", fixed=False)
-            for p, level in zip(self.parameters, self.levels)
-        )
-        return replace(self, parameters=variances)
+        return replace(self, parameters=as_variances(self.levels, self.parameters))
+
+    def in_variances(self) -> Factor:
+        return self.released()
 
     def natural(self, theta: Array) -> list[Reported]:
         return report_variances(self.levels, theta)
@@ -63,6 +63,10 @@ def variance_ratios(levels: pd.Index, variances: Array, given: bool, name: str =
         Parameter(names[i], "exp", float(ratio), lower=0.0, units=((i, 1),), given=given, reference=i == 0)
         for i, ratio in enumerate(variances / variances[0])
     ]
+
+
+def as_variances(levels: pd.Index, ratios: Sequence[Parameter]) -> tuple[Parameter, ...]:
+    return tuple(replace(p, name=f"variance[{label_text(level)}]", fixed=False) for p, level in zip(ratios, levels))
 
 
 def ism(levels: pd.Index) -> Factor:

@@ -67,6 +67,21 @@ class Parameter:
         """Multiplying K by c multiplies the parameter by c ** degree."""
         return sum(power for _, power in self.units)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the model fixes it, and not merely the choice of coordinates."""
+        return self.fixed and not self.reference
+
+    @property
+    def variance_of(self) -> int | None:
+        """The level, if it is measured as that level's variance."""
+        levels = {level for level, _ in self.units}
+        return levels.pop() if len(levels) == 1 and self.degree == 1 else None
+
+    def size(self, variances: Array) -> float:
+        """Its unit, when its factor's levels have these variances."""
+        return float(np.prod([variances[level] ** power for level, power in self.units]))
+
 
 class Reported(NamedTuple):
     """A natural parameter as users see it, on the factor's own scale. `degree` is as for `Parameter`."""
@@ -88,8 +103,10 @@ class Factor(ABC):
     levels: pd.Index
     parameters: tuple[Parameter, ...]
     name: str = field(default="", kw_only=True)  # the user's text, such as "ar1m(row)"
+    # True when it has the term's scale for good, since some of its variances are held at their values.
+    is_absolute: bool = field(default=False, kw_only=True)
 
-    # True when K is affine in the parameters and they must be kept where K is positive semidefinite.
+    # True when the parameters are entries of K, and must be kept where it is positive semidefinite. Any may be fixed.
     needs_cone = False
     # What `varcomp` calls the term's scale when this factor comes first and carries no variance itself.
     scale_name = "variance"
@@ -118,7 +135,7 @@ class Factor(ABC):
     @property
     def is_normalised(self) -> bool:
         """Whether K₁₁ = 1 at every parameter value."""
-        return all(parameter.fixed for parameter in self.parameters if parameter.reference)
+        return not self.is_absolute and all(parameter.fixed for parameter in self.parameters if parameter.reference)
 
     @property
     def has_level_parameters(self) -> bool:
@@ -127,6 +144,14 @@ class Factor(ABC):
 
     def starting_at(self, theta: Array) -> Self:
         return replace(self, parameters=tuple(replace(p, start=float(x)) for p, x in zip(self.parameters, theta)))
+
+    def rescaled(self, theta: Array, ratios: Array) -> Array:
+        """The parameters at which each level's variance is so many times larger, with the same correlations."""
+        return theta * np.array([parameter.size(ratios) for parameter in self.parameters])
+
+    def in_variances(self) -> Factor | None:
+        """The same family at the same K, with each level's variance as a parameter. None if it has no such form."""
+        return None
 
     def can_release(self, held: Array) -> bool:
         """Whether the parameters marked as fixed or tied keep their name and meaning in `released`."""

@@ -13,7 +13,7 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import label_text
 from sommerpy.covariance.arguments import Flags, Values, is_heterogeneous, vector, with_fixed
-from sommerpy.covariance.diagonal import report_variances, variance_ratios
+from sommerpy.covariance.diagonal import as_variances, report_variances, variance_ratios
 from sommerpy.covariance.entries import Entries, Precision, joined, scatter, times
 from sommerpy.covariance.factor import Factor, Reported
 from sommerpy.covariance.roots import root_curvature, standardised
@@ -115,6 +115,10 @@ class Heterogeneous(Factor):
             for i, (p, level, start) in enumerate(zip(self.parameters[-self.size :], self.levels, starts))
         )
         return replace(self, parameters=(*self.parameters[: -self.size], *deviations))
+
+    def in_variances(self) -> Factor:
+        variances = as_variances(self.levels, self.parameters[-self.size :])
+        return replace(self, parameters=(*self.parameters[: -self.size], *variances))
 
     def natural(self, theta: Array) -> list[Reported]:
         return self.correlation.natural(theta[: -self.size]) + report_variances(self.levels, self._variances(theta))

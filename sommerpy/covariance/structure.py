@@ -55,6 +55,10 @@ class Structure:
     def size(self) -> int:
         return prod(self.sizes)
 
+    @property
+    def is_absolute(self) -> bool:
+        return any(factor.is_absolute for factor in self.factors)
+
     @cached_property
     def slices(self) -> list[slice]:
         ends = np.cumsum([len(factor.parameters) for factor in self.factors])
@@ -84,13 +88,14 @@ class Structure:
         `tied` marks the tied parameters. A factor keeps its declared coordinates if a constraint is stated in them.
         The first released factor that can carry a scale takes over σ², which is then held at one.
         """
-        held = tied | [parameter.fixed and not parameter.reference for parameter in self.parameters]
+        held = tied | [parameter.is_held for parameter in self.parameters]
+        held[0] |= self.is_absolute
         scale = self.factors[0]
         sigma2 = scale.parameters[0]
         factors = []
         carried = False
         for factor, part in zip(self.factors[1:], self.slices[1:]):
-            if not factor.can_release(held[part]) or (factor.carries_scale and held[0]):
+            if factor.is_absolute or not factor.can_release(held[part]) or (factor.carries_scale and held[0]):
                 factors.append(factor)
                 continue
             factor = factor.released()
@@ -113,6 +118,17 @@ class Structure:
             theta[self.slices[axis]] = factor.approximate(K)
         scale = total / self.at(theta).diagonal().sum()
         return theta * scale ** self.scale_degrees()
+
+    def at_held_variances(self, theta: Array) -> Array:
+        """θ with the levels of an absolute factor rescaled to the variances that it holds."""
+        theta = theta.copy()
+        for factor, values in self.split(theta):
+            ratios = np.ones(factor.size)
+            for parameter, value in zip(factor.parameters, values):
+                if factor.is_absolute and parameter.fixed and parameter.variance_of is not None and value > 0:
+                    ratios[parameter.variance_of] = parameter.start / value
+            values[:] = factor.rescaled(values, ratios)
+        return theta
 
     def scale_degrees(self) -> Array:
         """Multiplying each parameter by c ** degree multiplies Σ by c: through σ², or the factor that took it over."""
@@ -149,8 +165,9 @@ class Structure:
 
     @cached_property
     def _shaping(self) -> list[tuple[Factor, slice]]:
-        """Those that have parameters."""
-        return [(factor, part) for factor, part in zip(self.factors[1:], self.slices[1:]) if factor.parameters]
+        """Those that have parameters. An absolute one comes first, so that its variances are shown as they are."""
+        shaping = [(factor, part) for factor, part in zip(self.factors[1:], self.slices[1:]) if factor.parameters]
+        return sorted(shaping, key=lambda pair: not pair[0].is_absolute)
 
     @cached_property
     def _rows(self) -> dict[bool, list[list[Reported]]]:
@@ -183,8 +200,7 @@ class Structure:
         theta = self.start
         theta[0] = 1.0
         remaining = values
-        shaping = list(zip(self.factors[1:], self.slices[1:]))
-        for factor, part in reversed(shaping):  # since σ² may lead the values
+        for factor, part in reversed(self._shaping):  # since σ² may lead the values
             count = len(factor.natural(factor.start))
             remaining, own = np.split(remaining, [len(remaining) - count])
             theta[part] = with_unit_reference(factor, factor.from_natural(own))

@@ -106,6 +106,9 @@ class UnstructuredRoot(Factor):
     def released(self) -> Factor:
         return Unstructured.starting_like(self)
 
+    def in_variances(self) -> Factor:
+        return self.released()
+
     def natural(self, theta: Array) -> list[Reported]:
         K = self.at(theta).matrix()
         return [Reported(name, K[i, j], 1) for name, i, j in _entries(self.levels)]

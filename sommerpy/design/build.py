@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from scipy import sparse
 from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning
-from sommerpy.covariance.structure import Scale, Structure
+from sommerpy.covariance.structure import Structure
 from sommerpy.design.fixed.formula import Response, parse_fixed
 from sommerpy.design.fixed.matrix import FixedDesign
 from sommerpy.design.functions import model_scope
@@ -28,10 +29,11 @@ from sommerpy.design.roles import Roles
 from sommerpy.design.scope import RowMatrix, naming
 from sommerpy.design.slips.report import likely_slips
 from sommerpy.design.table import ROW, Spans, Table
+from sommerpy.design.terms.dispersion import Traits, with_dispersion
 from sommerpy.design.terms.encoder import Encoder, variables_of
 from sommerpy.design.terms.random import RandomTerm, random_terms
 from sommerpy.design.terms.reach import needless_rows
-from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, Sections, read_terms
+from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, read_terms
 from sommerpy.design.terms.residual import residual_terms
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
 
@@ -162,7 +164,7 @@ def build_design(
     W: Matrix | None = None,
     vcc: Any = None,
     offset: str | ArrayLike | None = None,
-    dispersion: float | None = None,
+    dispersion: float | Mapping[str, Any] | None = None,
     naMethodY: str = "exclude",
     naMethodX: str = "exclude",
     naMethodRandom: str = "exclude",
@@ -176,7 +178,8 @@ def build_design(
 
     `spans` are the ranges of `leg` and of splines that are not to be found from these records. `beside` names
     the columns that a family reads beside the response. They are kept in `data`, and no row is dropped for them.
-    With `scores`, the response may be an ordered categorical.
+    With `scores`, the response may be an ordered categorical. `dispersion` may be
+    ``{"by": "trait", "held": {"ease": 1.0}}``, which gives each trait a residual variance and holds some.
 
     >>> data = pd.DataFrame({"y": [3.1, 4.0, 2.2, 5.9], "env": list("abab"), "id": [7, 7, 9, 9]})
     >>> design = build_design("y ~ 1", data, random="~ vsm(dsm(env), ism(id))", context={})
@@ -192,14 +195,16 @@ def build_design(
         if absent := [name for name in beside if name not in scope.table]:
             raise scope.no_column(absent[0])
     formula = parse_fixed(fixed, scope, beside)
-    recipes, residual = read_terms(random, rcov, scope)
-    if dispersion is not None:
-        residual = _with_dispersion(residual, dispersion)
+    traits = Traits(**dispersion) if isinstance(dispersion, Mapping) else None
+    recipes, residual = read_terms(random, traits.default_rcov if traits and rcov is None else rcov, scope)
+    if dispersion is not None and not isinstance(dispersion, Mapping):
+        residual = with_dispersion(residual, dispersion)
     weights = vector_column("weights", weights, scope)
     offset = vector_column("offset", offset, scope)
 
     needless = needless_rows([residual], scope.table)
-    needless.pop(weights or "", None)
+    of_every_record = [name for name in (weights, traits.by if traits else None) if name is not None]
+    needless = {name: rows for name, rows in needless.items() if name not in of_every_record}
     rules = [
         MissingRule("naMethodY", naMethodY, formula.response_columns),
         MissingRule("naMethodX", naMethodX, _and_column(formula.predictor_columns, offset)),
@@ -210,7 +215,7 @@ def build_design(
             _only_factors(recipes),
             needless_rows(recipes, scope.table),
         ),
-        MissingRule("naMethodR", naMethodR, _and_column(_variables([residual]), weights), needless=needless),
+        MissingRule("naMethodR", naMethodR, (*_variables([residual]), *of_every_record), needless=needless),
     ]
     weightless = None if weights is None else zero_weights(weights, scope.table)
     records = select_records(scope.table, rules[0], rules[1:], weightless)
@@ -225,14 +230,18 @@ def build_design(
     built = [part for recipe in recipes for part in _random_terms(recipe, records)]
     with naming(residual.label):
         sections = list(residual_terms(residual, records.table))
+        if traits:
+            sections = list(traits.hold(sections, records.table))
     fixed_design, groups = add_implied(fixed_design, recipes, built, records.table)
     terms = [part.term for part in built] + sections
     vcc = read_ties(vcc)
-    parameters = declare(terms, vcc)
+    parameters = declare(terms, vcc, as_ratios=not (traits and traits.held))
     terms = [replace(term, structure=structure) for term, structure in zip(terms, parameters.released())]
 
     diagonal, U = _weights_and_root(weights, W, records.table)
     is_count = np.full(len(frame), scores or dispersion is not None or response.trials is not None)
+    if traits:
+        is_count = traits.held_records(records.table)
     notes = (*records.notes, *likely_slips(roles, formula.left, terms, records.table, is_count, beside))
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=3)
@@ -246,7 +255,7 @@ def build_design(
         "W": W,
         "vcc": vcc,
         "offset": offset,
-        "dispersion": dispersion,
+        "dispersion": deepcopy(dispersion),
         "spans": scope.table.spans,
         "beside": tuple(beside),
         "scores": scores,
@@ -271,19 +280,6 @@ def build_design(
         groups=groups,
         rotation=any(isinstance(recipe, Product) and recipe.rotation for recipe in recipes),
     )
-
-
-def _with_dispersion(residual: Product | Sections, dispersion: float) -> Product | Sections:
-    """The residual with its σ² held at the dispersion."""
-    if isinstance(residual, Sections):
-        return replace(residual, term=cast(Product, _with_dispersion(residual.term, dispersion)))
-    sigma2 = residual.scale.parameters[0]
-    if sigma2.fixed and sigma2.start != dispersion:
-        raise ValueError(
-            f"rcov holds sigma2 at {sigma2.start:g}, but the dispersion is {dispersion:g}. They are one parameter, "
-            f"so pass dispersion={sigma2.start:g}."
-        )
-    return replace(residual, scale=Scale.create(dispersion, fixed=True))
 
 
 def _weights_and_root(weights: str | None, W: RowMatrix | None, table: Table) -> tuple[Array | None, Sparse | None]:

@@ -90,10 +90,13 @@ class Parameters:
         return tuple(tuple((position(slot), scale) for slot, scale in tie) for tie in self.ties)
 
 
-def declare(terms: Sequence[Term], vcc: pd.DataFrame | None) -> Parameters:
-    """The parameters of these terms, with the starts and fixed values that the ties imply."""
+def declare(terms: Sequence[Term], vcc: pd.DataFrame | None, as_ratios: bool = True) -> Parameters:
+    """The parameters of these terms, with the starts and fixed values that the ties imply.
+
+    Sections that may hold a variance are not stated `as_ratios` to the first.
+    """
     first = next((i for i, term in enumerate(terms) if term.section is not None), len(terms))
-    slots = [slot for i, term in enumerate(terms) for slot in _slots(i, term, first)]
+    slots = [slot for i, term in enumerate(terms) for slot in _slots(i, term, first if as_ratios else None)]
     # All the sections' variances, then their copies of each factor in turn.
     slots.sort(key=lambda slot: (min(slot.term, first), slot.axis))
     parameters = Parameters(tuple(term.structure for term in terms), tuple(slots))
@@ -106,19 +109,19 @@ def declare(terms: Sequence[Term], vcc: pd.DataFrame | None) -> Parameters:
     return parameters
 
 
-def _slots(index: int, term: Term, first_section: int) -> list[Slot]:
+def _slots(index: int, term: Term, first_section: int | None) -> list[Slot]:
     structure = term.structure
     slots = []
     uses = Counter(parameter.name for parameter in structure.parameters if not parameter.reference)
     for axis, (factor, part) in enumerate(zip(structure.factors, structure.slices)):
         for position, parameter in enumerate(factor.parameters, int(part.start)):
-            if axis == 0 and index > first_section:
+            if axis == 0 and first_section is not None and index > first_section:
                 slots.append(Slot(term.label, f"section_ratio[{term.section}]", index, 0, 0, first_section))
             elif not parameter.reference:
                 name = parameter.name
                 if axis > 0 and uses[parameter.name] > 1:
                     name += f"[{factor.name}]"
-                if axis > 0 and term.section is not None:
+                if term.section is not None and (axis > 0 or first_section is None):
                     name += f"[{term.section}]"
                 slots.append(Slot(term.label, name, index, axis, position))
     return slots
@@ -192,6 +195,8 @@ def _check(parameters: Parameters, tie: Tie, who: str) -> None:
     bounds = {(member.lower, member.upper) for member in map(parameters.parameter, slots)}
     if len(tie) < 2:
         fault = "a group needs two or more members"
+    elif any(parameters.declared[slot.term].factors[slot.axis].needs_cone for slot in slots):
+        fault = "the entries of a matrix with held variances cannot be tied"
     elif len(set(kinds)) > 1:
         fault = f"its members must be of one kind, but are {few(kinds)}"
     elif len({slot.base for slot in slots}) > 1:

@@ -178,7 +178,7 @@ def _bending(estimate: Estimate, R: Array) -> Array:
         N = scaling @ vectors[:, is_null]
         inverse_root = scaling @ vectors[:, ~is_null] / np.sqrt(values[~is_null])
         changes = shape.apply_derivatives(N)
-        sizes = estimate.sizes[at]
+        sizes = estimate.sizes[at] * [not p.fixed for p in factor.parameters]  # a held entry has a score of its own
         normals = (N.T @ changes).reshape(len(at), -1) * sizes[:, None]
         M = linalg.lstsq(normals, estimate.point.score[at] * sizes, cond=1e-10)[0].reshape(N.shape[1], -1)
         B = np.tensordot(R[at].T, inverse_root.T @ changes, 1)

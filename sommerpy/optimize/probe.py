@@ -17,7 +17,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.optimize.face import face_at, free_directions
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.proposal import QuadraticModel
-from sommerpy.optimize.space import Space
+from sommerpy.optimize.space import Cone, Space
 from sommerpy.optimize.starts import random_start
 from sommerpy.optimize.steps import attempt
 
@@ -89,11 +89,21 @@ def _on_face(space: Space, phi: Array, nullities: list[int]) -> Array:
     """φ with the least eigenvalues of each cone's matrix brought back to their floor."""
     phi = phi.copy()
     for cone, nullity in zip(space.cones, nullities):
-        values, vectors = np.linalg.eigh(cone.slack(phi))
-        excess = np.minimum(values, 0.0)
-        excess[:nullity] = values[:nullity]
-        phi[cone.positions] -= cone.coordinates(vectors * excess @ vectors.T)
+        # Where entries are held, the free ones must do all the work, and a step is right only to first order.
+        is_whole = len(cone.basis) == len(cone.constant) * (len(cone.constant) + 1) // 2
+        for _ in range(1 if is_whole else CORRECTIONS):
+            phi[cone.positions] -= _excess(cone, phi, nullity)
     return _feasible(space, phi)
+
+
+def _excess(cone: Cone, phi: Array, nullity: int) -> Array:
+    """The least change of the matrix that accounts for its first eigenvalues, and for any that are negative."""
+    values, vectors = np.linalg.eigh(cone.slack(phi))
+    count = max(nullity, int(np.sum(values < 0)))
+    N = vectors[:, :count]
+    lengths = np.linalg.norm(cone.basis, axis=(1, 2))
+    normals = (N.T @ cone.basis @ N).reshape(len(lengths), count**2).T / lengths
+    return np.asarray(np.linalg.lstsq(normals, np.diag(values[:count]).ravel(), rcond=1e-8)[0] / lengths)
 
 
 def _feasible(space: Space, phi: Array) -> Array:

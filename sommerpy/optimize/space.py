@@ -2,7 +2,8 @@
 
 Fixed values and ties are linear in the natural parameters, θ = offset + Tφ. The free coordinates φ lie in a box, and
 those of an unstructured matrix in the cone of positive-semidefinite matrices. A random term may reach the edge of
-either. The residual stops at a floor, relative to the least-squares residual variance, so that R⁻¹ exists.
+either. The residual stops at a floor, relative to the least-squares residual variance, so that R⁻¹ exists. Fixed
+entries of a matrix are part of its cone's constant.
 """
 
 from __future__ import annotations
@@ -42,8 +43,18 @@ class Cone(NamedTuple):
     floor: float
 
     def slack(self, phi: Array) -> Array:
-        matrix = self.constant + np.tensordot(phi[self.positions], self.basis, 1)
+        return self._slack_at(phi[self.positions])
+
+    def _slack_at(self, own: Array) -> Array:
+        matrix = self.constant + np.tensordot(own, self.basis, 1)
         return matrix - self.floor * np.eye(len(matrix))
+
+    def pulled_inside(self, own: Array, margin: float = 0.0) -> Array:
+        """Its own coordinates, moved towards the centre until the slack has this share of the room there."""
+        room = linalg.eigvalsh(self._slack_at(self.centre))[0]
+        least = linalg.eigvalsh(self._slack_at(own))[0]
+        deficit = margin * room - least
+        return own + (self.centre - own) * deficit / (room - least) if deficit > 0 else own
 
     def coordinates(self, change: Array) -> Array:
         """The step in φ that comes nearest to making this change of the matrix. The basis is orthogonal."""
@@ -211,22 +222,24 @@ class Space:
         return [
             self._cone(factor, positions)
             for _, factor, positions in self.problem.factors()
-            if factor.needs_cone and np.isin(positions, self.leaders).all()
+            if factor.needs_cone and self.is_free[positions].any()
         ]
 
     def _cone(self, factor: Factor, positions: Array) -> Cone:
-        is_variance = [len({level for level, _ in p.units}) == 1 for p in factor.parameters]
-        centre = np.where(is_variance, self.sizes[positions], 0.0)
+        is_free = self.is_free[positions]
+        held = self.offset[positions]
+        is_variance = np.array([p.variance_of is not None for p in factor.parameters])
+        centre = np.where(is_variance & is_free, self.sizes[positions], held)
+        if held[~is_variance].any():  # then the matrix may be indefinite without its other covariances
+            centre = self.anchor[positions]
         shape = factor.at(centre)
         deviations = np.sqrt(shape.diagonal())
-        identity = np.eye(factor.size)
-        basis = shape.apply_derivatives(identity) / deviations / deviations[:, None]
-        constant = identity - np.tensordot(centre, basis, 1)
+        basis = shape.apply_derivatives(np.eye(factor.size))[is_free]
         return Cone(
-            positions=np.searchsorted(self.leaders, positions),
-            constant=constant.round(12),
-            basis=basis,
-            centre=centre,
+            positions=np.searchsorted(self.leaders, positions[is_free]),
+            constant=factor.at(held).matrix() / deviations / deviations[:, None],
+            basis=basis / deviations / deviations[:, None],
+            centre=centre[is_free],
             floor=self._floors[positions[0]],
         )
 
@@ -241,10 +254,7 @@ class Space:
         """A point of the set that is near θ."""
         phi = np.clip(self.phi(theta), *self.bounds)
         for cone in self.cones:
-            deficit = -linalg.eigvalsh(cone.slack(phi))[0]
-            if deficit > 0:
-                inward = cone.centre - phi[cone.positions]
-                phi[cone.positions] += inward * deficit / (1 - cone.floor + deficit)
+            phi[cone.positions] = cone.pulled_inside(phi[cone.positions])
         return self.theta(phi)
 
     def symmetries(self, theta: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array
-from sommerpy.covariance.factor import Parameter
+from sommerpy.covariance.factor import Factor
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.space import Cone, Space
 
@@ -112,13 +112,18 @@ def _term_start(term: Term, squares: Array, share: float) -> Start:
     # Each factor after the scale takes the ratios of its levels' variances from the data.
     profile = np.ones(Z.nnz)  # the product of those ratios, for each entry
     levels = np.unravel_index(coordinate, structure.sizes)
-    for factor, part, level in zip(structure.factors[1:], structure.slices[1:], levels[1:]):
+    shaping = zip(structure.factors[1:], structure.slices[1:], levels[1:])
+    for factor, part, level in sorted(shaping, key=lambda each: each[0].is_absolute):
         if not any(p.units for p in factor.parameters):
             continue
+        if factor.is_absolute:  # it comes last, and is the scale too
+            reach_by_level = sparse.csr_array((reach * profile, (level, Z.row)), (factor.size, Z.shape[0]))
+            theta[part], units[part] = _absolute_start(factor, _level_variances(reach_by_level, squares), share)
+            return Start(theta, units)
         reach_by_level = sparse.csr_array((reach, (level, Z.row)), (factor.size, Z.shape[0]))
         variances = _level_variances(reach_by_level, squares)
         ratios = variances / variances[0]
-        units[part] = [_unit(p, ratios) for p in factor.parameters]
+        units[part] = [p.size(ratios) for p in factor.parameters]
         profile *= ratios[level]
         if not any(p.given for p in factor.parameters if p.units):
             is_fixed = [p.fixed for p in factor.parameters]
@@ -149,9 +154,15 @@ def _level_variances(reach: sparse.csr_array, squares: Array) -> Array:
     return np.where(has_records, variances, variances.max() or 1.0)
 
 
-def _unit(parameter: Parameter, variances: Array) -> float:
-    """The size of a parameter when its factor's levels have these variances."""
-    return np.prod([variances[level] ** power for level, power in parameter.units])
+def _absolute_start(factor: Factor, variances: Array, share: float) -> Start:
+    """A level with an entry that is held, other than at zero, keeps its declared variance as its typical one."""
+    declared = factor.at(factor.start).diagonal()
+    pinned = [level for p in factor.parameters if p.fixed and p.start for level, _ in p.units]
+    given = [p.variance_of for p in factor.parameters if p.given and p.variance_of is not None]
+    variances[pinned] = declared[pinned]
+    ratios = share * variances / declared
+    ratios[pinned + given] = 1.0
+    return Start(factor.rescaled(factor.start, ratios), np.array([p.size(variances) for p in factor.parameters]))
 
 
 def random_start(space: Space, rng: np.random.Generator, quantiles: Array | None = None) -> Array:
@@ -180,9 +191,11 @@ def _at_quantile(space: Space, k: int, u: float) -> float:
 
 
 def _random_in_cone(cone: Cone, rng: np.random.Generator) -> Array:
-    """The coordinates of a random correlation matrix, times a random scale if the cone has variances."""
+    """The coordinates of a random correlation matrix, with a random scale for the variances that are free."""
     root = rng.standard_normal(cone.constant.shape)
     root /= np.linalg.norm(root, axis=1, keepdims=True)
     K = 0.98 * root @ root.T + 0.02 * np.eye(len(root))
     scale = 0.1 ** rng.random() if cone.centre.any() else 1.0
-    return cone.coordinates(K - cone.constant) * scale
+    deviations = np.where(cone.constant.diagonal() == 0, np.sqrt(scale), 1.0)
+    own = cone.coordinates(K * np.outer(deviations, deviations) - cone.constant)
+    return cone.pulled_inside(own, margin=1e-3)  # held covariances may not suit the others

@@ -14,7 +14,8 @@ from sommerpy.base.labels import in_order, keys, require_levels
 from sommerpy.base.matrices import numbers
 from sommerpy.base.messages import few
 from sommerpy.covariance.carried import carried, is_same_factor
-from sommerpy.covariance.factor import Factor, Parameter
+from sommerpy.covariance.factor import Factor
+from sommerpy.covariance.roots import standardised
 from sommerpy.covariance.shape import TINY
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem, Term
@@ -108,19 +109,20 @@ def carried_values(term: Term, source: Term, values: Array, fill: bool = False) 
 def _with_held(term: Term, values: Array, source: Term) -> Array:
     """What the model holds stays. A default that the earlier fit held too is that fit's, as it may follow the data."""
     structure = term.structure
-    held_before = {p.name: p.start for p in source.structure.parameters if _is_held(p)}
-    holds = np.array([_is_held(p) and (p.given or p.name not in held_before) for p in structure.parameters])
-    sigma2 = structure.parameters[0]
-    if holds[0] and held_before.get(sigma2.name) == sigma2.start and not _agree(values[0], sigma2.start):
-        raise ValueError(
-            f"covPar for {term.label}: both models hold the variance of their first level at {sigma2.start:g}, but "
-            f"the level that is first here has {values[0]:.6g} in that fit. {AS_NUMBERS}"
-        )
-    return np.where(holds, structure.start, values)
-
-
-def _is_held(parameter: Parameter) -> bool:
-    return parameter.fixed and not parameter.reference
+    held_before = {p.name: p.start for p in source.structure.parameters if p.is_held}
+    holds = np.array([p.is_held and (p.given or p.name not in held_before) for p in structure.parameters])
+    for parameter, value, carries_scale in zip(structure.parameters, values, structure.scale_degrees()):
+        is_held_in_both = parameter.is_held and held_before.get(parameter.name) == parameter.start
+        if carries_scale and is_held_in_both and not _agree(value, parameter.start):
+            raise ValueError(
+                f"covPar for {term.label}: both models hold the variance of their first level at {parameter.start:g}, "
+                f"but the level that is first here has {value:.6g} in that fit. {AS_NUMBERS}"
+            )
+    values = np.where(holds, structure.start, structure.at_held_variances(values))
+    for factor, part in structure.split(values):
+        if factor.needs_cone and any(p.is_held for p in factor.parameters) and _is_indefinite(factor, part):
+            raise ValueError(f"covPar for {term.label} is no covariance with the entries that are held. {AS_NUMBERS}")
+    return values
 
 
 def _agree(value: float, held: float) -> bool:
@@ -187,7 +189,7 @@ def _checked(terms: Sequence[Term], parts: Sequence[Array]) -> Array:
             if wrong := _invalid(factor, values):
                 raise ValueError(f"covPar for {term.label} is not a valid covariance. Check {few(wrong)}.")
         for parameter, value in zip(term.structure.parameters, part):
-            if _is_held(parameter) and not _agree(value, parameter.start):
+            if parameter.is_held and not _agree(value, parameter.start):
                 raise ValueError(
                     f"covPar for {term.label} gives {parameter.name} as {value:.6g}, but the model holds it at "
                     f"{parameter.start:.8g}, as a fixed value or as the dispersion. Give that value, or free it."
@@ -203,6 +205,11 @@ def _invalid(factor: Factor, values: Array) -> list[str]:
     ]
     if outside or not factor.needs_cone:
         return outside
+    return ["the matrix"] if _is_indefinite(factor, values) else []
+
+
+def _is_indefinite(factor: Factor, values: Array) -> bool:
     K = factor.at(values).matrix()
-    smallest = np.linalg.eigvalsh(K + np.diag(1e-8 * K.diagonal()))[0]
-    return ["the matrix"] if smallest < -1e-14 * K.max() else []
+    if factor.is_absolute:  # beside a held variance, a level in large units must hide nothing
+        K, _ = standardised(K)
+    return bool(np.linalg.eigvalsh(K + np.diag(1e-8 * K.diagonal()))[0] < -1e-14 * K.max())

@@ -34,6 +34,7 @@ def warm_start(problem: Problem, design: Design, control: Control, earlier: Esti
             theta[part] = values + INWARD * (default[part] - values)
         else:
             theta[part] = values
+        theta[part] = term.structure.at_held_variances(theta[part])
     return theta
 
 

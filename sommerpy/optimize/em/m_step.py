@@ -97,12 +97,13 @@ def exact_axis(space: Space, position: int) -> int | None:
 
 
 def _is_given_by_entries(factor: Factor, shape: Shape) -> bool:
-    """Whether the parameters are all the entries of a diagonal matrix, or of a full one."""
+    """Whether the parameters are all the entries of a diagonal matrix, or of a full one that holds none."""
     if any(p.degree != 1 for p in factor.parameters):
         return False
     if shape.is_diagonal:
         return shape.count == factor.size
-    return factor.needs_cone and shape.count == factor.size * (factor.size + 1) // 2
+    free = sum(not p.fixed for p in factor.parameters)
+    return factor.needs_cone and free == factor.size * (factor.size + 1) // 2
 
 
 def is_reduced_rank(factor: Factor) -> bool:
