@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -29,6 +29,7 @@ from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.optimize.outcome import Estimate
 
+MEMORY = 4  # the earlier passes from which thresholds are extrapolated
 GLM_STEPS = 25  # enough for a separated mean to come within 1e-6 of its end, under every link
 
 
@@ -70,6 +71,7 @@ def pql(
         fit = None
         step = np.zeros(len(eta))
         length = 1.0
+        moves: list[Move] = []
         deviance = records.deviance(eta, dispersion)
         slack = float(np.clip(deviance, 1e-300, 1.0))  # a deviance may have units, in which one is large
         for number in range(1, settings.maxit + 1):
@@ -98,6 +100,11 @@ def pql(
             settled = change <= settings.tol
             if settled:
                 break
+            if own and records.is_score.any() and number < settings.maxit:
+                moves = [*moves[-MEMORY:], Move(records.values, records.values - last_values, eta)]
+                values, eta = _extrapolated(moves)
+                records = records.at(values)
+                step = np.zeros(len(eta))  # a step back from here is no swing, and must not be damped
     assert fit is not None
     _require_means(design, records, fitted)
     notes = [*records.notes, *notes, *records.limit_notes, *fit.notes]
@@ -123,6 +130,23 @@ def _relaxed(length: float, last: Array, step: Array) -> float:
     if last @ step >= 0:
         return min(1.0, 1.5 * length)
     return max(0.1, length * float(last @ (last - step) / np.square(last - step).sum()))
+
+
+class Move(NamedTuple):
+    """The family's own parameters after a pass, what the pass added to them, and its η."""
+
+    values: Array
+    change: Array
+    eta: Array
+
+
+def _extrapolated(moves: Sequence[Move]) -> tuple[Array, Array]:
+    """Thresholds and η spread out together, each waiting for the other. Anderson's secants find where that will end."""
+    values, change, eta = moves[-1]
+    value_steps, change_steps, eta_steps = (np.diff(past, axis=0)[-len(values) :].T for past in zip(*moves))
+    shares = np.linalg.lstsq(change_steps, -change, rcond=1e-6)[0]
+    shares /= max(1.0, np.abs(value_steps @ shares / values).max() / 0.3)
+    return values + value_steps @ shares, eta + eta_steps @ shares
 
 
 def _again(last: Estimate, problem: Problem) -> Estimate:
