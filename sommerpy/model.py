@@ -283,9 +283,11 @@ class MixedModel:
 
     def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
         """Where PQL resumes, if `start` has the same response and link."""
-        if not isinstance(start, GeneralisedResults) or type(start.family.link) is not type(self.family.link):
+        if not isinstance(start, GeneralisedResults):
             return None
-        same = np.array_equal(start.design.response.values, self.design.response.values)
+        before = Observations.of(start.design, start.family)
+        records = Observations.of(self.design, self.family)
+        same = before.link_names == records.link_names and np.array_equal(before.y, records.y)
         return start.predict(which="linear").to_numpy() if same else None
 
 

@@ -7,10 +7,12 @@ import statsmodels.api as sm
 import textbook
 import trials
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import sparse, stats
 
 import sommerpy as sp
 from sommerpy.inference import simulate
+from sommerpy.optimize.estimate import evaluate
+from sommerpy.optimize.supplied import known_theta
 
 
 class UnitDraws:
@@ -118,3 +120,42 @@ def test_a_seed_gives_the_same_draws_after_loading(tmp_path):
     fit = trials.model("vsm(rrm(env, k=2), ism(id))").fit()
     fit.save(tmp_path / "a.fit")
     assert_allclose(sp.load(tmp_path / "a.fit").simulate(2, seed=1), fit.simulate(2, seed=1), atol=1e-8)
+
+
+def at_known(data, family, rcov, covPar):
+    """Draws from a model whose estimates are those of its numbers as Gaussian records."""
+    model = sp.MixedModel.from_formula("y ~ 1", data, rcov=rcov, family=family)
+    design = model.design
+    estimate = evaluate(design.problem(), True, sp.mmes_control(), known_theta(design, covPar))
+    return simulate.simulate(design, estimate, model.family, 20_000, 1, False), estimate.beta[0]
+
+
+def test_liabilities_are_drawn_with_correlated_residuals():
+    data = pd.DataFrame({"trait": list("abcd") * 3, "record": np.repeat([1, 2, 3], 4), "high": True})
+    data["y"] = [0.4, 1, 0, 1, -0.2, 0, 1, 0, 0.9, 1, 0, 2]
+    data.loc[4:, "high"] = False
+    probit = sm.families.Binomial(sm.families.links.Probit())
+    members = {"a": sp.Censored(right="high"), "b": probit, "c": sp.Ordinal(), "d": sm.families.Poisson()}
+    R = np.array([[2, 0.9, -0.7, 0], [0.9, 1, -0.2, 0], [-0.7, -0.2, 1, 0], [0, 0, 0, 1]])
+    model = data, sp.familym("trait", members), "vsm(usm(trait), ism(record))"
+    draws, mean = at_known(*model, [R])
+    draws = draws.to_numpy()
+    assert draws[0].max() == 0.4 and draws[4].var() == pytest.approx(2, rel=0.04)
+    # Cov(x, [z > 0]) = Cov(x, z) φ(E z), for a normal z of variance one.
+    assert_allclose(np.cov(draws[4:8])[0, 1:], R[0, 1:] * stats.norm.pdf(mean), atol=0.025)
+    assert_allclose(draws[5:8].mean(axis=1), [*[stats.norm.cdf(mean)] * 2, np.exp(mean)], rtol=0.025)
+
+    R[0, 3] = R[3, 0] = 0.1
+    with pytest.raises(ValueError, match="correlated residuals"):
+        at_known(*model, [R])
+
+
+@pytest.mark.parametrize("classes", [[1, 5, 9], pd.CategoricalIndex(list("zam"), list("zam"), ordered=True)])
+def test_scores_are_drawn_as_their_own_classes(classes):
+    data = trials.trial()
+    data["y"] = pd.Series(classes)[pd.qcut(data["y"], 3, labels=False)].array
+    fit = sp.mmes("y ~ env", "id", data=data, family=sp.Ordinal(), covPar=[0.3, 1])
+    draws = fit.simulate(300, seed=1, conditional=True)
+    assert draws.index.equals(data.index) and set(draws.to_numpy().ravel()) == set(classes)
+    expected = stats.norm.cdf(np.array(fit.family.thresholds) - fit.predict(which="linear").to_numpy()[:, None])
+    assert_allclose([(draws <= top).to_numpy().mean() for top in classes[:2]], expected.mean(axis=0), atol=0.01)

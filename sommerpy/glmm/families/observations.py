@@ -242,9 +242,13 @@ class Observations:
         """Where η stands for no mean, as it can under a link that does not cover the whole line."""
         return self._gather(lambda part, own: part.impossible(own), eta)
 
+    @property
+    def link_names(self) -> list[str]:
+        return [part.link_name for part in self.parts]
+
     def link_name(self, records: Array) -> str:
         """That of the first of the records in this mask, which may have a column for each replicate."""
-        return self.parts[self.traits[records.nonzero()[0][0]]].link_name
+        return self.link_names[self.traits[records.nonzero()[0][0]]]
 
     # Penalised quasi-likelihood
 

@@ -191,3 +191,27 @@ def test_one_matrix_in_both_formulas(reloaded, form, random):
     part = copy.design.rebuild(copy.design.data.iloc[10:])
     np.testing.assert_array_equal(part.fixed.X.toarray()[:, 1:], np.asarray(M)[10:])
     np.testing.assert_allclose(part.random[0].Z.sum(axis=1), np.asarray(M)[10:].sum(axis=1))
+
+
+@pytest.mark.parametrize(
+    "response, family",
+    [
+        ("grade", sp.Ordinal("logit")),
+        ("k", sp.Censored(right="high")),
+        ("k", sp.familym("part", {0: families.Gaussian(), "1": sp.Ordinal(), 2.0: families.Poisson()})),
+    ],
+)
+def test_scores_bounds_and_mixed_families(reloaded, response, family):
+    k = np.random.default_rng(0).integers(0, 4, 106)
+    grade = pd.Categorical.from_codes(k, list("dcba"), ordered=True)
+    data = trials.trial().assign(k=k, grade=grade, high=k == 3, part=np.arange(106) % 3)
+    fit = sp.mmes(
+        f"{response} ~ C(part)",
+        "id",
+        data=data,
+        family=family,
+        covPar=[0.3, np.eye(3) if isinstance(family, sp.familym) else 1],
+    )
+    copy = reloaded(fit)
+    assert str(copy.summary()) == str(fit.summary()) and type(copy.model.family) is type(family)
+    pd.testing.assert_frame_equal(copy.simulate(2, seed=1), fit.simulate(2, seed=1))
