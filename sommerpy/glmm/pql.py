@@ -24,6 +24,7 @@ from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.families import Observations, has_alpha
 from sommerpy.glmm.residual import residual_variances
+from sommerpy.glmm.separation import find_separation
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
@@ -62,12 +63,16 @@ def pql(
     settings = control.working
     quiet = replace(control, diagnostics=Diagnostics())
     records = Observations.of(design, family, settings.estimateTheta)
+    notes = records.notes
+    if (separation := find_separation(design.fixed.X, records.ends)) is not None:
+        separation.require_records(design)
+        notes.append(separation.note(design))
     offset = 0.0 if design.offset is None else design.offset
     passes: list[dict[str, Any]] = []
     with shared_analyses():
         dispersion = records.first_dispersion()
-        start, notes = _fixed_effects_alone(design, records, offset, dispersion)
-        eta = start if eta is None else eta
+        if eta is None:
+            eta = _fixed_effects_alone(design, records, offset, dispersion)
         fit = None
         step = np.zeros(len(eta))
         length = 1.0
@@ -84,6 +89,7 @@ def pql(
             step = records.towards(eta, fitted) - eta
             length = _relaxed(length, np.sqrt(w) * last_step, np.sqrt(w) * step)
             eta = eta + length * step
+
             dispersion = residual_variances(design, problem.covariances(fit.theta))
             last_values = records.values
             records, eta = records.best_at(eta, dispersion)
@@ -107,7 +113,7 @@ def pql(
                 step = np.zeros(len(eta))  # a step back from here is no swing, and must not be damped
     assert fit is not None
     _require_means(design, records, fitted)
-    notes = [*records.notes, *notes, *records.limit_notes, *fit.notes]
+    notes = [*notes, *records.limit_notes, *fit.notes]
     # The likelihood of the working response is not that of the data, so it goes no further than here.
     outcome = replace(fit, control=control, llf=np.nan, converged=fit.converged and settled, notes=tuple(notes))
     return outcome, Linearisation(records.family, z - offset, w, len(passes), settled, passes)
@@ -154,10 +160,8 @@ def _again(last: Estimate, problem: Problem) -> Estimate:
     return fit(problem, last.reml, last.control, last.theta)
 
 
-def _fixed_effects_alone(
-    design: Design, records: Observations, offset: Array | float, dispersion: Array
-) -> tuple[Array, list[str]]:
-    """η of the generalised linear model, by reweighted least squares, and a note if it has no finite estimate."""
+def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float, dispersion: Array) -> Array:
+    """η of the generalised linear model, by reweighted least squares."""
     X = design.fixed.X
     eta = records.start()
     beta = np.zeros(X.shape[1])
@@ -169,29 +173,7 @@ def _fixed_effects_alone(
         eta = records.towards(eta, offset + X @ beta)
         if np.abs(X @ (beta - before)).max() < 1e-4:
             break
-    return eta, _separation(design, records, eta, beta - before)
-
-
-def _separation(design: Design, records: Observations, eta: Array, drift: Array) -> list[str]:
-    """Separated records lie at an end of the range, are fitted exactly, and still draw the fixed effects on."""
-    X = design.fixed.X
-    miss = np.where(records.ends != 0, records.deviance_residuals(eta) ** 2 / (2 * records.prior), np.inf)
-    separated = (miss < 1e-6) & (np.abs(X @ drift) > 1e-2)
-    if not separated.any():
-        return []
-    largest = abs(X).max(axis=0).toarray().ravel()
-    drifting = np.abs(drift) * largest > 1e-2
-    names = np.array(design.fixed.names, dtype=object)[drifting]
-    if (miss < 0.5).all():
-        raise ValueError(
-            f"Complete separation: the fixed effects ({few(names)}) predict every value of {design.response.name} "
-            "exactly, so they have no finite estimates. Drop one of their terms, or make it random."
-        )
-    return [
-        f"Separation: the fixed effects predict {separated.sum():,} records exactly (rows "
-        f"{few(design.index[separated])}), so {few(names)} would be infinite, and their estimates, errors and tests "
-        "mean nothing. Merge those levels with others, or make the term random."
-    ]
+    return eta
 
 
 def _require_means(design: Design, records: Observations, eta: Array) -> None:

@@ -87,3 +87,14 @@ def test_a_family_for_each_trait(data):
     assert_allclose(fit.predict(which="linear"), eta, atol=1e-5)
     assert_allclose(fit.predict(long[480:720]), np.exp(eta[480:720]), rtol=1e-4)
     assert "s: Ordinal, probit link; c: Censored" in str(fit.summary())
+
+
+@pytest.mark.parametrize("link", LAWS)
+def test_a_level_with_only_the_top_class_leaves_the_rest_alone(data, link):
+    data = data.assign(level=list("abc") * 80)
+    data.loc[data["level"] == "c", "score"] = 4
+    options = {"random": "group", "family": sp.Ordinal(link), "covPar": [0.8, 1], "control": ITERATIVE}
+    with pytest.warns(sp.ModelWarning, match="Separation: score is 4 in every record"):
+        fit = sp.mmes("score ~ level + x", data=data, **options)
+    rest = sp.mmes("score ~ level + x", data=data[data["level"] != "c"], **options)
+    assert_allclose([fit.params["x"], *fit.family.thresholds], [rest.params["x"], *rest.family.thresholds], rtol=1e-5)
