@@ -121,6 +121,9 @@ class Quasi(Part):
         """Near the data, and inside the range."""
         return np.where(self.y > 0, self.y, 0.1 * self.y[self.y > 0].mean())
 
+    def spread(self) -> float:
+        return super().spread() / self.family.variance(self.y.mean(keepdims=True))[0]
+
     def start(self) -> Array:
         return self.family.link(self._near_mean())
 

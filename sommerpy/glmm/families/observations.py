@@ -168,13 +168,10 @@ class Observations:
 
     # The distribution
 
-    def tilted(
-        self, mean: Array, variance: Dispersion, dispersion: Dispersion, near: tuple[Array, Array] | None = None
-    ) -> Tilted:
+    def tilted(self, mean: Array, variance: Dispersion, dispersion: Dispersion) -> Tilted:
         """log Z = log ∫ p(y | η) N(η; mean, variance) dη, with its slope and its curvature in the mean.
 
-        A liability's `variance` may be negative, as long as variance + dispersion / prior is not. The result never
-        depends on `near`, a guess of the product's moments.
+        A liability's `variance` may be negative, as long as variance + dispersion / prior is positive.
         """
         return Tilted(*self._gather(lambda part, *arrays: part.tilted(*arrays), mean, variance, dispersion))
 
@@ -253,8 +250,8 @@ class Observations:
     # Penalised quasi-likelihood
 
     def first_dispersion(self) -> Array:
-        """A guess, for a pass that has no fit before it."""
-        return np.array([part.y.var() if part.has_dispersion else 1.0 for part in self.parts])[self.traits]
+        """A guess from the spread of each trait's records, before anything is fitted."""
+        return np.array([part.spread() if part.has_dispersion else 1.0 for part in self.parts])[self.traits]
 
     def working(self, eta: Array, dispersion: Dispersion = 1.0) -> tuple[Array, Array]:
         """z and w, such that the record behaves like z ~ N(η, dispersion / w)."""

@@ -169,6 +169,10 @@ class Part(ABC):
     def start(self) -> Array:
         """An η near the data."""
 
+    def spread(self) -> float:
+        """The dispersion, if all the records had one mean."""
+        return float(np.mean(self.prior * (self.y - self.y.mean()) ** 2))
+
     def knee(self) -> Array:
         """An η at which the log-density bends."""
         return self.start()

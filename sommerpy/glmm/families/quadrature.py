@@ -134,11 +134,11 @@ def _refined(kernel: Kernel, support: Support, rows: Array, knee: Array, mean: A
 
     found = np.empty((3, len(rows)))
     remaining = np.arange(len(rows))
-    for count in NODES:
+    for size in NODES:
         is_resolved = np.empty(len(remaining), dtype=bool)
-        for span in spans(len(remaining), PANEL // count):
+        for span in spans(len(remaining), PANEL // size):
             at = remaining[span]
-            grid = Grid(limits[:, at], count, centre[at], width[at])
+            grid = Grid(limits[:, at], size, centre[at], width[at])
             found[:, at], is_resolved[span], limits[:, at] = _trapezoid(
                 kernel, support, rows[at], grid, mean[at], variance[at]
             )
@@ -149,10 +149,10 @@ def _refined(kernel: Kernel, support: Support, rows: Array, knee: Array, mean: A
 
 
 class Grid(NamedTuple):
-    """`count` nodes for each record, evenly spaced in x between its two `limits`."""
+    """`size` nodes for each record, evenly spaced in x between its two `limits`."""
 
     limits: Array
-    count: int  # type: ignore[assignment]
+    size: int
     centre: Array
     width: Array
 
@@ -162,8 +162,8 @@ def _trapezoid(
 ) -> tuple[Array, Array, Array]:
     """The result, whether it is accurate, and the limits of the nodes that had mass."""
     low, high = grid.limits
-    nodes = np.arange(grid.count, dtype=float)
-    spacing = (high - low) / (grid.count - 1)
+    nodes = np.arange(grid.size, dtype=float)
+    spacing = (high - low) / (grid.size - 1)
     growth = np.exp(low + nodes[:, None] * spacing)
     decay = 1 / growth
     eta, delta, log_stretch = support.at(grid.centre + grid.width / 2 * (growth - decay), mean)
@@ -174,7 +174,7 @@ def _trapezoid(
     weights = np.exp(np.fmax(height, -3 * DEPTH))
     weights *= growth + decay
 
-    sums = np.array([np.ones(grid.count), 1 - 2 * (nodes % 2)])  # of all nodes, and of the even less the odd
+    sums = np.array([np.ones(grid.size), 1 - 2 * (nodes % 2)])  # of all nodes, and of the even less the odd
     mass, mass_gap = sums @ weights
     shift = np.einsum("ij,ij->j", weights, delta) / mass
     deviation = delta - shift
@@ -190,5 +190,5 @@ def _trapezoid(
         return found, is_resolved, grid.limits
     has_mass = height > -DEPTH
     first = np.maximum(has_mass.argmax(axis=0) - 1, 0)
-    last = grid.count - 1 - np.maximum(has_mass[::-1].argmax(axis=0) - 1, 0)
+    last = grid.size - 1 - np.maximum(has_mass[::-1].argmax(axis=0) - 1, 0)
     return found, is_resolved, low + np.array([first, last]) * spacing

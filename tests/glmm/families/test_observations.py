@@ -125,6 +125,11 @@ def test_a_subclass_keeps_the_dispersion_of_its_parent():
     assert bound(OwnPoisson(), [0, 1, 1]).sources[0].design.arguments["dispersion"] == 1
 
 
+@pytest.mark.parametrize("family, expected", [(sp.Censored("c"), 4), (families.Gamma(), 0.25), (Poisson(), 1)])
+def test_the_first_dispersion_is_in_the_familys_own_units(family, expected):
+    assert bound(family, [2, 6], c=[0, 1]).first_dispersion().tolist() == [expected] * 2
+
+
 def test_only_single_trials_are_liabilities():
     probit, logit = (
         bound(Binomial(link), [0, 1, 1, 0.5], options={"weights": "n"}, n=[1, 1, 3, 2])
