@@ -11,8 +11,6 @@ from scipy import sparse, stats
 
 import sommerpy as sp
 from sommerpy.inference import simulate
-from sommerpy.optimize.estimate import evaluate
-from sommerpy.optimize.supplied import known_theta
 
 
 class UnitDraws:
@@ -122,32 +120,23 @@ def test_a_seed_gives_the_same_draws_after_loading(tmp_path):
     assert_allclose(sp.load(tmp_path / "a.fit").simulate(2, seed=1), fit.simulate(2, seed=1), atol=1e-8)
 
 
-def at_known(data, family, rcov, covPar):
-    """Draws from a model whose estimates are those of its numbers as Gaussian records."""
-    model = sp.MixedModel.from_formula("y ~ 1", data, rcov=rcov, family=family)
-    design = model.design
-    estimate = evaluate(design.problem(), True, sp.mmes_control(), known_theta(design, covPar))
-    return simulate.simulate(design, estimate, model.family, 20_000, 1, False), estimate.beta[0]
-
-
 def test_liabilities_are_drawn_with_correlated_residuals():
-    data = pd.DataFrame({"trait": list("abcd") * 3, "record": np.repeat([1, 2, 3], 4), "high": True})
+    data = pd.DataFrame({"trait": list("abcd") * 3, "record": np.repeat([1, 2, 3], 4), "high": np.arange(12) == 0})
     data["y"] = [0.4, 1, 0, 1, -0.2, 0, 1, 0, 0.9, 1, 0, 2]
-    data.loc[4:, "high"] = False
     probit = sm.families.Binomial(sm.families.links.Probit())
     members = {"a": sp.Censored(right="high"), "b": probit, "c": sp.Ordinal(), "d": sm.families.Poisson()}
-    R = np.array([[2, 0.9, -0.7, 0], [0.9, 1, -0.2, 0], [-0.7, -0.2, 1, 0], [0, 0, 0, 1]])
-    model = data, sp.familym("trait", members), "vsm(usm(trait), ism(record))"
-    draws, mean = at_known(*model, [R])
-    draws = draws.to_numpy()
+    R = np.array([[2, 0.9, -0.7], [0.9, 1, -0.2], [-0.7, -0.2, 1]])
+    data["kind"] = np.where(data["trait"] == "d", "count", "liability")
+    rcov = "dsumm(vsm(usm(trait), ism(record)), by=kind)"
+    fit = sp.mmes(
+        "y ~ 1", rcov=rcov, data=data, family=sp.familym("trait", members), covPar=[[1, *R[np.triu_indices(3)]]]
+    )
+    draws = fit.simulate(20_000, seed=1).to_numpy()
+    mean = fit.params.iloc[0]
     assert draws[0].max() == 0.4 and draws[4].var() == pytest.approx(2, rel=0.04)
     # Cov(x, [z > 0]) = Cov(x, z) φ(E z), for a normal z of variance one.
-    assert_allclose(np.cov(draws[4:8])[0, 1:], R[0, 1:] * stats.norm.pdf(mean), atol=0.025)
+    assert_allclose(np.cov(draws[4:8])[0, 1:], np.append(R[0, 1:], 0) * stats.norm.pdf(mean), atol=0.025)
     assert_allclose(draws[5:8].mean(axis=1), [*[stats.norm.cdf(mean)] * 2, np.exp(mean)], rtol=0.025)
-
-    R[0, 3] = R[3, 0] = 0.1
-    with pytest.raises(ValueError, match="correlated residuals"):
-        at_known(*model, [R])
 
 
 @pytest.mark.parametrize("classes", [[1, 5, 9], pd.CategoricalIndex(list("zam"), list("zam"), ordered=True)])

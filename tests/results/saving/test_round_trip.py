@@ -205,13 +205,8 @@ def test_scores_bounds_and_mixed_families(reloaded, response, family):
     k = np.random.default_rng(0).integers(0, 4, 106)
     grade = pd.Categorical.from_codes(k, list("dcba"), ordered=True)
     data = trials.trial().assign(k=k, grade=grade, high=k == 3, part=np.arange(106) % 3)
-    fit = sp.mmes(
-        f"{response} ~ C(part)",
-        "id",
-        data=data,
-        family=family,
-        covPar=[0.3, np.eye(3) if isinstance(family, sp.familym) else 1],
-    )
+    known = [0.3, np.eye(3) if isinstance(family, sp.familym) else 1]
+    fit = sp.mmes(f"{response} ~ C(part)", "id", data=data, family=family, covPar=known, integration="pql")
     copy = reloaded(fit)
     assert str(copy.summary()) == str(fit.summary()) and type(copy.model.family) is type(family)
     pd.testing.assert_frame_equal(copy.simulate(2, seed=1), fit.simulate(2, seed=1))
