@@ -39,7 +39,7 @@ from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.supplied import carried_theta, known_theta, spent_parameters
 from sommerpy.optimize.warm import warm_start
 from sommerpy.results.describe import convergence_warning
-from sommerpy.results.generalised import GeneralisedResults
+from sommerpy.results.generalised import GeneralisedResults, PQLResults
 from sommerpy.results.mixed import MixedModelResults
 from sommerpy.results.saving.contents import Tables
 from sommerpy.results.saving.reading import read
@@ -274,12 +274,13 @@ class MixedModel:
         self,
         outcome: Estimate,
         notes: tuple[str, ...],
-        passes: Linearisation | Propagation | None,
+        working: Linearisation | Propagation | None,
         tables: Tables | None = None,
     ) -> MixedModelResults:
-        if passes is None:
+        if working is None:
             return MixedModelResults(self, outcome, notes, tables)
-        return GeneralisedResults(self, outcome, notes, passes, tables)  # type: ignore[arg-type]
+        kind = PQLResults if isinstance(working, Linearisation) else GeneralisedResults
+        return kind(self, outcome, notes, working, tables)
 
     def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
         """Where PQL resumes, if `start` has the same response and link."""
@@ -399,7 +400,7 @@ def load(
     """
     saved = read(Path(path), context or {}, max_bytes)
     model = MixedModel(saved.design, saved.family)
-    return model._results(saved.estimate, saved.warnings, saved.linearisation, saved.tables)
+    return model._results(saved.estimate, saved.warnings, saved.working, saved.tables)
 
 
 @contextmanager

@@ -135,8 +135,18 @@ MODELS = [
     ),
     (
         "Raise working.maxit",
-        {"fixed": "count ~ env", "family": families.Poisson(), "control": {"working": {"maxit": 1}}},
-        {"fixed": "count ~ env", "family": families.Poisson(), "control": {"working": {"maxit": 50}}},
+        {
+            "fixed": "count ~ env",
+            "family": families.Poisson(),
+            "control": {"working": {"maxit": 1}},
+            "integration": "pql",
+        },
+        {
+            "fixed": "count ~ env",
+            "family": families.Poisson(),
+            "control": {"working": {"maxit": 50}},
+            "integration": "pql",
+        },
     ),
 ]
 

@@ -133,7 +133,7 @@ def _index_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Arra
     else:
         L_b = sparse.csr_array((levels, len(estimate.beta)))
     with threads(fit):
-        pev = Combination.of(estimate, L_b, {position: L_u}).variances()
+        pev = Combination.of(estimate, L_b, {position: L_u}).pev()
         centred_pev = pev_about_the_records(fit.design, estimate, position, L_u) if has_groups else pev
     sigma = estimate.point.covariances[position]
     variance = w @ sigma.apply(w[:, None])[:, 0]

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -44,6 +44,8 @@ class Linearisation:
     passes: int
     settled: bool
     history: Sequence[Mapping[str, Any]] = ()
+
+    integration: ClassVar[str] = "pql"
 
     def problem(self, design: Design) -> Problem:
         return design.problem(y=self.response, weights=self.weights)

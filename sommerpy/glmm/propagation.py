@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import linalg
@@ -23,20 +23,12 @@ from sommerpy.optimize.estimate import Outset, ascend, prepare, summarised
 from sommerpy.optimize.likelihood import Likelihood
 from sommerpy.optimize.loop import Optimum
 from sommerpy.optimize.observed import Nudge, information_along, nudges
-from sommerpy.optimize.outcome import Ascent, Estimate
+from sommerpy.optimize.outcome import Ascent, Estimate, Shifts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 from sommerpy.optimize.whitening import Whitening
 
 NUDGE = 0.01  # in standard errors. The sweeps leave too few digits for a shorter one
-
-
-class Shifts(NamedTuple):
-    """Each column moves the estimates by one standard error, in a direction that is independent of the others."""
-
-    theta: Array
-    own: Array
-    beta: Array  # as it follows the other two. The working model's covariance of β lacks this part
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +40,9 @@ class Propagation:
     weights: Array
     working_weights: Array
     own_errors: Array
-    shifts: Shifts
     sweeps: int
+
+    integration: ClassVar[str] = "ep"
 
     def problem(self, design: Design) -> Problem:
         return replace(design.problem(self.response, self.weights), working_weights=self.working_weights)
@@ -172,5 +165,6 @@ def _on_the_design(
         shifts = shifts._replace(beta=of_beta)
         notes.append(first.separation.note(design))
     sweeps = point.likelihood.work["sweeps"]
-    last = Propagation(model.records.family, z, first.weights, point.sweep.sites.weights, own_errors, shifts, sweeps)
-    return replace(outcome, problem=last.problem(design), beta=beta, notes=(*notes, *outcome.notes)), last
+    last = Propagation(model.records.family, z, first.weights, point.sweep.sites.weights, own_errors, sweeps)
+    outcome = replace(outcome, problem=last.problem(design), beta=beta, shifts=shifts, notes=(*notes, *outcome.notes))
+    return outcome, last

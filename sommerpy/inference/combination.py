@@ -7,6 +7,8 @@ With B = ZGL_u', the solution of [V X; X' 0][r; b] = [B; L_b'] gives
 
 Weights L_n on effects that the fit does not hold add G_fn L_n' to GL_u', and L_n G_nn L_n' to the prior. The error
 then includes the part of those effects that the fitted ones do not explain.
+
+Where β̂ follows the other estimates by the columns S of `Shifts`, the errors gain (L_b S)(L_b S)'.
 """
 
 from __future__ import annotations
@@ -98,18 +100,28 @@ class Combination:
         return np.asarray(fixed + random + unseen)
 
     def covariance(self) -> Array:
-        """DC⁻¹D'."""
+        """That of the errors of `values`."""
         result = self._zero_covariance()
         for part in panels(len(self), self._height):
             result[:, part] = self.covariance_with(part)
         return (result + result.T) / 2
 
     def covariance_with(self, rows: Array) -> Array:
-        """Some columns of DC⁻¹D'."""
-        return self._times(self[rows]._error_columns())
+        """Some columns of `covariance`."""
+        shifts = self.shifts
+        return np.asarray(self._times(self[rows]._error_columns()) + shifts @ shifts[rows].T)
+
+    @cached_property
+    def shifts(self) -> Array:
+        """L_b S."""
+        return np.asarray(self.mix @ (self.basis @ self.estimate.beta_shifts))
 
     def variances(self) -> Array:
-        """The diagonal of DC⁻¹D'."""
+        """The diagonal of `covariance`."""
+        return np.asarray(self.pev() + np.square(self.shifts).sum(axis=1))
+
+    def pev(self) -> Array:
+        """The diagonal of DC⁻¹D', which takes the covariances and a family's own parameters as known."""
         if self._variances_by_equations is not None:
             return np.maximum(self._variances_by_equations, 0.0)
         if self._is_cheaper_by_basis():
@@ -275,7 +287,7 @@ def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffec
         return estimate.point.evaluation.pev(position)
     Q = sparse.csr_array(groups[position].loadings)
     identity = sparse.eye_array(Q.shape[0], format="csr")
-    return Combination.of(estimate, Q, {position: identity}).variances()
+    return Combination.of(estimate, Q, {position: identity}).pev()
 
 
 def blup_variances(estimate: Estimate, position: int) -> Array:

@@ -35,7 +35,7 @@ def pev_about_the_records(design: Design, estimate: Estimate, position: int, L: 
     centring = _centring(_undetermined(aliasing, groups.full_columns), (ZQ.T @ ZQ).toarray())
     from_beta = sparse.eye_array(len(aliasing.kept), format="csr")[groups.full_columns][:, aliasing.kept]
     basis = sparse.csr_array(centring) @ from_beta
-    return Combination(estimate, L @ groups.fractions, basis, {position: L}).variances()
+    return Combination(estimate, L @ groups.fractions, basis, {position: L}).pev()
 
 
 def _undetermined(aliasing: Aliasing, columns: Array) -> Array:

@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,10 @@ from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators, panels
 from sommerpy.covariance.shape import TINY, Shape, has_vanished
+from sommerpy.design.problem import Term
 from sommerpy.engines.base import scale_of
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.components import jacobian
 from sommerpy.inference.information import InformationRoot, ZeroVariances, nudged
 from sommerpy.optimize.likelihood import Point
 from sommerpy.optimize.outcome import Estimate
@@ -90,9 +92,23 @@ class Satterthwaite:
         for part in panels(len(df), max(len(problem.y), problem.height / 8, len(self.directions))):
             random = {position: weights[part] @ L for position, L in rows.random.items()}
             fixed = weights[part] @ rows.mix @ rows.basis
-            variances, gradients = _variances_and_gradients(self.estimate.point, fixed, random)
+            variances, gradients = _variances_and_gradients(self.estimate.point, fixed, random, self._added_slopes)
+            variances += np.square(fixed @ self.estimate.beta_shifts).sum(axis=1)
             df[part] = self._from_slopes(self.directions.T @ gradients, variances)
         return df
+
+    @cached_property
+    def _added_slopes(self) -> Sparse:
+        """Of what working weights add to each V_ii, as (parameters, records). It is a multiple of R_ii."""
+        problem = self.estimate.problem
+        blocks = [sparse.csr_array((len(term.structure.parameters), len(problem.y))) for term in problem.terms]
+        if problem.working_weights is not None:
+            added = sparse.diags_array(1 / problem.working_weights - 1)
+            for position, term in enumerate(problem.residual, len(problem.random)):
+                slopes = jacobian(self.estimate, position, partial(_diagonal, term))
+                coordinates = indicators(np.repeat(np.arange(term.shape[0]), term.shape[1]), term.shape[0])
+                blocks[position] = (added @ term.Z @ coordinates @ slopes).T
+        return sparse.vstack(blocks, format="csr")
 
     def _without_solves(self, rows: Combination, variances: Array, quick: QuickVariances) -> Array | None:
         """By the bound or by differences, or None where solves are the better way."""
@@ -140,7 +156,13 @@ class Satterthwaite:
         return 2 / (largest**2 * (1 + unpooling))
 
 
-def _variances_and_gradients(point: Point, fixed: Sparse, random: Mapping[int, Sparse]) -> tuple[Array, Array]:
+def _diagonal(term: Term, theta: Array) -> Array:
+    return term.structure.at(theta).diagonal()
+
+
+def _variances_and_gradients(
+    point: Point, fixed: Sparse, random: Mapping[int, Sparse], added_slopes: Sparse
+) -> tuple[Array, Array]:
     """S of each row of weights, and ∂S/∂θ as (parameters, rows)."""
     terms = point.problem.terms
     count = fixed.shape[0]
@@ -152,7 +174,8 @@ def _variances_and_gradients(point: Point, fixed: Sparse, random: Mapping[int, S
     r, _ = point.evaluation.solve(B, fixed.T.toarray())
     r = np.ascontiguousarray(r)
 
-    variances = point.evaluation.added_variances() @ r**2
+    squares = r**2
+    variances = point.evaluation.added_variances() @ squares
     gradients = np.empty((len(point.theta), count))
     for position, (term, sigma, own) in enumerate(zip(terms, point.covariances, point.problem.slices)):
         for part in panels(count, 4 * term.Z.shape[1]):
@@ -162,7 +185,7 @@ def _variances_and_gradients(point: Point, fixed: Sparse, random: Mapping[int, S
             related = term.relate(U)
             gradients[own, part] = sigma.derivative_forms(U.reshape(related.shape), related, len(part))
         variances += scale_of(sigma) * gradients[own.start]  # since Σ is linear in σ²
-    return variances, gradients
+    return variances, gradients + added_slopes @ squares
 
 
 def _relative_error(shape: Shape, R: Array) -> float:

@@ -30,7 +30,7 @@ class FTest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Denominators:
-    """Those of one fit. Under ML they come from its own likelihood, and under PQL from the last working model."""
+    """Those of one fit. Under ML they come from its own likelihood, and with a family from the last working model."""
 
     estimate: Estimate
     gaussian: bool
@@ -50,7 +50,7 @@ class Denominators:
     def kr(self) -> Satterthwaite:
         """The degrees of freedom of single contrasts under Kenward and Roger's method."""
         if not self.gaussian:
-            raise ValueError("'kr' needs a Gaussian fit: PQL has no likelihood. Use 'satterthwaite'.")
+            raise ValueError("'kr' needs a Gaussian fit: its corrections hold for normal records. Use 'satterthwaite'.")
         if not self.estimate.reml:
             raise ValueError("'kr' needs a REML fit. Fit again with reml=True, or use 'satterthwaite'.")
         root = expected_root(self.estimate)
@@ -69,7 +69,7 @@ class Denominators:
     def coefficient_df(self, variances: Array) -> Array:
         rows = Combination.of(self.estimate, sparse.eye_array(len(variances), format="csr"))
         solves = 0 if self.estimate.route.is_exact else len(rows)
-        quick = QuickVariances(lambda estimate: estimate.point.evaluation.fixed_variances(), solves)
+        quick = QuickVariances(Estimate.fixed_variances, solves)
         return self.satterthwaite.df(rows, variances, quick)
 
     def t_test(self, L: Array, method: str) -> tuple[Array, Array]:
@@ -89,7 +89,7 @@ class Denominators:
             scale, df = kenward_roger.scale_and_df(moments)
             whitened = _whitened(moments.adjusted, effects)
             return FTest(scale * float(whitened @ whitened) / len(L), df)
-        S = L @ self.estimate.point.evaluation.fixed_covariance(L.T)
+        S = L @ self.estimate.fixed_covariance(L.T)
         whitened = _whitened(S, effects)
         F = float(whitened @ whitened) / len(L)
         constant = self.constant(method)

@@ -1,7 +1,7 @@
 """The Wald table of the fixed terms.
 
-Write Φ⁻¹ = U'U, so that Uβ̂ has independent entries of variance one. A term's contrast L is what its columns of U add
-to those of the terms that it is adjusted for, and its statistic is ‖Lβ̂‖².
+With Φ = Var(β̂), write Φ⁻¹ = U'U, so that Uβ̂ has independent entries of variance one. A term's contrast L is what
+its columns of U add to those of the terms that it is adjusted for, and its statistic is ‖Lβ̂‖².
 
 Many fixed effects would make U cost more than the fit. With S the columns of a term and of all that follow it, and
 z_S = Φ_SS⁻¹β̂_S, the statistic is also (z_S − z_T)'Φ(z_S − z_T), where T is S without the term. Conjugate gradients
@@ -67,7 +67,7 @@ def _row(tests: _Tests, term: int, denominators: Denominators, method: str) -> t
         effects = L @ estimate.beta
         statistic = effects @ effects
     else:
-        statistic = float(leading @ estimate.point.evaluation.fixed_covariance(leading[:, None])[:, 0])
+        statistic = float(leading @ estimate.fixed_covariance(leading[:, None])[:, 0])
     F = statistic / q
     if method == "kr":
         F, df = denominators.f_test(L, effects, method)
@@ -136,11 +136,10 @@ class _Tests:
     def _root(self) -> Array:
         """U, found in a basis where covariates with large offsets cost no accuracy."""
         p = len(self.estimate.beta)
-        evaluation = self.estimate.point.evaluation
         require_memory(64.0 * p**2, f"This Wald table of {p:,} fixed effects", "Use the default ssType and denDF.")
         K = np.linalg.inv(conditioning(self.estimate.problem.X).toarray())
         height = sum(max(term.Z.shape) for term in self.estimate.problem.terms)
-        phi = np.hstack([K @ evaluation.fixed_covariance(K[part].T) for part in panels(p, height)])
+        phi = np.hstack([K @ self.estimate.fixed_covariance(K[part].T) for part in panels(p, height)])
         return np.asarray(linalg.solve_triangular(linalg.cholesky(phi, lower=True), K, lower=True))
 
     def contrast(self, term: int) -> Array:
@@ -175,9 +174,6 @@ class _Tests:
             return None
         return with_term - without
 
-    def _phi_times(self, V: Array) -> Array:
-        return self.estimate.point.evaluation.fixed_covariance(V)
-
     @cached_property
     def _standardised(self) -> Sparse:
         """X, with each record divided by roughly its standard deviation."""
@@ -202,7 +198,7 @@ class _Tests:
             return adjust(X @ (w / lengths))
 
         solution = conjugate_gradients(
-            multiply=lambda w: D * self._phi_times(D * w),
+            multiply=lambda w: D * self.estimate.fixed_covariance(D * w),
             B=b,
             precondition=lambda r: inside * (X.T @ adjusted(r)) / lengths,
             # Relative to what the columns explain, which is far less than ‖b‖ where a covariate has a large offset.

@@ -7,6 +7,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.design.problem import Problem
@@ -39,6 +41,18 @@ class Ascent(NamedTuple):
     maxima: tuple[Maximum, ...]
 
 
+class Shifts(NamedTuple):
+    """A root of the joint covariance of θ̂, of a family's own parameters, and of the part of β̂ that follows those two.
+
+    Each column moves all three by one standard error, in a direction that is independent of the others. With
+    B = `beta`, the covariance of β̂ is Φ + BB'.
+    """
+
+    theta: Array
+    own: Array
+    beta: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Estimate:
     """The numerical outcome of a fit.
@@ -59,6 +73,8 @@ class Estimate:
         A row for each accepted iterate, with its "theta".
     counters
         Groups of `engineDiagnostics` that are only shown. No logic reads them.
+    shifts
+        None where β̂ is taken to be independent of the other estimates, as it is in a Gaussian model.
     """
 
     problem: Problem
@@ -78,6 +94,7 @@ class Estimate:
     history: Sequence[Mapping[str, Any]] = ()
     counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    shifts: Shifts | None = None
     _point: Point | None = field(default=None, repr=False)
 
     @property
@@ -90,6 +107,20 @@ class Estimate:
             point = Likelihood(engine).at(self.theta)
         object.__setattr__(self, "_point", point)
         return point
+
+    @property
+    def beta_shifts(self) -> Array:
+        """B."""
+        return np.zeros((len(self.beta), 0)) if self.shifts is None else self.shifts.beta
+
+    def fixed_covariance(self, F: Array) -> Array:
+        """Var(β̂) F."""
+        B = self.beta_shifts
+        return np.asarray(self.point.evaluation.fixed_covariance(F) + B @ (B.T @ F))
+
+    def fixed_variances(self) -> Array:
+        """The diagonal of Var(β̂)."""
+        return np.asarray(self.point.evaluation.fixed_variances() + np.square(self.beta_shifts).sum(axis=1))
 
     def __getstate__(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)} | {"_point": None}

@@ -210,10 +210,10 @@ class Plots:
         return effect_plots.biplot(parts.loadings[chosen], shares, scores, label, figure)
 
     def convergence(self, *, figure: Target = None) -> Figure:
-        """The log-likelihood and the covariance parameters by iteration; under a family, the deviance by pass."""
+        """The log-likelihood and the covariance parameters by iteration; under PQL, the deviance by pass."""
         fit = self._fit
         history = fit.history
-        if fit.family is not None:
+        if fit.integration == "pql":
             objective = history["deviance"].rename("Deviance").rename_axis("Pass")
         elif fit.estimate.dimension and fit.estimate.ascent is not None:
             objective = history["LogLik"].rename("Log-likelihood").rename_axis("Iteration")

@@ -28,6 +28,7 @@ class FittedEffects:
     """The part of `MixedModelResults` on which its other methods build. A loaded fit brings its `tables` along."""
 
     family: Any = None
+    integration: str | None = None
 
     def __init__(
         self, model: MixedModel, estimate: Estimate, warnings: tuple[str, ...], tables: Tables | None = None
@@ -61,7 +62,7 @@ class FittedEffects:
 
     @cached_property
     def _fixed_variances(self) -> Array:
-        return self.estimate.point.evaluation.fixed_variances()
+        return self.estimate.fixed_variances()
 
     @property
     def bse(self) -> pd.Series:
@@ -100,10 +101,10 @@ class FittedEffects:
         return pd.DataFrame({0: self.params - margin, 1: self.params + margin})
 
     def cov_params(self) -> pd.DataFrame:
-        """The covariance (X'V⁻¹X)⁻¹ of the fixed effects."""
+        """The covariance of the fixed effects: (X'V⁻¹X)⁻¹, and under EP what they take from the other estimates."""
         names = self.params.index
         require_memory(32.0 * len(names) ** 2, "cov_params()", "Use bse, or f_test for chosen contrasts.")
-        return pd.DataFrame(self.estimate.point.evaluation.fixed_covariance(np.eye(len(names))), names, names)
+        return pd.DataFrame(self.estimate.fixed_covariance(np.eye(len(names))), names, names)
 
     # Likelihood
 

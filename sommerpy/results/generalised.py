@@ -1,10 +1,10 @@
-"""The results of a generalised model, fitted by penalised quasi-likelihood."""
+"""The results of a generalised model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -15,26 +15,35 @@ from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import counted
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
+from sommerpy.glmm.propagation import Propagation
 from sommerpy.glmm.residual import residual_variances
+from sommerpy.inference import family_parameters
 from sommerpy.optimize.outcome import Estimate
+from sommerpy.results import describe
 from sommerpy.results.mixed import MixedModelResults
 from sommerpy.results.saving.contents import Tables
 
 if TYPE_CHECKING:
     from sommerpy.model import MixedModel
 
+ON_THE_LINK = "Effects and covariances are on the scale of the link."
+
 
 class GeneralisedResults(MixedModelResults):
     """A fit with a `family`. Effects, covariances and tests are on the scale of the link.
 
-    PQL has no likelihood, so `llf`, `aic` and `bic` are NaN. `history` has a row for each pass: the deviance, its
+    Under expectation propagation (EP), `bse` and the tests allow for the errors of the variances and of the family's
+    own parameters. `pev` and `reliability` take these as known.
+
+    PQL has no likelihood, so `llf`, `aic` and `bic` are NaN. Its `history` has a row for each pass: the deviance, its
     relative change, the iterations of the working model and the covariances.
 
     Attributes
     ----------
     family : statsmodels family, Ordinal, Censored or familym
         With the estimates of its own parameters: an `Ordinal`'s `thresholds`, and under ``working.estimateTheta`` a
-        negative binomial's `alpha`.
+        negative binomial's `alpha`. The fit's own `thresholds` and `alpha` have their errors too.
+    integration : {"ep", "pql"}
 
     Examples
     --------
@@ -51,16 +60,14 @@ class GeneralisedResults(MixedModelResults):
         model: MixedModel,
         estimate: Estimate,
         warnings: tuple[str, ...],
-        linearisation: Linearisation,
+        working: Linearisation | Propagation,
         tables: Tables | None = None,
     ) -> None:
         super().__init__(model, estimate, warnings, tables)
-        self.linearisation: Linearisation = linearisation
-        self.family = linearisation.family
-        self._records = Observations.of(self.design, self.family)
-
-    def __repr__(self) -> str:
-        return f"<GeneralisedResults: {self.design.response.name}, {self.nobs:,} records, deviance {self.deviance:.4f}>"
+        self._working = working
+        self.integration = working.integration
+        self.family = working.family
+        self._records = Observations.of(self.design, self.family, estimate.control.working.estimateTheta)
 
     def predict(self, newdata: pd.DataFrame | None = None, random: bool = True, *, which: str = "mean") -> pd.Series:
         """As for a Gaussian fit: the mean g⁻¹(η), or with ``which="linear"`` η itself, offset included.
@@ -116,30 +123,100 @@ class GeneralisedResults(MixedModelResults):
 
     @property
     def dispersion(self) -> float:
-        """Its fixed value, or else Pearson's χ² over n − p. Errors use the residual variance in `varcomp`.
+        """Its fixed value, or else the residual variance in `varcomp`. It is NaN where records differ in it.
 
-        It is NaN under `familym`, where each trait has its own.
+        Under PQL the estimate is Pearson's χ² over n − p, although the errors use `varcomp` there too.
         """
         held = self.design.arguments["dispersion"]
         if held is not None:
             return np.nan if isinstance(held, Mapping) else float(held)
+        return self._estimated_dispersion()
+
+    def _estimated_dispersion(self) -> float:
+        first = self._dispersions[0]
+        return float(first) if np.allclose(self._dispersions, first, rtol=1e-12, atol=0) else np.nan
+
+    # The family's own parameters
+
+    @property
+    def thresholds(self) -> pd.DataFrame:
+        """The `estimate` and `std_error` of an `Ordinal`'s thresholds, of which the first is zero.
+
+        A row is labelled by the two classes that it parts, as in ``"mild|severe"``, and under `familym` by its trait
+        too. Other families have no row.
+        """
+        return family_parameters.thresholds(self._records, self.estimate)
+
+    @property
+    def alpha(self) -> pd.DataFrame:
+        """The `estimate` and `std_error` of a negative binomial's α, under `familym` by trait.
+
+        The error is zero if α was held, and NaN at its limit or under PQL. Other families have no row.
+        """
+        return family_parameters.alphas(self._records, self._own_errors)
+
+    @property
+    def _own_errors(self) -> Array:
+        return cast(Propagation, self._working).own_errors
+
+    def _family_tables(self) -> dict[str, pd.DataFrame]:
+        tables = {"Thresholds": self.thresholds, "Negative binomial": self.alpha}
+        return {heading: table for heading, table in tables.items() if len(table)}
+
+    # How it was fitted
+
+    @property
+    def engineDiagnostics(self) -> dict[str, Any]:
+        """As for a Gaussian fit, with the `method` of the ``"integration"`` and its `sweeps` or `passes`."""
+        return super().engineDiagnostics | {"integration": {"method": self.integration, **self._effort}}
+
+    @property
+    def _effort(self) -> dict[str, int]:
+        return {"sweeps": cast(Propagation, self._working).sweeps}
+
+    def _family_facts(self, source: str) -> dict[str, object]:
+        """`source` says where a dispersion that is not fixed comes from."""
+        facts: dict[str, object] = {"Family": self._records.description, "Deviance": f"{self.deviance:.4f}"}
+        if not np.isnan(self.dispersion):
+            is_held = self.design.arguments["dispersion"] is not None
+            facts["Dispersion"] = f"{self.dispersion:.5g} ({'fixed' if is_held else source})"
+        return facts
+
+    def _headline(self) -> tuple[str, dict[str, object], list[str]]:
+        facts = self._family_facts("the residual variance")
+        facts["Integration"] = f"expectation propagation, {counted(self._effort['sweeps'], 'sweep')}"
+        facts |= describe.likelihood_facts(self.estimate, self.aic, self.bic)
+        return f"Generalised linear mixed model, by {'REML' if self.reml else 'ML'}", facts, [ON_THE_LINK]
+
+
+class PQLResults(GeneralisedResults):
+    """What differs in a fit by penalised quasi-likelihood."""
+
+    _working: Linearisation
+
+    def __repr__(self) -> str:
+        return f"<PQLResults: {self.design.response.name}, {self.nobs:,} records, deviance {self.deviance:.4f}>"
+
+    def _estimated_dispersion(self) -> float:
         return float((self.resid_pearson**2).sum() / (self.nobs - len(self.estimate.beta)))
 
     @property
+    def _own_errors(self) -> Array:
+        return np.where([parameter.fixed for parameter in self._records.parameters], 0.0, np.nan)
+
+    @property
     def _iterates(self) -> Sequence[Mapping[str, Any]]:
-        return self.linearisation.history
+        return self._working.history
+
+    @property
+    def _effort(self) -> dict[str, int]:
+        return {"passes": self._working.passes}
 
     def _headline(self) -> tuple[str, dict[str, object], list[str]]:
-        passes = counted(self.linearisation.passes, "pass", "passes")
-        source = "Pearson's chi-square over n - p" if self.design.arguments["dispersion"] is None else "fixed"
-        facts: dict[str, object] = {
-            "Converged": f"{'yes' if self.converged else 'NO'}, after {passes}",
-            "Family": self._records.description,
-            "Deviance": f"{self.deviance:.4f}",
-        }
-        if not np.isnan(self.dispersion):
-            facts["Dispersion"] = f"{self.dispersion:.5g} ({source})"
-        notes = ["Effects and covariances are on the scale of the link. PQL has no likelihood to compare fits by."]
+        passes = counted(self._working.passes, "pass", "passes")
+        facts = self._family_facts("Pearson's chi-square over n - p")
+        facts["Converged"] = f"{'yes' if self.converged else 'NO'}, after {passes}"
+        notes = [f"{ON_THE_LINK} PQL has no likelihood to compare fits by."]
         if any(part.is_small_count for part in self._records.parts):
             notes.append("With binary data or counts this small, PQL shrinks variances and effects towards zero.")
         return f"Generalised linear mixed model, by PQL with working {'REML' if self.reml else 'ML'}", facts, notes

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.glmm.pql import Linearisation
+from sommerpy.glmm.propagation import Propagation
 from sommerpy.results import describe
 from sommerpy.results.checks import CheckingMethods
 from sommerpy.results.inference import InferenceMethods
@@ -31,8 +32,8 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
     Attributes
     ----------
     model : MixedModel
-    family : None
-        A generalised model has its statsmodels family here.
+    family, integration : None
+        A generalised model has its family here, and "ep" or "pql".
     llf : float
         The log-likelihood, restricted under REML, with all its constants. ``engineDiagnostics["determinant"]`` says
         whether it is "exact", "approximate" (pcg and sketch) or "absent" (pcg with `covPar`), when it is NaN.
@@ -43,21 +44,24 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         Every warning that building and fitting the model gave.
     """
 
-    linearisation: Linearisation | None = None
+    _working: Linearisation | Propagation | None = None
 
     def __repr__(self) -> str:
-        return f"<MixedModelResults: {self.design.response.name}, {self.nobs:,} records, llf {self.llf:.4f}>"
+        return f"<{type(self).__name__}: {self.design.response.name}, {self.nobs:,} records, llf {self.llf:.4f}>"
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model, its data and its estimates to one file, which `sommerpy.load` opens in any later release."""
         tables = Tables(self.varcomp, self.history)
-        contents = Contents(self.design, self.model.family, self.estimate, self.linearisation, tables, self.warnings)
+        contents = Contents(self.design, self.model.family, self.estimate, self._working, tables, self.warnings)
         write(contents, Path(path))
 
     def _headline(self) -> tuple[str, dict[str, object], list[str]]:
         """The summary's title, and the facts and notes that depend on the kind of model."""
         title = f"Linear mixed model, by {'REML' if self.reml else 'ML'}"
         return title, describe.likelihood_facts(self.estimate, self.aic, self.bic), []
+
+    def _family_tables(self) -> dict[str, pd.DataFrame]:
+        return {}
 
     def summary(self) -> Summary:
         """The fit on one page, as text or, in a notebook, as HTML."""
@@ -72,4 +76,5 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         if self.estimate.route.is_exact or len(fixed) * self.nobs <= SUMMARY_SOLVES:
             fixed = fixed.assign(std_error=self.bse, df=self.df_denom, t=self.tvalues, p=self.pvalues)
         notes += describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
-        return Summary(title, facts, parameter_tables(varcomp) | {"Fixed effects": fixed}, notes)
+        tables = parameter_tables(varcomp) | self._family_tables() | {"Fixed effects": fixed}
+        return Summary(title, facts, tables, notes)

@@ -104,7 +104,7 @@ def test_statistics_survive_a_vanishing_residual_variance(formulation, small):
 def test_a_generalised_model_has_the_diagnostics_of_its_working_model(family):
     family = sm.families.Gamma() if family == "inverse" else family
     data = trials.trial().assign(y=lambda frame: frame["y"].round())
-    table = sp.mmes("y ~ env + x", data=data, family=family).diagnostics()
+    table = sp.mmes("y ~ env + x", data=data, family=family, integration="pql").diagnostics()
     glm = smf.glm("y ~ env + x", data, family=family).fit()
     leverage = glm.get_hat_matrix_diag(observed=False)
     assert_allclose(table["leverage"], leverage, rtol=1e-4)

@@ -210,12 +210,14 @@ def test_fits_that_cannot_be_compared(other, message):
         sp.anova(fitted("id + env:id"), other())
 
 
-def test_a_generalised_fit_has_wald_tests_and_no_likelihood():
-    fit = sp.mmes("yield ~ nitrogen", "block", data=OATS, family=families.Gamma(families.links.Log()))
+@pytest.mark.parametrize("integration", ["ep", "pql"])
+def test_a_generalised_fit_has_wald_tests_and_predictions(integration):
+    gamma = families.Gamma(families.links.Log())
+    fit = sp.mmes("yield ~ nitrogen", "block", data=OATS, family=gamma, integration=integration)
     assert fit.wald().loc["nitrogen", "Wald"] == pytest.approx(fit.tvalues["nitrogen"] ** 2)
     mean, linear = fit.get_prediction(OATS), fit.get_prediction(OATS, which="linear")
     assert_allclose(mean.predicted_mean, fit.fittedvalues)
     assert_allclose(mean.se_mean, linear.se_mean * fit.fittedvalues)
-    for refused in (lambda: sp.anova(fit, fit), lambda: fit.wald(denDF="kr"), lambda: fit.VarU):
-        with pytest.raises(ValueError, match="PQL"):
+    for refused in (lambda: fit.wald(denDF="kr"), lambda: fit.VarU):
+        with pytest.raises(ValueError, match="needs a Gaussian fit"):
             refused()

@@ -199,11 +199,17 @@ def test_many_records_in_few_blocks_keep_few_degrees_of_freedom():
     assert plain.wald()["denDF"].iloc[1] == pytest.approx(24_000 - 200)
 
 
-def test_a_generalised_model_has_those_of_its_working_model():
+@pytest.mark.parametrize("integration, tolerance", [("pql", 2e-3), ("ep", 0.05)])
+def test_a_generalised_model_has_those_of_its_working_model(integration, tolerance):
+    """EP's sites differ in weight, so its working model is not quite balanced."""
     gamma = families.Gamma(families.links.Log())
-    fit = sp.mmes("yield ~ variety + nitrogen", "block + block:variety", data=OATS, family=gamma)
-    assert_allclose(fit.wald()["denDF"], [5, 10, 53], rtol=2e-3)
-    counts = sp.mmes("yield ~ variety", data=OATS, family=families.Poisson())
+    fit = sp.mmes(
+        "yield ~ variety + nitrogen", "block + block:variety", data=OATS, family=gamma, integration=integration
+    )
+    assert_allclose(fit.wald()["denDF"], [5, 10, 53], rtol=tolerance)
+    with pytest.raises(ValueError, match="'kr' needs a Gaussian fit: its corrections hold for normal records"):
+        fit.wald(denDF="kr")
+    counts = sp.mmes("yield ~ variety", data=OATS, family=families.Poisson(), integration=integration)
     assert_allclose(counts.pvalues, 2 * stats.norm.sf(counts.tvalues.abs()))
 
 

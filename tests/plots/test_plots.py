@@ -143,11 +143,12 @@ def test_arrows_are_the_loadings_and_curves_the_parameters():
     assert len(parameters.lines) == len(fit.varcomp)
 
 
-def test_a_generalised_fit_maps_pearson_residuals_and_follows_the_deviance():
-    data = sp.datasets.load("wheat")
-    fit = sp.mmes("yield ~ 1", "row + column", data=data, family=sm.families.Gamma(sm.families.links.Log()))
+@pytest.mark.parametrize("integration, objective", [("ep", "llf"), ("pql", "deviance")])
+def test_a_generalised_fit_maps_pearson_residuals_and_follows_its_objective(integration, objective):
+    gamma = sm.families.Gamma(sm.families.links.Log())
+    fit = sp.mmes("yield ~ 1", "row + column", data=sp.datasets.load("wheat"), family=gamma, integration=integration)
     assert_allclose(np.sort(fit.plot.field().axes[0].images[0].get_array().compressed()), np.sort(fit.resid_pearson))
-    assert fit.plot.convergence().axes[0].lines[0].get_ydata()[-1] == pytest.approx(fit.deviance)
+    assert fit.plot.convergence().axes[0].lines[0].get_ydata()[-1] == pytest.approx(getattr(fit, objective))
 
 
 @pytest.mark.parametrize(

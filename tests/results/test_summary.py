@@ -12,9 +12,10 @@ import sommerpy as sp
 OATS = sp.datasets.load("oats")
 
 
-@pytest.mark.parametrize("family", [None, families.Gamma(families.links.Log())])
-def test_our_own_words_are_ascii(family):
-    summary = sp.mmes("yield ~ nitrogen", "block + block:variety", data=OATS, family=family).summary()
+@pytest.mark.parametrize("family", [None, families.Gamma(families.links.Log()), families.NegativeBinomial(alpha=0.01)])
+@pytest.mark.parametrize("integration", ["ep", "pql"])
+def test_our_own_words_are_ascii(family, integration):
+    summary = sp.mmes("yield ~ nitrogen", "block", data=OATS, family=family, integration=integration).summary()
     assert all(text.isascii() for text in (summary.as_text(), summary.as_html(), summary.as_latex()))
 
 

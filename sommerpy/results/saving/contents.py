@@ -16,9 +16,10 @@ from sommerpy.control import changed_settings
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.pql import Linearisation
+from sommerpy.glmm.propagation import Propagation
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.saving.families import family_parts
-from sommerpy.results.saving.natural import natural_names, to_natural
+from sommerpy.results.saving.natural import natural_jacobian, natural_names, to_natural
 
 Record = dict[str, Any]
 
@@ -34,7 +35,7 @@ class Contents(NamedTuple):
     design: Design
     family: Any
     estimate: Estimate
-    linearisation: Linearisation | None
+    working: Linearisation | Propagation | None
     tables: Tables
     warnings: tuple[str, ...]
 
@@ -52,7 +53,8 @@ def record_of(contents: Contents, callbacks: Mapping[str, Any]) -> Record:
         "outcome": _outcome(estimate),
         "parameters": to_natural(estimate)._asdict(),
         "effects": {"fixed": estimate.beta, "random": estimate.effects},
-        "working": _working(contents.linearisation),
+        "working": _working(contents.working),
+        "shifts": _shifts(estimate),
         "tables": contents.tables._asdict(),
         "counters": estimate.counters,
         "warnings": list(contents.warnings),
@@ -75,17 +77,25 @@ def _outcome(estimate: Estimate) -> Record:
     }
 
 
-def _working(linearisation: Linearisation | None) -> Record | None:
-    if linearisation is None:
+def _working(working: Linearisation | Propagation | None) -> Record | None:
+    if working is None:
         return None
-    return {
-        "integration": "pql",
-        "family": family_parts(linearisation.family),
-        "response": linearisation.response,
-        "weights": linearisation.weights,
-        "passes": linearisation.passes,
-        "settled": linearisation.settled,
+    shared = {
+        "integration": working.integration,
+        "family": family_parts(working.family),
+        "response": working.response,
+        "weights": working.weights,
     }
+    if isinstance(working, Linearisation):
+        return shared | {"passes": working.passes, "settled": working.settled}
+    return shared | {"site_weights": working.working_weights, "errors": working.own_errors, "sweeps": working.sweeps}
+
+
+def _shifts(estimate: Estimate) -> Record | None:
+    shifts = estimate.shifts
+    if shifts is None:
+        return None
+    return {"parameters": natural_jacobian(estimate) @ shifts.theta, "family": shifts.own, "fixed": shifts.beta}
 
 
 def names(design: Design, problem: Problem) -> dict[str, list[Any]]:

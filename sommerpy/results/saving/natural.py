@@ -44,7 +44,7 @@ def to_natural(estimate: Estimate) -> NaturalParameters:
     problem = estimate.problem
     uncertainty = estimate.uncertainty
     values = [term.structure.values(estimate.theta[part], False) for term, part in zip(problem.terms, problem.slices)]
-    J = sparse.block_diag(_jacobians(estimate), format="csr")
+    J = natural_jacobian(estimate)
     return NaturalParameters(
         np.concatenate(values),
         [status_behind(uncertainty.status[behind]) for behind in np.split(J.indices, J.indptr[1:-1])],
@@ -60,11 +60,16 @@ def theta_of(problem: Problem, values: Array) -> Array:
     return np.concatenate([term.structure.from_natural(values[part]) for term, part in parts])
 
 
-def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertainty:
-    """That of θ, for an estimate that does not have it yet."""
+def natural_jacobian(estimate: Estimate) -> Sparse:
+    return sparse.block_diag(_jacobians(estimate), format="csr")
+
+
+def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> tuple[Uncertainty, Sparse]:
+    """That of θ, for an estimate that does not have it yet, and the map from changes of natural values to θ's."""
     problem = estimate.problem
+    count = len(estimate.theta)
     if estimate.ascent is None:
-        return Uncertainty.of_known(len(estimate.theta))
+        return Uncertainty.of_known(count), sparse.csr_array((count, len(natural.values)))
     status = np.array(["fixed" if p.fixed else "free" for p in problem.parameters], dtype=object)
     blocks = _jacobians(replace(estimate, uncertainty=estimate.uncertainty._replace(status=status)))
     # A parameter is no worse off than the best of the natural values that depend on it.
@@ -74,13 +79,14 @@ def uncertainty_of(estimate: Estimate, natural: NaturalParameters) -> Uncertaint
     inverses = [_pseudo_inverse(J.toarray(), estimate.sizes[part]) for J, part in zip(blocks, problem.slices)]
     back = sparse.block_diag(inverses, format="csr")
     covariance = _sandwich(back, natural.covariance)
-    return Uncertainty(
+    uncertainty = Uncertainty(
         status=status,
         covariance=covariance,
         on_face=covariance if natural.on_face is None else _sandwich(back, natural.on_face),
         withheld=depends.any(axis=0) & ~np.delete(depends, list(natural.withheld), axis=0).any(axis=0),
         monte_carlo=_sandwich(back, natural.monte_carlo),
     )
+    return uncertainty, back
 
 
 def _jacobians(estimate: Estimate) -> list[Sparse]:

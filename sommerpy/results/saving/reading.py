@@ -14,7 +14,8 @@ from sommerpy.design.problem import Problem
 from sommerpy.engines.base import SolveCounts
 from sommerpy.engines.planner import Route
 from sommerpy.glmm.pql import Linearisation
-from sommerpy.optimize.outcome import Ascent, Estimate, Maximum
+from sommerpy.glmm.propagation import Propagation
+from sommerpy.optimize.outcome import Ascent, Estimate, Maximum, Shifts
 from sommerpy.optimize.starts import default_start
 from sommerpy.optimize.uncertainty import Uncertainty
 from sommerpy.results.saving import archive, format1, format2
@@ -39,20 +40,22 @@ def read(path: Path, callbacks: Mapping[str, Any], max_bytes: float) -> Contents
 
 def restore(record: Record, callbacks: Mapping[str, Any]) -> Contents:
     design = rebuilt_design(record, callbacks)
-    linearisation = _linearisation(record["working"])
-    problem = design.problem() if linearisation is None else linearisation.problem(design)
+    working = _working(record["working"])
+    problem = design.problem() if working is None else working.problem(design)
     require_names(record, names(design, problem))
     estimate = _estimate(record, problem)
     require_values(record, checks(design, estimate))
     family = build_family(record["family"])
-    return Contents(design, family, estimate, linearisation, Tables(**record["tables"]), tuple(record["warnings"]))
+    return Contents(design, family, estimate, working, Tables(**record["tables"]), tuple(record["warnings"]))
 
 
-def _linearisation(working: Record | None) -> Linearisation | None:
-    if working is None:
+def _working(saved: Record | None) -> Linearisation | Propagation | None:
+    if saved is None:
         return None
-    family = build_family(working["family"])
-    return Linearisation(family, working["response"], working["weights"], working["passes"], working["settled"])
+    shared = build_family(saved["family"]), saved["response"], saved["weights"]
+    if saved["integration"] == "pql":
+        return Linearisation(*shared, saved["passes"], saved["settled"])
+    return Propagation(*shared, saved["site_weights"], saved["errors"], saved["sweeps"])
 
 
 def _estimate(record: Record, problem: Problem) -> Estimate:
@@ -80,4 +83,7 @@ def _estimate(record: Record, problem: Problem) -> Estimate:
         solves=None if solves is None else SolveCounts(**solves),
         counters=record["counters"],
     )
-    return replace(estimate, uncertainty=uncertainty_of(estimate, natural))
+    uncertainty, to_theta = uncertainty_of(estimate, natural)
+    saved = record.get("shifts")  # from format 4 on
+    shifts = None if saved is None else Shifts(to_theta @ saved["parameters"], saved["family"], saved["fixed"])
+    return replace(estimate, uncertainty=uncertainty, shifts=shifts)

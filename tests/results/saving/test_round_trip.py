@@ -129,9 +129,11 @@ def test_routes(reloaded, control):
         ("k", families.Tweedie(families.links.Power(0.5), var_power=1.5), {}),
     ],
 )
-def test_generalised_fits(reloaded, response, family, control):
+@pytest.mark.parametrize("integration", ["auto", "pql"])
+def test_generalised_fits(reloaded, response, family, control, integration):
     data = trials.trial().assign(k=np.random.default_rng(0).integers(1, 30, 106))
-    fit = sp.mmes(f"{response} ~ env", "id", data=data, family=family, offset=data["x"] / 10, control=control)
+    model = sp.MixedModel.from_formula(f"{response} ~ env", data, "id", family=family, offset=data["x"] / 10)
+    fit = model.fit(control=control, integration=integration)
     copy = reloaded(fit)
     assert str(copy.summary()) == str(fit.summary()) and copy.deviance == fit.deviance
 
