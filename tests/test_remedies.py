@@ -233,9 +233,9 @@ CALLS = [
         lambda: fit(reml=False).wald(denDF="satterthwaite"),
     ),
     (
-        "V1 / (V1 + pi^2 / 3)",
-        lambda: counts().heritability("id"),
-        lambda: (counts().vpredict("V1 / (V1 + pi^2 / 3)"), counts().heritability("id", method="cullis")),
+        'scale="response"',
+        lambda: counts().means("env", marginal=True),
+        lambda: counts().means("env", scale="response", marginal=True),
     ),
     (
         'method="regression"',

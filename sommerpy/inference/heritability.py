@@ -24,19 +24,22 @@ from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.family_heritability import TraitRecords
 from sommerpy.inference.record_variance import RecordVariance
+from sommerpy.inference.response.family import FittedFamily
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.base import Relationship
 
 NEGLIGIBLE = 1e-8  # an eigenvalue, beside the largest
 
 
-def heritability(design: Design, estimate: Estimate, position: int, method: str, gaussian: bool) -> pd.DataFrame:
+def heritability(
+    design: Design, estimate: Estimate, position: int, method: str, scale: str, family: FittedFamily | None
+) -> pd.DataFrame:
     choice("method", method, ("ratio", "cullis", "oakey"))
-    if method == "ratio" and not gaussian:
+    if choice("scale", scale, ("link", "observed")) == "observed" and method != "ratio" and family is not None:
         raise ValueError(
-            "A generalised model has no one residual variance on the scale of its link. Write the ratio that suits "
-            'the family in vpredict, such as "V1 / (V1 + pi^2 / 3)" for a logit, or use method="cullis".'
+            f'method="{method}" describes predictions, which are on the scale of the link. Leave scale out.'
         )
     term = design.random[position]
     if term.shape[1] < 2:
@@ -45,24 +48,46 @@ def heritability(design: Design, estimate: Estimate, position: int, method: str,
         raise ValueError(f"{term.label} is part of a surface, which is a trend and has no heritability.")
     variance = RecordVariance(design, estimate)
     if method == "ratio":
-        return _ratios(variance, position)
+        return _ratios(variance, position, scale, family)
     return pd.DataFrame({"estimate": _of_predictions(variance, position, method)}, term.structure.coordinates())
 
 
-def _ratios(variance: RecordVariance, position: int) -> pd.DataFrame:
-    """The coefficients of a random regression share a row, since each alone depends on the covariate's origin."""
+def _ratios(variance: RecordVariance, position: int, scale: str, family: FittedFamily | None) -> pd.DataFrame:
+    """The coefficients of a random regression share a row, since each alone depends on the covariate's origin.
+
+    An effect that traits of several families share has a row for each.
+    """
     part = variance.random[position]
     effects = part.effects()
-    ratios = np.full((len(effects), 2), np.nan)
-    for row, coordinates in enumerate(effects):
-        records = part.records(coordinates)
-        if len(records):
-            own = variance.of_term(position, records, coordinates)
-            ratios[row] = _quotient(variance.estimate, own, variance.total(records))
     labels = variance.design.random[position].structure.coordinates()
     if len(effects) < len(labels):
         labels = pd.Index([" + ".join(map(str, labels[coordinates])) for coordinates in effects])
+    ratios = []
+    rows = []
+    for effect, coordinates in enumerate(effects):
+        records = part.records(coordinates)
+        traits = np.zeros(len(records), dtype=int) if family is None else family.records.traits[records]
+        for trait in np.unique(traits).tolist() or [0]:
+            ratios.append(_ratio(variance, position, coordinates, records[traits == trait], scale, family))
+            rows.append((effect, trait))
+    if family is not None and len(rows) > len(effects):
+        names = [source.label for source in family.records.sources]
+        labels = pd.Index([names[t] if len(effects) == 1 else f"{labels[effect]}:{names[t]}" for effect, t in rows])
     return pd.DataFrame(ratios, labels, ["estimate", "std_error"])
+
+
+def _ratio(
+    variance: RecordVariance, position: int, coordinates: Array, records: Array, scale: str, family: FittedFamily | None
+) -> tuple[float, float]:
+    """Over records of one trait. Separated ones have no say."""
+    if family is not None:
+        records = records[np.isfinite(variance.fixed_predictions[records])]
+    if not len(records) or variance.are_unbounded(records):
+        return np.nan, np.nan
+    if family is not None and not family.curves[trait := family.records.traits[records[0]]].is_identity:
+        own = variance.by_record(position, records, coordinates)
+        return TraitRecords(family, variance, trait, records).heritability(own, scale)
+    return _quotient(variance.estimate, variance.of_term(position, records, coordinates), variance.total(records))
 
 
 def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
@@ -142,7 +167,8 @@ def _of_predictions(variance: RecordVariance, position: int, method: str) -> lis
     measure = _cullis if method == "cullis" else _oakey
     results = []
     for lines, sigma2 in zip(_lines(variance, position), variance.estimate.point.covariances[position].diagonal()):
-        if lines.M.shape[0] < 2:
+        records = variance.random[position].records(np.array([lines.coordinate]))
+        if lines.M.shape[0] < 2 or variance.are_unbounded(records):
             results.append(np.nan)
         elif has_vanished(sigma2):
             results.append(0.0)

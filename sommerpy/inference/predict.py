@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,11 +16,12 @@ from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.response import left_out
+from sommerpy.inference.response.family import FittedFamily
+from sommerpy.inference.response.priors import PriorRows
+from sommerpy.inference.response.transformed import Transformed
 from sommerpy.inference.small_sample import Denominators, t_quantiles
 from sommerpy.optimize.outcome import Estimate
-
-if TYPE_CHECKING:
-    from statsmodels.genmod.families.links import Link
 
 
 class PredictedRows(NamedTuple):
@@ -27,6 +29,8 @@ class PredictedRows(NamedTuple):
     offset: Array | float
     reasons: Array  # for each row, None or why it cannot be predicted
     labels: pd.Index
+    newdata: pd.DataFrame | None
+    left_out: Sequence[PriorRows]  # the effects to average over
 
     def series(self, values: Array) -> pd.Series:
         """Labelled, and NaN where a row cannot be predicted."""
@@ -35,6 +39,17 @@ class PredictedRows(NamedTuple):
 
     def linear_predictor(self) -> pd.Series:
         return self.series(self.combination.values() + self.offset)
+
+    def transformed(self, family: FittedFamily, by_class: bool) -> Transformed:
+        eta = self.linear_predictor().to_numpy()
+        setting = family.setting_of(self.newdata, ~np.isnan(eta), self.left_out)
+        return Transformed(family, by_class, self.combination, eta, setting)
+
+    def labelled(self, values: Array, transformed: Transformed | None) -> Any:
+        """A series, or a frame with a column for each class."""
+        if transformed is not None and transformed.by_class:
+            return pd.DataFrame(values, self.labels, transformed.family.classes, copy=True)
+        return pd.Series(values.ravel(), self.labels, copy=True)
 
 
 def fitted_predictor(design: Design, estimate: Estimate, random: bool) -> pd.Series:
@@ -47,19 +62,28 @@ def fitted_predictor(design: Design, estimate: Estimate, random: bool) -> pd.Ser
 
 
 def new_predictor(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool) -> pd.Series:
-    rows = _new_rows(design, estimate, newdata, random)
+    rows = _new_rows(design, estimate, newdata, random, marginal=False)
     return rows.linear_predictor().rename(design.response.name)
 
 
-def _fitted_rows(design: Design, estimate: Estimate, random: bool) -> PredictedRows:
+def predicted_rows(
+    design: Design, estimate: Estimate, newdata: pd.DataFrame | None, random: bool, marginal: bool
+) -> PredictedRows:
+    if newdata is None:
+        return _fitted_rows(design, estimate, random, marginal)
+    return _new_rows(design, estimate, newdata, random, marginal)
+
+
+def _fitted_rows(design: Design, estimate: Estimate, random: bool, marginal: bool) -> PredictedRows:
     Z = {i: term.Z for i, term in enumerate(design.random) if random}
     offset = 0.0 if design.offset is None else design.offset
     reasons = np.full(len(design.index), None)
     combination = Combination.of(estimate, design.fixed.X, Z)
-    return PredictedRows(combination, offset, reasons, design.index)
+    priors = left_out.of_records(design, estimate) if marginal and not random else ()
+    return PredictedRows(combination, offset, reasons, design.index, None, priors)
 
 
-def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool) -> PredictedRows:
+def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random: bool, marginal: bool) -> PredictedRows:
     newdata = require_frame("newdata", newdata)
     X, reasons = design.fixed.rows(newdata)
     offset = design.offset_of(newdata)
@@ -74,31 +98,30 @@ def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random:
         reasons = np.where(pd.isna(reasons), encoded.missing, reasons)
     reasons[pd.isna(reasons) & np.isnan(offset)] = "the offset is missing"
 
+    combination = replace(Combination.of(estimate, X, Z), unseen=unseen)
+    if marginal and random:
+        combination, priors = left_out.unseen_levels(combination)
+    elif marginal:
+        priors, why = left_out.of_new_rows(design, estimate, newdata)
+        reasons = np.where(pd.isna(reasons), why, reasons)
+
     lost = pd.notna(reasons)
     if lost.any():
-        why = few(pd.unique(reasons[lost]), 3)
-        message = f"{lost.sum()} of the {len(lost)} rows cannot be predicted, and are NaN: {why}."
-        warnings.warn(message, ModelWarning, stacklevel=4)
-    combination = replace(Combination.of(estimate, X, Z), unseen=unseen)
-    return PredictedRows(combination, offset, reasons, newdata.index)
+        message = f"{lost.sum()} of the {len(lost)} rows cannot be predicted, and are NaN: "
+        warnings.warn(f"{message}{few(pd.unique(reasons[lost]), 3)}.", ModelWarning, stacklevel=4)
+    return PredictedRows(combination, offset, reasons, newdata.index, newdata, priors if marginal else ())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """Predictions with their errors, under statsmodels' names. A new record's own residual is not among the errors.
 
-    Attributes
-    ----------
-    reasons : Series
-        For each row, None or why it is NaN.
+    For the probabilities of a score, each series becomes a frame with a column for each class.
     """
 
-    _linear: pd.Series
-    _errors: pd.Series
-    _rows: Combination
     _denominators: Denominators
-    reasons: pd.Series
-    _link: Link | None = None  # to undo, for a generalised model
+    _rows: PredictedRows
+    _transformed: Transformed | None
 
     def __repr__(self) -> str:
         return repr(self.summary_frame())
@@ -106,57 +129,53 @@ class Prediction:
     def _repr_html_(self) -> str:
         return str(self.summary_frame()._repr_html_())
 
-    def _mean(self, linear: pd.Series) -> pd.Series:
-        if self._link is None:
-            return linear.copy()
-        return pd.Series(self._link.inverse(linear.to_numpy()), linear.index, copy=True)
+    @property
+    def reasons(self) -> pd.Series:
+        """For each row, None or why it is NaN."""
+        return pd.Series(self._rows.reasons, self._rows.labels, dtype=object, copy=True)
+
+    @cached_property
+    def _variances(self) -> Array:
+        return self._rows.series(self._rows.combination.variances()).to_numpy()
 
     @property
-    def predicted_mean(self) -> pd.Series:
+    def predicted_mean(self) -> Any:
         """The predictions, on the index of the data."""
-        return self._mean(self._linear)
+        if self._transformed is None:
+            return self._rows.linear_predictor()
+        return self._rows.labelled(self._transformed.values, self._transformed)
 
     @property
-    def se_mean(self) -> pd.Series:
+    def se_mean(self) -> Any:
         """The root of the prediction error variance."""
-        if self._link is None:
-            return self._errors.copy()
-        slope = self._link.inverse_deriv(self._linear.to_numpy())
-        return self._errors * np.abs(slope)
+        variances = self._variances if self._transformed is None else self._transformed.variances(self._variances)
+        return self._rows.labelled(np.sqrt(variances), self._transformed)
 
     @cached_property
     def _df(self) -> Array:
-        predictable = np.flatnonzero(self.reasons.isna())
-        variances = self._errors.to_numpy()[predictable] ** 2
-        df = np.full(len(self._rows), np.inf)
+        rows = self._rows.combination
+        predictable = np.flatnonzero(np.isfinite(self._variances))
+        df = np.full(len(rows), np.inf)
         if len(predictable):
-            rows = self._rows if len(predictable) == len(df) else self._rows[predictable]
-            df[predictable] = self._denominators.satterthwaite.df(rows, variances)
+            rows = rows if len(predictable) == len(df) else rows[predictable]
+            df[predictable] = self._denominators.satterthwaite.df(rows, self._variances[predictable])
         return df
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """t intervals, in columns 0 and 1. A generalised model's are found on the scale of its link."""
-        margin = t_quantiles(alpha, self._df) * self._errors
-        below = self._mean(self._linear - margin)
-        above = self._mean(self._linear + margin)
-        ends = np.column_stack([below, above])
-        return pd.DataFrame(np.sort(ends), self._linear.index)  # a decreasing link swaps them
+        quantiles = t_quantiles(alpha, self._df)
+        errors = np.sqrt(self._variances)
+        if self._transformed is None:
+            ends = self._rows.linear_predictor().to_numpy() + np.outer([-1, 1], quantiles * errors)
+        else:
+            ends = self._transformed.intervals(errors, quantiles)
+        return pd.concat([self._rows.labelled(end, self._transformed) for end in ends], axis=1, keys=range(2))
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """`mean`, `mean_se`, `mean_ci_lower` and `mean_ci_upper`, and a `reason` if any row is NaN."""
-        values = np.column_stack([self.predicted_mean, self.se_mean, self.conf_int(alpha)])
-        columns = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"]
-        frame = pd.DataFrame(values, self._linear.index, columns)
-        if self.reasons.notna().any():
-            frame["reason"] = self.reasons.to_numpy()
+        ends = self.conf_int(alpha)
+        columns = {"mean": self.predicted_mean, "mean_se": self.se_mean}
+        frame = pd.concat(columns | {"mean_ci_lower": ends[0], "mean_ci_upper": ends[1]}, axis=1)
+        if pd.notna(self._rows.reasons).any():
+            frame["reason" if frame.columns.nlevels == 1 else ("reason", "")] = self._rows.reasons
         return frame
-
-
-def prediction(
-    design: Design, denominators: Denominators, newdata: pd.DataFrame | None, random: bool, link: Link | None
-) -> Prediction:
-    estimate = denominators.estimate
-    rows = _fitted_rows(design, estimate, random) if newdata is None else _new_rows(design, estimate, newdata, random)
-    errors = rows.series(np.sqrt(rows.combination.variances()))
-    reasons = pd.Series(rows.reasons, rows.labels, dtype=object)
-    return Prediction(rows.linear_predictor(), errors, rows.combination, denominators, reasons, link)

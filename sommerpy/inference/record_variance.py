@@ -12,6 +12,7 @@ The residual is U⁻¹R₀U⁻ᵀ under weights W = U'U, so its design is U⁻¹
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
@@ -20,12 +21,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sommerpy.base.arrays import Array, Sparse, number_rows, panels
+from sommerpy.base.arrays import Array, Sparse, indicators, number_rows, panels
 from sommerpy.design.build import Design
 from sommerpy.design.codings import Numeric, row_kronecker
 from sommerpy.design.table import Table
 from sommerpy.design.terms.encoder import Member
 from sommerpy.design.weights import inverse_root
+from sommerpy.inference.combination import Combination
+from sommerpy.inference.response.priors import PriorRows, Products
 from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.base import Relationship
@@ -75,15 +78,29 @@ class RandomPart:
     members: tuple[MemberRows, ...]
     A: Relationship
 
-    def moments(self, records: Array) -> Sparse:
-        """T."""
+    def _pairs(self, records: Array) -> Iterator[tuple[int, int, Sparse, Sparse]]:
+        """For each pair of members: k, h, and the rows (m_ik' A m_ih) s_ik and s_ih."""
         scales = [self.A.record_scale(member.levels(records)) for member in self.members]
-        blocks: list[list[Sparse]] = [[] for _ in self.members]
         for (k, h), (shared, rest) in self._products.items():
             weights = np.sqrt(scales[k] * scales[h]) * shared[records] + rest[records]
-            left, right = self.members[k].S[records], self.members[h].S[records]
-            blocks[k].append(left.T @ sparse.diags_array(weights) @ right)
+            left = sparse.diags_array(weights, format="csr") @ self.members[k].S[records]
+            yield k, h, left, self.members[h].S[records]
+
+    def moments(self, records: Array) -> Sparse:
+        """T."""
+        blocks: list[list[Sparse]] = [[] for _ in self.members]
+        for k, _, left, right in self._pairs(records):
+            blocks[k].append(left.T @ right)
         return sparse.block_array(blocks, format="csr") / len(records)
+
+    def products(self, records: Array, coordinates: Array | None) -> Iterator[Products]:
+        """What each record adds to T, at these coordinates or at all."""
+        size = self.members[0].S.shape[1]
+        for k, h, left, right in self._pairs(records):
+            entries = row_kronecker(left, right).tocoo()
+            a, b = np.divmod(entries.col.astype(np.int64), size) + np.array([[k], [h]]) * size
+            is_own = True if coordinates is None else np.isin(a, coordinates) & np.isin(b, coordinates)
+            yield Products(entries.row, a, b, entries.data * is_own)
 
     @cached_property
     def _products(self) -> dict[tuple[int, int], tuple[Array, Array]]:
@@ -194,3 +211,37 @@ class RecordVariance:
 
     def total(self, records: Array) -> Array:
         return np.sum([self.of_term(position, records) for position in [*self.random, *self.residual]], axis=0)
+
+    def by_record(self, position: int, records: Array, coordinates: Array | None = None) -> PriorRows:
+        """`of_term` for a random term, before the records are averaged."""
+        products = self.random[position].products(records, coordinates)
+        return PriorRows.of(self.estimate.problem, position, len(records), products)
+
+    def are_unbounded(self, records: Array) -> bool:
+        """Whether a term whose variance the data do not bound acts on any of them."""
+        is_unbounded = self.estimate.uncertainty.status == "unbounded"
+        terms = zip(self.design.random, self.estimate.problem.slices)
+        return any(is_unbounded[own].any() and term.Z[records].nnz for term, own in terms)
+
+    # What is no variance
+
+    @cached_property
+    def _centres(self) -> dict[int, Sparse]:
+        """The mean row of Z, for the terms whose covariates are centred."""
+        centred = [i for i, part in self.random.items() if any(member.holds_covariates for member in part.members)]
+        return {i: sparse.csr_array(self.design.random[i].Z.mean(axis=0)[None]) for i in centred}
+
+    def fixed_combination(self, weights: Sparse) -> Combination:
+        """Weighted sums over the records of their fixed effects, surfaces, and what covariates add to all alike."""
+        random = {i: weights @ term.Z for i, term in enumerate(self.design.random) if i not in self.random}
+        totals = sparse.csr_array(weights.sum(axis=1)[:, None])
+        random |= {i: totals @ centre for i, centre in self._centres.items()}
+        return Combination.of(self.estimate, weights @ self.design.fixed.X, random)
+
+    @cached_property
+    def fixed_predictions(self) -> Array:
+        """The same for each record, with its offset."""
+        offset = 0.0 if self.design.offset is None else self.design.offset
+        runs = panels(len(self.design.index), 4 * sum(centre.nnz for centre in self._centres.values()))
+        rows = (self.fixed_combination(indicators(run, len(self.design.index))) for run in runs)
+        return np.concatenate([part.values() for part in rows]) + offset

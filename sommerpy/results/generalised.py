@@ -10,8 +10,6 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import choice
-from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import counted
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
@@ -20,7 +18,7 @@ from sommerpy.glmm.residual import residual_variances
 from sommerpy.inference import family_parameters
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results import describe
-from sommerpy.results.mixed import MixedModelResults
+from sommerpy.results.response import ResponseMethods
 from sommerpy.results.saving.contents import Tables
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
 ON_THE_LINK = "Effects and covariances are on the scale of the link."
 
 
-class GeneralisedResults(MixedModelResults):
+class GeneralisedResults(ResponseMethods):
     """A fit with a `family`. Effects, covariances and tests are on the scale of the link.
 
     Under expectation propagation (EP), `bse` and the tests allow for the errors of the variances and of the family's
@@ -68,21 +66,6 @@ class GeneralisedResults(MixedModelResults):
         self.integration = working.integration
         self.family = working.family
         self._records = Observations.of(self.design, self.family, estimate.control.working.estimateTheta)
-
-    def predict(self, newdata: pd.DataFrame | None = None, random: bool = True, *, which: str = "mean") -> pd.Series:
-        """As for a Gaussian fit: the mean g⁻¹(η), or with ``which="linear"`` η itself, offset included.
-
-        With ``random=False`` the mean is that of a level whose effects are zero, not the average over levels.
-        """
-        choice("which", which, ("mean", "linear"))
-        eta = super().predict(newdata, random)
-        if which == "linear":
-            return eta
-        if newdata is None:
-            mean = self._records.expected(eta.to_numpy(), self._dispersions)
-        else:
-            mean = self._records.expected_of(require_frame("newdata", newdata), eta.to_numpy(), self._dispersions)
-        return pd.Series(mean, eta.index, name=eta.name)
 
     @cached_property
     def _dispersions(self) -> Array:

@@ -7,12 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from sommerpy.base.checks import choice
+from sommerpy.base.checks import choice, flag
 from sommerpy.inference import combination, contrasts, factor_analytic, functions, predict
 from sommerpy.inference.heritability import heritability
 from sommerpy.inference.likelihood_ratio import likelihood_ratios
 from sommerpy.inference.means.grid import MeansGrid
+from sommerpy.inference.means.response import on_response_scale
 from sommerpy.inference.means.table import Means, classified_means, contrast_means, require_gaussian
+from sommerpy.inference.response.family import FittedFamily
+from sommerpy.inference.response.transformed import Transformed
 from sommerpy.inference.terms import TermKey, TermTables, effect_table, find_random_term, find_term
 from sommerpy.inference.wald import wald_table
 from sommerpy.results.effects import FittedEffects
@@ -20,6 +23,8 @@ from sommerpy.results.effects import FittedEffects
 
 class InferenceMethods(FittedEffects):
     """Means, predictions, tests and functions of variances. None of them refits."""
+
+    _fitted_family: FittedFamily | None = None
 
     # Means and predictions
 
@@ -30,8 +35,12 @@ class InferenceMethods(FittedEffects):
         Dtable: Any = None,
         observed: bool = False,
         nested: bool = True,
+        *,
+        scale: str = "link",
+        which: str = "mean",
+        marginal: bool = False,
     ) -> Means:
-        """Predicted means by any factors, fixed or random, on the scale of the linear predictor.
+        """Predicted means by any factors, fixed or random.
 
         Other fixed factors are averaged with equal weights, covariates sit at their means, and random terms count if
         they are made of the classifying factors and their parents. A nested factor is averaged over the levels that
@@ -49,6 +58,12 @@ class InferenceMethods(FittedEffects):
             Average the fixed effects over the records of each combination that occurs, and not over a grid.
         nested : bool
             False crosses all factors, whatever nesting the data show.
+        scale : {"link", "response"}
+            For a generalised model. Either way the factors are averaged on the scale of the link.
+        which : {"mean", "probability"}
+            The second gives each mean a row for each class of an `Ordinal`, on the scale of the response.
+        marginal : bool
+            On the scale of the response, average over the random effects that the means leave out.
 
         Returns
         -------
@@ -62,29 +77,53 @@ class InferenceMethods(FittedEffects):
         >>> fit.means("variety").table["estimate"].round(1).tolist()
         [104.5, 109.8, 97.6]
         """
+        by_class = choice("which", which, ("mean", "probability")) == "probability"
+        is_linear = choice("scale", scale, ("link", "response")) == "link" and not by_class
+        family = self._family_for(is_linear, by_class)
+        if flag("marginal", marginal) and family is None:
+            raise ValueError('marginal=True is for a generalised model\'s means with scale="response". Leave it out.')
         if isinstance(classify, str) or (
             isinstance(classify, list | tuple) and classify and all(isinstance(name, str) for name in classify)
         ):
             grid = MeansGrid.create(self.design, classify, levels, observed, nested)
-            return classified_means(self.design, self._denominators, grid, Dtable)
+            means = classified_means(self.design, self._denominators, grid, Dtable)
+            return means if family is None else on_response_scale(means, grid, family, by_class, marginal)
         if levels is not None or Dtable is not None or observed:
             raise ValueError("levels, Dtable and observed build a matrix of weights, so they cannot go with one.")
+        if family is not None:
+            raise ValueError(
+                "A row of weights need not be a mean, so it stays on the scale of the link. Classify instead."
+            )
         return contrast_means(self.design, self._denominators, classify)
 
+    def _family_for(self, is_linear: bool, by_class: bool) -> FittedFamily | None:
+        """None where the scale is that of η."""
+        if by_class and (self._fitted_family is None or not len(self._fitted_family.classes)):
+            raise ValueError('Only an Ordinal family has classes, and a probability for each. Ask for which="mean".')
+        return None if is_linear else self._fitted_family
+
+    def _predicted(
+        self, newdata: pd.DataFrame | None, random: bool, which: str, marginal: bool
+    ) -> tuple[predict.PredictedRows, Transformed | None]:
+        by_class = choice("which", which, ("mean", "linear", "probability")) == "probability"
+        family = self._family_for(which == "linear", by_class)
+        if flag("marginal", marginal) and family is None:
+            raise ValueError("marginal=True is for a generalised model's means and probabilities. Leave it out.")
+        rows = predict.predicted_rows(self.design, self.estimate, newdata, random, marginal)
+        return rows, None if family is None else rows.transformed(family, by_class)
+
     def get_prediction(
-        self, newdata: pd.DataFrame | None = None, random: bool = True, which: str = "mean"
+        self, newdata: pd.DataFrame | None = None, random: bool = True, which: str = "mean", *, marginal: bool = False
     ) -> predict.Prediction:
-        """`predict` with standard errors. An unseen level of a random term adds its prior variance.
+        """`predict` with standard errors. An unseen level adds its prior variance, unless `marginal` averages over it.
 
         Returns
         -------
         Prediction
-            With `predicted_mean`, `se_mean`, `conf_int()` and `summary_frame()`. For a generalised model,
-            ``which="linear"`` keeps them on the scale of the link.
+            With `predicted_mean`, `se_mean`, `conf_int()` and `summary_frame()`. `which` and `marginal` are those of
+            a generalised model's `predict`.
         """
-        is_linear = choice("which", which, ("mean", "linear")) == "linear" or self.family is None
-        link = None if is_linear else self.family.link
-        return predict.prediction(self.design, self._denominators, newdata, random, link)
+        return predict.Prediction(self._denominators, *self._predicted(newdata, random, which, marginal))
 
     @property
     def VarU(self) -> TermTables:
@@ -167,7 +206,7 @@ class InferenceMethods(FittedEffects):
         """Standard errors of `correlation(term)`. They are NaN beside a zero variance, and for a correlation of ±1."""
         return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=True)
 
-    def heritability(self, term: TermKey, method: str = "ratio") -> pd.DataFrame:
+    def heritability(self, term: TermKey, method: str = "ratio", scale: str = "link") -> pd.DataFrame:
         """The heritability of a random term, with a row for each of its coordinates.
 
         It does not depend on the units, nor on the scale of the weights or of `Gu`. A pedigree keeps its base.
@@ -178,9 +217,14 @@ class InferenceMethods(FittedEffects):
         method : {"ratio", "cullis", "oakey"}
             The term's share in the variance of one record, which has a `std_error`; or the generalised heritability
             of a line's prediction, by Cullis or by Oakey, for unbalanced and spatial trials.
+        scale : {"link", "observed"}
+            For a generalised model's ratio. On the link, the residual is a liability's: 1 or `rcov` under the probit,
+            π²/3 under the logit and π²/6 under the cloglog. Under the log it is log(1 + CV²) of a record at the mean
+            (Nakagawa, Johnson and Schielzeth 2017). "observed" is the additive share in the variance of one record
+            or trial, given its fixed effects (de Villemereuil et al. 2016).
         """
         position = find_random_term(self.estimate.problem, term)
-        return heritability(self.design, self.estimate, position, method, gaussian=self.family is None)
+        return heritability(self.design, self.estimate, position, method, scale, self._fitted_family)
 
     # Factor-analytic terms
 

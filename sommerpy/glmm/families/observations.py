@@ -16,7 +16,6 @@ from sommerpy.base.messages import few
 from sommerpy.covariance.factor import Parameter
 from sommerpy.design.build import Design
 from sommerpy.glmm.families.catalogue import familym, members_of, part_for
-from sommerpy.glmm.families.ordinal import Scores
 from sommerpy.glmm.families.part import Part, Trait
 from sommerpy.glmm.families.quadrature import Tilted
 
@@ -179,41 +178,9 @@ class Observations:
         """A categorical's classes count as 0, 1, 2, … A censored record's is that of its value before censoring."""
         return self._gather(lambda part, *arrays: part.expected(*arrays), eta, dispersion)
 
-    def expected_of(self, newdata: pd.DataFrame, eta: Array, dispersion: Dispersion = 1.0) -> Array:
-        """`expected` for new records, at their η. The `dispersion` is that of the records used."""
-        numbers = np.zeros(len(eta), dtype=int)
-        if isinstance(self.given, familym):
-            if self.given.by not in newdata.columns:
-                raise ValueError(f"Each trait has its own family, so the new data need the column {self.given.by!r}.")
-            numbers = trait_numbers(self.given, newdata[self.given.by])
-        expected = np.empty(len(eta))
-        for number, (part, phi) in enumerate(self._each(dispersion)):
-            rows = numbers == number
-            if rows.any() and np.ptp(phi) > 0 and (part.is_liability & part.is_score).any():
-                raise ValueError(
-                    "The liability's residual variance differs between records, so the mean score of new ones is not "
-                    "known. Ask for which='linear'."
-                )
-            expected[rows] = part.expected(eta[rows], phi[:1])
-        return expected
-
     def variance(self, eta: Array, dispersion: Dispersion = 1.0) -> Array:
         """Of the response about `expected`."""
         return self._gather(lambda part, *arrays: part.variance(*arrays), eta, dispersion)
-
-    def probabilities(self, eta: Array, dispersion: Dispersion = 1.0) -> pd.DataFrame:
-        """A column for each class of a score. It is NaN in the records of a trait that lacks the class."""
-        numbers = np.arange(len(self.y))
-        tables = [
-            pd.DataFrame(part.probabilities(*arrays), rows, part.classes)
-            for part, rows, *arrays in self._each(numbers, eta, dispersion)
-            if isinstance(part, Scores)
-        ]
-        if not tables:
-            raise ValueError("Only an Ordinal family has classes, and a probability for each.")
-        categories = self.sources[0].design.response.classes
-        table = pd.concat(tables).reindex(numbers)
-        return table.sort_index(axis=1) if categories is None else table[categories]
 
     def distribution(self, eta: Array, dispersion: Dispersion = 1.0) -> tuple[Array, Array]:
         """P(Y < y) and P(Y ≤ y). Under the model, a uniform draw between the two is uniform on (0, 1)."""

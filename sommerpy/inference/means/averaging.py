@@ -14,7 +14,7 @@ their sum has a meaning. Unknown-parent groups go with their term, and where it 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple, TypeAlias
 
@@ -27,10 +27,13 @@ from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import Implied
-from sommerpy.design.terms.encoder import Encoder
+from sommerpy.design.problem import Problem
+from sommerpy.design.terms.encoder import Encoded, Encoder
 from sommerpy.design.terms.new_levels import Unseen
 from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.means.grid import Cells, MeansGrid
+from sommerpy.inference.response.left_out import main_factors
+from sommerpy.inference.response.priors import PriorRows
 
 RuleChanges: TypeAlias = pd.DataFrame | Mapping[TermKey, tuple[bool, bool]] | None
 
@@ -178,31 +181,50 @@ def _require_one_cell(cells: Cells, rule: AveragingRule, label: str) -> Cells:
     return cells
 
 
-def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule) -> Cells:
+def _random_cells(grid: MeansGrid, encoder: Encoder, rule: AveragingRule, as_recorded: Sequence[str] = ()) -> Cells:
     factors = encoder.factors | (encoder.coordinates & set(grid.design.fixed.factors))
     free = [name for name in encoder.variables if name not in factors and name not in grid.chosen]
+    carried = list(as_recorded)
     if encoder.is_by_record:
-        carried: list[str] | None = [name for name in encoder.variables if name not in factors]
+        carried += [name for name in encoder.variables if name not in factors]
     elif encoder.coordinates & set(free):
-        carried = free
-    else:
-        carried = None
-    return _require_one_cell(grid.cells(encoder.variables, factors, rule.include, carried), rule, encoder.label)
+        carried += free
+    cells = grid.cells(encoder.variables, factors, rule.include, carried if carried or encoder.is_by_record else None)
+    return _require_one_cell(cells, rule, encoder.label)
+
+
+def _encoded(cells: Cells, encoder: Encoder, Z: Sparse) -> Encoded:
+    if cells.records is None:
+        return encoder.rows(cells.frame)
+    count = len(cells.records)
+    return Encoded(Z[cells.records], Unseen.none(count), np.full(count, None))
 
 
 def _random_weights(cells: Cells, encoder: Encoder, Z: Sparse) -> tuple[Sparse, Unseen, Array]:
-    if cells.records is None:
-        rows, unseen, missing = encoder.rows(cells.frame)
-    else:
-        count = len(cells.records)
-        rows = Z[cells.records]
-        unseen = Unseen.none(count)
-        missing = np.full(count, None)
+    rows, unseen, missing = _encoded(cells, encoder, Z)
     rows = cells.weights @ rows
     unseen = unseen.averaged(cells.weights)
     size = 32.0 * sum(np.diff(part.indptr)[cells.keys].sum() for part in (rows, unseen.weights))
     require_memory(size, f"Averaging {encoder.label}", "Choose fewer levels, or leave the term out with Dtable.")
     return rows[cells.keys], unseen[cells.keys], cells.reasons(missing)
+
+
+def left_out(grid: MeansGrid, table: pd.DataFrame, problem: Problem) -> tuple[list[PriorRows], Array]:
+    """The variances of the random terms that the rules leave out, and for each row None or why one is not known.
+
+    Each is averaged over the coordinates that can go with the row, and over the main levels of the records.
+    """
+    design = grid.design
+    enters = table.loc[table["type"] == "random", list(AveragingRule._fields)].any(axis=1).to_numpy()
+    priors = []
+    reasons = np.full(len(grid.rows), None)
+    for i in np.flatnonzero(~enters).tolist():
+        encoder = design.encoders[i]
+        cells = _random_cells(grid, encoder, AveragingRule(True, True), main_factors(encoder))
+        Z, unseen, missing = _encoded(cells, encoder, design.random[i].Z)
+        priors.append(PriorRows.of_design(problem, i, Z, unseen).averaged(cells.weights).take(cells.keys))
+        reasons = np.where(pd.isna(reasons), cells.reasons(missing), reasons)
+    return priors, reasons
 
 
 def _fixed_parts(

@@ -78,6 +78,14 @@ class Means:
     def _notes(self) -> list[str]:
         return [f"{name} is nested in {' and '.join(parents)}." for name, parents in self.nesting.items()]
 
+    @property
+    def _values(self) -> Array:
+        return np.asarray(self._combination.values() + self._offset)
+
+    @cached_property
+    def _df(self) -> Array:
+        return self._denominators.satterthwaite.df(self._combination, self._variances)
+
     @cached_property
     def _variances(self) -> Array:
         return self._combination.variances()
@@ -89,7 +97,7 @@ class Means:
     @property
     def table(self) -> pd.DataFrame:
         """The `estimate` and `std_error` of each mean, and a `reason` if any is NaN."""
-        columns = {"estimate": self._combination.values() + self._offset, "std_error": np.sqrt(self._variances)}
+        columns = {"estimate": self._values, "std_error": np.sqrt(self._variances)}
         table = pd.DataFrame(columns, self._index)
         lost = pd.notna(self._reasons)
         table[lost] = np.nan
@@ -98,8 +106,7 @@ class Means:
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Intervals for the means, in columns 0 and 1, on Satterthwaite's degrees of freedom."""
         table = self.table
-        df = self._denominators.satterthwaite.df(self._combination, self._variances)
-        margin = t_quantiles(alpha, df) * table["std_error"]
+        margin = t_quantiles(alpha, self._df) * table["std_error"]
         return pd.DataFrame({0: table["estimate"] - margin, 1: table["estimate"] + margin})
 
     def _labelled(self, matrix: Array) -> pd.DataFrame:
@@ -135,7 +142,8 @@ class Means:
     @property
     def avsed(self) -> pd.Series:
         """The mean, the least and the greatest `sed` over pairs."""
-        return pd.Series(self.sed.to_numpy()[np.triu_indices(len(self._index), 1)]).agg(["mean", "min", "max"])
+        errors = self.sed.to_numpy()
+        return pd.Series(errors[np.triu_indices(len(errors), 1)]).agg(["mean", "min", "max"])
 
     @property
     def D(self) -> pd.DataFrame:
@@ -185,15 +193,19 @@ class Means:
         if df == "kr":
             adjusted = self._denominators.kr_moments(self._combination.fixed_rows()).adjusted
             variances = np.where(self._is_fixed(i, j), _of_differences(adjusted, i, j), variances)
-        values = self._combination.values() + self._offset
+        table = self._differences(i, j, variances, degrees)
+        table.insert(table.shape[1] - 1, "statistic", table["difference"] / table["SED"].where(table["SED"] > 1e-20))
+        p = t_pvalues(table["statistic"].to_numpy(), table["df"].to_numpy())
+        return table.assign(p_value=p, p_adjusted=_adjusted(p, adjust))
+
+    def _differences(self, i: Array, j: Array, variances: Array, degrees: Array) -> pd.DataFrame:
+        values = self._values
         labels = self._index.to_flat_index()
         comparable = self._comparable(i, j)
         difference = np.where(comparable, values[i] - values[j], np.nan)
         sed = np.where(comparable, np.sqrt(variances.clip(0)), np.nan)
-        statistic = np.divide(difference, sed, np.full(len(i), np.nan), where=sed > 1e-20)
-        p = t_pvalues(statistic, degrees)
-        columns = {"difference": difference, "SED": sed, "statistic": statistic, "df": degrees, "p_value": p}
-        return pd.DataFrame({"level1": labels[i], "level2": labels[j], **columns, "p_adjusted": _adjusted(p, adjust)})
+        columns = {"level1": labels[i], "level2": labels[j], "difference": difference, "SED": sed, "df": degrees}
+        return pd.DataFrame(columns)
 
     def _df_of_pairs(self, i: Array, j: Array, variances: Array, df: float | str) -> Array:
         constant = self._denominators.constant(df) if isinstance(df, str) else df

@@ -39,8 +39,8 @@ def test_a_categorical_keeps_its_order_and_its_names():
     y = pd.Categorical(["good", "poor", "fair", "good"], GRADES, ordered=True)
     records = bound(sp.Ordinal("logit"), y).at([1.5])
     eta = np.array([-1.0, 0, 1, 40])
-    table = records.probabilities(eta)
-    assert list(table) == GRADES and records.parameters[0].name == "gap[fair]"
+    table = records.parts[0].probabilities(eta, np.ones(4))
+    assert list(records.parts[0].classes) == GRADES and records.parameters[0].name == "gap[fair]"
     assert_allclose(table.cumsum(axis=1), stats.logistic.cdf(np.array([0, 1.5, np.inf]) - eta[:, None]))
     assert_allclose(records.expected(eta), table @ [0, 1, 2])
     assert records.ends.tolist() == [1, -1, 0, 1]
@@ -190,8 +190,6 @@ def test_each_trait_of_a_mixed_family_is_as_it_is_alone():
             lambda o, at: [o.start(), o.ends, o.is_liability, o.is_score, o.liability_variance],
         ):
             assert_allclose(np.array(answer(records, slice(None)))[:, rows], answer(alone, rows), rtol=1e-12)
-    assert_array_equal(records.probabilities(eta).notna().all(axis=1), data["trait"] == "7")
-    assert_allclose(records.expected_of(data[::-1], eta[::-1]), records.expected(eta)[::-1])
 
 
 def mixed(**changes):

@@ -1,0 +1,1 @@
+"""From the scale of the link to that of the response."""
