@@ -38,11 +38,11 @@ def _obstacle(design: Design, records: Observations, control: Control, is_struct
     """Why EP cannot serve, and the way round."""
     if control.stochastic:
         return "It needs leverages, which pcg and sketch lack. Use an exact route, or give the covariances as covPar."
-    if not records.has_likelihood:
-        return "The family, or a W that links records, gives no likelihood. Use another family, or diagonal weights."
     is_one_family = not isinstance(records.given, familym)
     if is_one_family and not records.parts[0].has_dispersion and design.arguments["dispersion"] != 1:
         return "Only a dispersion of one has a likelihood. Model the extra variance with a random units term."
+    if not records.has_likelihood:
+        return "The family, or a W that links records, gives no likelihood. Use another family, or diagonal weights."
     if is_structured.any():
         return (
             f"rcov gives a structure to residuals that records under the {records.link_name(is_structured)} link do "

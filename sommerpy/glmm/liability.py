@@ -29,6 +29,8 @@ from sommerpy.engines.planner import plan
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.outset import FirstModel
 
+NEWTON_STEPS = 7
+
 
 class LogPrior(NamedTuple):
     value: float
@@ -63,7 +65,8 @@ def liability_priors(problem: Problem, first: FirstModel, control: Control) -> I
     for trait in np.unique(records.traits[np.isfinite(first.link_variance)]):
         rows = (records.traits == trait) & ~first.is_separated
         trials = records.prior[rows]
-        w = first.link_variance[rows][0] * (_information(records)[rows].sum() / trials.sum()) ** 2 / 2
+        c = first.link_variance[rows][0]
+        w = c * (_information(records, rows) / trials.sum()) ** 2 / 2
         roots = np.sqrt(w * trials) / first.scale[rows]
         own = replace(problem.take(rows).problem, residual=(unit_residual(len(trials)),), ties=())
         own = own.weighted(sparse.diags_array(roots, format="csr"))
@@ -72,19 +75,19 @@ def liability_priors(problem: Problem, first: FirstModel, control: Control) -> I
         fixed_alone = plan(replace(own, random=()), True, Control(), known=True).engine
         yield LiabilityPrior(
             engine=plan(own, True, control, known=True).engine,
-            link_variance=first.link_variance[rows][0],
+            link_variance=c,
             information=w,
             trials=trials.sum(),
             without_random=fixed_alone.at((own.residual[0].template,)).log_det,
         )
 
 
-def _information(records: Observations) -> Array:
-    """What each record tells of η, where that is one number for each trait."""
-    traits = records.traits
-    n = len(traits)
-    eta = (np.bincount(traits, records.start()) / np.bincount(traits))[traits]
-    for _ in range(4):
-        tilted = records.tilted(eta, np.zeros(n), np.ones(n))
-        eta = eta + np.clip(np.bincount(traits, tilted.slope) / np.bincount(traits, tilted.curvature), -1, 1)[traits]
-    return tilted.curvature
+def _information(records: Observations, rows: Array) -> float:
+    """What these records tell of an η that they all share, at its estimate."""
+    eta = records.start()
+    eta[rows] = eta[rows].mean()
+    for _ in range(NEWTON_STEPS):
+        tilted = records.tilted(eta, 0.0, 1.0)
+        information = tilted.curvature[rows].sum()
+        eta[rows] += np.clip(tilted.slope[rows].sum() / information, -1, 1)
+    return float(information)

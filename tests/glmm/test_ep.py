@@ -1,0 +1,239 @@
+"""Expectation propagation against its textbook form on dense matrices, and against exact integrals."""
+
+from functools import cache
+from typing import NamedTuple
+
+import forms
+import numpy as np
+import pytest
+import textbook
+import trials
+from numpy.linalg import inv, slogdet
+from numpy.testing import assert_allclose
+from scipy import special, stats
+from statsmodels.genmod import families
+from statsmodels.genmod.families import links
+
+import sommerpy as sp
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:The InversePower link")
+
+PROBIT = families.Binomial(links.Probit())
+ESTIMATED_ALPHA = {"working": {"estimateTheta": True}}
+NODES, NODE_WEIGHTS = special.roots_hermitenorm(60)
+
+
+@cache
+def trial():
+    data = trials.trial()
+    rng = np.random.default_rng(2)
+    eta = (data["y"] - data.groupby("env")["y"].transform("mean")) / 2
+    data["n"] = rng.integers(1, 12, len(data))
+    data["s"] = rng.binomial(data["n"], special.expit(eta))
+    data["ill"] = 1 * (eta > 0.1)
+    data["count"] = rng.poisson(np.exp(eta + 1) * data["w"])
+    data["clumps"] = rng.poisson(
+        np.exp(1 + 2 * eta.groupby(data["id"]).transform("mean")) * rng.gamma(3, 1 / 3, len(eta))
+    )
+    data["size"] = rng.gamma(6, np.exp(eta / 2) / 6)
+    data["score"] = np.digitize(eta, [-0.5, 0.1, 0.6])
+    data["late"] = data["y"] > 13
+    data["time"] = data["y"].clip(upper=13)
+    data["exposure"] = np.log(data["w"])
+    return data
+
+
+def by_quadrature(log_density):
+    """log Z, and the mean and variance of the product, on nodes that follow the current posterior."""
+
+    def moments(mean, variance, near_mean, near_variance):
+        eta = near_mean + np.sqrt(near_variance) * NODES[:, None]
+        log_ratio = stats.norm.logpdf(eta, mean, variance**0.5) - stats.norm.logpdf(eta, near_mean, near_variance**0.5)
+        masses = NODE_WEIGHTS[:, None] / NODE_WEIGHTS.sum() * np.exp(log_density(eta) + log_ratio)
+        Z = masses.sum(axis=0)
+        first = (masses * eta).sum(axis=0) / Z
+        return np.log(Z), first, (masses * (eta - first) ** 2).sum(axis=0) / Z
+
+    return moments
+
+
+def by_truncation(lower, upper):
+    """The same for a liability between two limits."""
+
+    def moments(mean, variance, *_):
+        a, b = (lower - mean) / variance**0.5, (upper - mean) / variance**0.5
+        Z = special.ndtr(b) - special.ndtr(a)
+        at_a, at_b = stats.norm.pdf(a) / Z, stats.norm.pdf(b) / Z
+        shrink = np.nan_to_num(a) * at_a - np.nan_to_num(b) * at_b - (at_a - at_b) ** 2
+        return np.log(Z), mean + variance**0.5 * (at_a - at_b), variance * (1 + shrink)
+
+    return moments
+
+
+class Dense(NamedTuple):
+    llf: float
+    beta: np.ndarray
+    P: np.ndarray
+    r: np.ndarray
+
+
+def dense_ep(K, X, offset, moments, reml, exact=None):
+    """Rasmussen and Williams's algorithm 3.5, damped and in parallel. `exact` is NaN but for measured records."""
+    n = len(K)
+    exact = np.full(n, np.nan) if exact is None else exact
+    is_site = np.isnan(exact)
+    tau = np.ones(n)
+    z = np.where(is_site, offset if is_site.all() else np.nanmax(exact), exact)
+    for _ in range(400):
+        V = K + np.diag(is_site / tau)
+        P = textbook.projection(V, X)
+        r = P @ (z - offset)
+        explained = (P if reml else inv(V)).diagonal()
+        variance = np.where(is_site, 1 / tau - explained / tau**2, 0.5)
+        mean = z - r / tau
+        cavity_variance = 1 / (1 / variance - np.where(is_site, tau, 0))
+        cavity_mean = cavity_variance * (mean / variance - tau * z)
+        with np.errstate(all="ignore"):
+            log_Z, new_mean, new_variance = moments(cavity_mean, cavity_variance, mean, variance)
+        by_tau = np.where(is_site, 1 / new_variance - 1 / variance, 0)
+        by_nu = np.where(is_site, new_mean / new_variance - mean / variance, 0)
+        if np.abs([by_tau, by_nu]).max() < 1e-7:
+            break
+        z, tau = (tau * z + 0.7 * by_nu) / (tau + 0.7 * by_tau), tau + 0.7 * by_tau
+    else:
+        raise AssertionError("The witness did not settle.")
+    ratios = log_Z - stats.norm.logpdf(z, cavity_mean, np.sqrt(cavity_variance + 1 / tau))
+    llf = textbook.log_likelihood(z - offset, X, V, reml) + ratios[is_site].sum()
+    return Dense(llf, np.linalg.solve(X.T @ inv(V) @ X, X.T @ inv(V) @ (z - offset)), P, r)
+
+
+def log_prior(G, X, trials_, c, information):
+    """The prior on β of a binomial or ordinal trait, as docs/glmm.md states it."""
+    w = c * information**2 / 2
+    W = np.diag(w * trials_)
+    V = G + inv(W)
+    p = X.shape[1]
+    D = (slogdet(V)[1] + slogdet(X.T @ inv(V) @ X)[1] - slogdet(X.T @ W @ X)[1] + slogdet(W)[1]) / (trials_.sum() - p)
+    return -p / 2 * np.log(1 + np.expm1(D) / w / c)
+
+
+def witness(name, fit, values):
+    """At θ, and then the family's own parameters."""
+    data = trial().loc[fit.design.index]
+    problem = fit.design.problem()
+    theta, own = np.split(values, [len(problem.parameters)])
+    parts = [
+        term.Z @ (term.Z @ G).T
+        for term, G in zip(fit.design.random + fit.design.residual, textbook.priors(problem, theta))
+    ]
+    G = sum(parts[: len(problem.random)])
+    R = sum(parts[len(problem.random) :])
+    X = problem.X.toarray() if fit.design.weights is None else fit.design.fixed.X.toarray()
+    y = fit.design.response.values
+    zero = np.zeros(len(y))
+    if name == "poisson":
+        density = by_quadrature(lambda eta: stats.poisson.logpmf(y, np.exp(eta)))
+        return dense_ep(G, X, data["exposure"].to_numpy(), density, fit.reml)
+    if name == "negative binomial":
+        density = by_quadrature(lambda eta: stats.nbinom.logpmf(y, 1 / own[0], 1 / (1 + own[0] * np.exp(eta))))
+        return dense_ep(G, X, zero, density, fit.reml)
+    if name == "gamma":
+        shape = data["w"].to_numpy() / R.diagonal()
+        density = by_quadrature(lambda eta: stats.gamma.logpdf(y, shape, scale=np.exp(eta) / shape))
+        return dense_ep(G, X, zero, density, fit.reml)
+    if name == "censored":
+        late = data["late"].to_numpy()
+        R = R / np.sqrt(np.outer(data["w"], data["w"]))
+        return dense_ep(G + R, X, zero, by_truncation(y, np.inf), fit.reml, np.where(late, np.nan, y))
+    if name == "logit":
+        n = data["n"].to_numpy()
+        found = dense_ep(
+            G, X, zero, by_quadrature(lambda eta: stats.binom.logpmf(data["s"], n, special.expit(eta))), fit.reml
+        )
+        share = data["s"].sum() / n.sum()
+        return found._replace(llf=found.llf + fit.reml * log_prior(G, X, n, np.pi**2 / 3, share * (1 - share)))
+    cuts = np.r_[-np.inf, 0, np.cumsum(own), np.inf]
+    k = y.astype(int)
+    found = dense_ep(G + R, X, zero, by_truncation(cuts[k], cuts[k + 1]), fit.reml)
+    shares = np.bincount(k) / len(k)
+    heights = stats.norm.pdf(special.ndtri(np.r_[0, np.cumsum(shares)[:-1], 1]))
+    information = np.sum(np.diff(heights) ** 2 / shares)
+    return found._replace(llf=found.llf + fit.reml * log_prior(G, X, zero + 1, 1.0, information))
+
+
+# The response, the family, the residual, and other arguments.
+CASES = {
+    "poisson": ("count", families.Poisson(), None, {"offset": "exposure"}),
+    "negative binomial": ("clumps", families.NegativeBinomial(alpha=1), None, {"control": ESTIMATED_ALPHA}),
+    "gamma": ("size", families.Gamma(links.Log()), "vsm(dsm(rep), ism(units))", {"weights": "w"}),
+    "logit": ("binm(s, trials=n)", families.Binomial(), None, {}),
+    "probit": ("ill", PROBIT, None, {}),
+    "probit in a field": ("ill", PROBIT, "vsm(ism(env), ar1m(col), ar1m(row))", {}),
+    "ordinal": ("score", sp.Ordinal(), None, {}),
+    "ordinal in pairs": ("score", sp.Ordinal(), "vsm(csm(rep), ism(env:id))", {}),
+    "censored": ("time", sp.Censored(right="late"), "vsm(usm(rep), ism(env:id))", {"weights": "w"}),
+}
+
+
+def fitted(name, random="vsm(ism(id), Gu=ped)", data=None, **changes):
+    response, family, rcov, options = CASES[name]
+    data = trial() if data is None else data
+    return sp.mmes(
+        f"{response} ~ env + x", random, rcov, data, family=family, context=trials.context(), **options | changes
+    )
+
+
+def estimates(fit):
+    own = np.diff(fit.family.thresholds) if isinstance(fit.family, sp.Ordinal) else getattr(fit.family, "alpha", [])
+    return np.append(fit.estimate.theta, own)
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_fit_is_the_maximum_of_the_textbook_algorithm(name, reml):
+    fit = fitted(name, reml=reml)
+    best = estimates(fit)
+    found = witness(name, fit, best)
+    assert fit.converged and fit.llf == pytest.approx(found.llf, abs=1e-6)
+    assert_allclose(fit.params, found.beta, atol=1e-4)
+    G = textbook.priors(fit.design.problem(), fit.estimate.theta)[0]
+    ZG = fit.design.random[0].Z @ G
+    assert_allclose(fit.blups[0].iloc[:, 0], ZG.T @ found.r, atol=1e-4)
+    assert_allclose(fit.pev[0].iloc[:, 0], np.diag(G - ZG.T @ found.P @ ZG), rtol=1e-4)
+
+    # Along any direction of one standard error, the likelihood has no slope and the curvature one.
+    status = fit.estimate.uncertainty.status
+    assert set(status) <= {"free", "fixed"}
+    root = np.vstack(fit.linearisation.shifts[:2])
+    direction = root @ np.random.default_rng(0).choice([-1, 1], root.shape[1]) / np.sqrt(root.shape[1])
+    above, below = (witness(name, fit, best + step * direction).llf - found.llf for step in (0.02, -0.02))
+    assert abs(above - below) / 0.04 < 3e-3
+    assert -(above + below) / 0.02**2 == pytest.approx(1, rel=0.03)
+
+
+ROUTES = [
+    {"formulation": "direct"},
+    {"solve": {"method": "ldlt"}},
+    {"solve": {"blockSchur": "force"}},
+    {"formulation": "spectral"},
+]
+
+
+@pytest.mark.parametrize("form", ["small", "large sparse"])
+@pytest.mark.parametrize("name", ["poisson", "gamma", "ordinal in pairs", "probit in a field", "censored"])
+def test_every_exact_route_gives_the_same_fit(name, form, monkeypatch):
+    forms.apply(monkeypatch, form)
+    first, *others = (fitted(name, "vsm(csm(env, rho=0.5), ism(id), Gu=G)", control=route) for route in ROUTES)
+    for other in others:
+        assert other.converged and other.llf == pytest.approx(first.llf, abs=1e-5)
+        assert_allclose(other.blups[0], first.blups[0], atol=5e-3)
+
+
+@pytest.mark.parametrize("name", ["poisson", "ordinal"])
+@pytest.mark.parametrize(
+    "random", list(dict.fromkeys(random for random, _ in trials.MODELS if random and "units" not in random))
+)
+def test_every_random_structure_has_the_textbook_likelihood(random, name):
+    fit = fitted(name, random, reml=name == "poisson")
+    assert fit.converged
+    assert fit.llf == pytest.approx(witness(name, fit, estimates(fit)).llf, abs=1e-5)
