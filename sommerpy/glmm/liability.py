@@ -2,19 +2,24 @@
 
 REML integrates β out under a flat prior. But 0/1 records fix only β / s, where s² is the variance of the liability that
 they cannot resolve, so a flat prior rewards a larger variance by p log s, without limit. The prior here is flat in
-β / s. With c the link's own variance, and W = w times the trials of each record, N in all,
+β / s. With c the link's own variance, and N trials in all,
 
-    s² = c + (e^D − 1) / w,        D = [log|V| + log|X'V⁻¹X| − log|X'WX| + log|W|] / (N − p),        V = ZGZ' + W⁻¹.
+    s² = c + (e^D − 1) / w,        D = [log|V| + log|X'V⁻¹X| − (the same at G = 0)] / (N − p),
 
-So s² = c + σ² if every trial has an effect of its own, and about c if each effect has many trials, where REML is right
-as it is. An effect with the reliability r should count by 1 − r² in ∂s², as in Cox and Reid's (1987) orthogonal
-parameters. That is nearly so for w = c I² / 2, where I is the information of one trial about η.
+for V = ZGZ' + diag(1 / (w · trials)). So s² = c + σ² if every trial has an effect of its own, and about c if each
+effect has many trials, where REML is right as it is.
+
+In Cox and Reid's (1987) orthogonal parameters, an effect with the reliability r counts in ∂s² by 1 − r². That is nearly
+so when w is half the information I of a trial. Rare classes tell less of a variance than I suggests, so w is at most
+(cI)², a bound that was set by simulation. The effects that a trial has to itself lower w, by the factor c / t², where
+t² is c plus each term's variance over the number of trials that share an effect.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -39,47 +44,65 @@ class LogPrior(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LiabilityPrior:
-    """That of one trait."""
+    """That of one trait. The rows of the engine's problem have the weights w · trials at t² = c."""
 
     engine: Engine
     link_variance: float  # c
-    information: float  # w
-    trials: float  # N
-    without_random: float  # the log-determinant at G = 0
+    information: float  # w at t² = c
+    trials: Array
+
+    @cached_property
+    def _without_random(self) -> float:
+        problem = replace(self.engine.problem, random=())
+        return plan(problem, True, Control(), known=True).engine.at((problem.residual[0].template,)).log_det
+
+    @cached_property
+    def _unshared(self) -> list[Array]:
+        """For each term, what a unit of variance at each coordinate adds to t² / c."""
+        found = []
+        for term in self.engine.problem.random:
+            squares = term.Z.power(2).sum(axis=0) / self.information
+            sharing = np.maximum((term.Z != 0).T @ self.trials, 1.0)
+            by_coordinate = (squares / sharing).reshape(term.shape).sum(axis=1) * term.relationship.typical_variance()
+            found.append(by_coordinate / self.trials.sum() / self.link_variance)
+        return found
 
     def at(self, covariances: Sequence[Kronecker]) -> LogPrior:
         """−p log(s / √c)."""
         problem = self.engine.problem
-        p = problem.X.shape[1]
-        evaluation = self.engine.at((*covariances[: len(problem.random)], problem.residual[0].template))
-        D = (evaluation.log_det - self.without_random) / (self.trials - p)
-        dD = evaluation.traces()[:-1] / (self.trials - p)
-        own = self.link_variance * self.information
-        ratio = 1 + np.expm1(D) / own
-        return LogPrior(-p / 2 * np.log(ratio), -p / 2 * np.exp(D) / own / ratio * dD)
+        n, p = problem.X.shape
+        terms = list(zip(self._unshared, covariances))
+        noise = 1 + sum(unshared @ sigma.diagonal() for unshared, sigma in terms)  # t² / c
+        d_noise = np.concatenate([sigma.contract(u, np.arange(len(u)), np.arange(len(u))) for u, sigma in terms])
+
+        residual = problem.residual[0].structure.at(np.array([noise]))
+        evaluation = self.engine.at((*covariances[: len(terms)], residual))
+        *traces, of_noise = evaluation.traces()
+        freedom = self.trials.sum() - p
+        D = (evaluation.log_det - self._without_random - (n - p) * np.log(noise)) / freedom
+        dD = (traces + (of_noise - (n - p) / noise) * d_noise) / freedom
+
+        efficiency = self.link_variance * self.information
+        ratio = 1 + noise * np.expm1(D) / efficiency  # s² / c
+        d_ratio = (d_noise * np.expm1(D) + noise * np.exp(D) * dD) / efficiency
+        return LogPrior(-p / 2 * np.log(ratio), -p / 2 * d_ratio / ratio)
 
 
 def liability_priors(problem: Problem, first: FirstModel, control: Control) -> Iterator[LiabilityPrior]:
-    """One for each binomial or ordinal trait."""
+    """One for each binomial or ordinal trait. `problem` is the first working one, in any coordinates."""
     records = first.records
-    for trait in np.unique(records.traits[np.isfinite(first.link_variance)]):
-        rows = (records.traits == trait) & ~first.is_separated
+    has_prior = np.isfinite(first.link_variance) & ~first.is_separated
+    for trait in np.unique(records.traits[has_prior]) if problem.random else ():
+        rows = has_prior & (records.traits == trait)
         trials = records.prior[rows]
         c = first.link_variance[rows][0]
-        w = c * (_information(records, rows) / trials.sum()) ** 2 / 2
-        roots = np.sqrt(w * trials) / first.scale[rows]
+        information = _information(records, rows) / trials.sum()
+        w = information * min(0.5, c**2 * information)
         own = replace(problem.take(rows).problem, residual=(unit_residual(len(trials)),), ties=())
-        own = own.weighted(sparse.diags_array(roots, format="csr"))
-        if not own.random or not 0 < own.X.shape[1] < trials.sum():
-            continue
-        fixed_alone = plan(replace(own, random=()), True, Control(), known=True).engine
-        yield LiabilityPrior(
-            engine=plan(own, True, control, known=True).engine,
-            link_variance=c,
-            information=w,
-            trials=trials.sum(),
-            without_random=fixed_alone.at((own.residual[0].template,)).log_det,
-        )
+        own = own.weighted(sparse.diags_array(np.sqrt(w * trials) / first.scale[rows], format="csr"))
+        if 0 < own.X.shape[1] < trials.sum():
+            engine = plan(own, True, control, known=True).engine
+            yield LiabilityPrior(engine, c, w, trials)
 
 
 def _information(records: Observations, rows: Array) -> float:

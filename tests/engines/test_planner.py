@@ -102,7 +102,7 @@ def test_a_refusal_names_what_makes_the_model_dear(random, words, cheaper):
 
 
 def test_memory_that_runs_out_during_a_fit_is_an_error_with_advice(monkeypatch):
-    def fail(self, covariances):
+    def fail(self, covariances, weights):
         raise MemoryError
 
     monkeypatch.setattr("sommerpy.engines.direct.Direct.at", fail)

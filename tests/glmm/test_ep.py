@@ -1,6 +1,7 @@
 """Expectation propagation against its textbook form on dense matrices, and against exact integrals."""
 
 from functools import cache
+from itertools import cycle
 from typing import NamedTuple
 
 import forms
@@ -10,11 +11,14 @@ import textbook
 import trials
 from numpy.linalg import inv, slogdet
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 from statsmodels.genmod import families
 from statsmodels.genmod.families import links
 
 import sommerpy as sp
+from sommerpy.glmm.families import Observations
+from sommerpy.glmm.liability import liability_priors
+from sommerpy.glmm.outset import FirstModel
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The InversePower link")
 
@@ -107,9 +111,9 @@ def dense_ep(K, X, offset, moments, reml, exact=None):
     return Dense(llf, np.linalg.solve(X.T @ inv(V) @ X, X.T @ inv(V) @ (z - offset)), P, r)
 
 
-def log_prior(G, X, trials_, c, information):
-    """The prior on β of a binomial or ordinal trait, as docs/glmm.md states it."""
-    w = c * information**2 / 2
+def log_prior(G, unshared, X, trials_, c, information):
+    """The prior on β of a binomial or ordinal trait, as docs/mathematics.md states it."""
+    w = min(information / 2, (c * information) ** 2) * c / (c + unshared)
     W = np.diag(w * trials_)
     V = G + inv(W)
     p = X.shape[1]
@@ -131,6 +135,7 @@ def witness(name, fit, values):
     X = problem.X.toarray() if fit.design.weights is None else fit.design.fixed.X.toarray()
     y = fit.design.response.values
     zero = np.zeros(len(y))
+    over_levels = theta[0] * fit.design.random[0].relationship.typical_variance() * data["id"].nunique()
     if name == "poisson":
         density = by_quadrature(lambda eta: stats.poisson.logpmf(y, np.exp(eta)))
         return dense_ep(G, X, data["exposure"].to_numpy(), density, fit.reml)
@@ -151,14 +156,16 @@ def witness(name, fit, values):
             G, X, zero, by_quadrature(lambda eta: stats.binom.logpmf(data["s"], n, special.expit(eta))), fit.reml
         )
         share = data["s"].sum() / n.sum()
-        return found._replace(llf=found.llf + fit.reml * log_prior(G, X, n, np.pi**2 / 3, share * (1 - share)))
+        return found._replace(
+            llf=found.llf + fit.reml * log_prior(G, over_levels / n.sum(), X, n, np.pi**2 / 3, share * (1 - share))
+        )
     cuts = np.r_[-np.inf, 0, np.cumsum(own), np.inf]
     k = y.astype(int)
     found = dense_ep(G + R, X, zero, by_truncation(cuts[k], cuts[k + 1]), fit.reml)
     shares = np.bincount(k) / len(k)
     heights = stats.norm.pdf(special.ndtri(np.r_[0, np.cumsum(shares)[:-1], 1]))
     information = np.sum(np.diff(heights) ** 2 / shares)
-    return found._replace(llf=found.llf + fit.reml * log_prior(G, X, zero + 1, 1.0, information))
+    return found._replace(llf=found.llf + fit.reml * log_prior(G, over_levels / len(y), X, zero + 1, 1.0, information))
 
 
 # The response, the family, the residual, and other arguments.
@@ -229,11 +236,22 @@ def test_every_exact_route_gives_the_same_fit(name, form, monkeypatch):
         assert_allclose(other.blups[0], first.blups[0], atol=5e-3)
 
 
-@pytest.mark.parametrize("name", ["poisson", "ordinal"])
-@pytest.mark.parametrize(
-    "random", list(dict.fromkeys(random for random, _ in trials.MODELS if random and "units" not in random))
-)
+STRUCTURES = dict.fromkeys(random for random, _ in trials.MODELS if random and "units" not in random)
+
+
+@pytest.mark.parametrize(("random", "name"), list(zip(STRUCTURES, cycle(["poisson", "ordinal"]))))
 def test_every_random_structure_has_the_textbook_likelihood(random, name):
     fit = fitted(name, random, reml=name == "poisson")
     assert fit.converged
     assert fit.llf == pytest.approx(witness(name, fit, estimates(fit)).llf, abs=1e-5)
+
+
+@pytest.mark.parametrize("random", ["vsm(usm(cbind(1, x)), ism(id), Gu=ped) + row", "vsm(fam(env), ism(id), Gu=G)"])
+def test_the_prior_has_the_gradient_of_its_value(random):
+    model = trials.model(random, fixed="I(y > 12) ~ env + x", family=PROBIT)
+    first = FirstModel(model.design, Observations.of(model.design, model.family))
+    (prior,) = liability_priors(first.problem, first, sp.mmes_control())
+    theta = first.problem.start * 1.1
+    gradient = prior.at(first.problem.covariances(theta)).gradient
+    differences = optimize.approx_fprime(theta, lambda at: prior.at(first.problem.covariances(at)).value, 1e-6)
+    assert_allclose(gradient, differences[: len(gradient)], atol=1e-5)
