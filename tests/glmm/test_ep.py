@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import forms
 import numpy as np
+import pandas as pd
 import pytest
 import textbook
 import trials
@@ -14,6 +15,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 from statsmodels.genmod import families
 from statsmodels.genmod.families import links
+from statsmodels.tools.numdiff import approx_hess3
 
 import sommerpy as sp
 from sommerpy.glmm.families import Observations
@@ -81,13 +83,13 @@ class Dense(NamedTuple):
     r: np.ndarray
 
 
-def dense_ep(K, X, offset, moments, reml, exact=None):
+def dense_ep(K, X, offset, moments, reml, exact=None, start=0.0):
     """Rasmussen and Williams's algorithm 3.5, damped and in parallel. `exact` is NaN but for measured records."""
     n = len(K)
     exact = np.full(n, np.nan) if exact is None else exact
     is_site = np.isnan(exact)
     tau = np.ones(n)
-    z = np.where(is_site, offset if is_site.all() else np.nanmax(exact), exact)
+    z = np.where(is_site, offset + start, exact)
     for _ in range(400):
         V = K + np.diag(is_site / tau)
         P = textbook.projection(V, X)
@@ -149,7 +151,7 @@ def witness(name, fit, values):
     if name == "censored":
         late = data["late"].to_numpy()
         R = R / np.sqrt(np.outer(data["w"], data["w"]))
-        return dense_ep(G + R, X, zero, by_truncation(y, np.inf), fit.reml, np.where(late, np.nan, y))
+        return dense_ep(G + R, X, zero, by_truncation(y, np.inf), fit.reml, np.where(late, np.nan, y), start=13)
     if name == "logit":
         n = data["n"].to_numpy()
         found = dense_ep(
@@ -211,7 +213,7 @@ def test_the_fit_is_the_maximum_of_the_textbook_algorithm(name, reml):
     # Along any direction of one standard error, the likelihood has no slope and the curvature one.
     status = fit.estimate.uncertainty.status
     assert set(status) <= {"free", "fixed"}
-    root = np.vstack(fit.linearisation.shifts[:2])
+    root = np.vstack(fit.estimate.shifts[:2])
     direction = root @ np.random.default_rng(0).choice([-1, 1], root.shape[1]) / np.sqrt(root.shape[1])
     above, below = (witness(name, fit, best + step * direction).llf - found.llf for step in (0.02, -0.02))
     assert abs(above - below) / 0.04 < 3e-3
@@ -255,3 +257,59 @@ def test_the_prior_has_the_gradient_of_its_value(random):
     gradient = prior.at(first.problem.covariances(theta)).gradient
     differences = optimize.approx_fprime(theta, lambda at: prior.at(first.problem.covariances(at)).value, 1e-6)
     assert_allclose(gradient, differences[: len(gradient)], atol=1e-5)
+
+
+@cache
+def calves():
+    """A weight and a score on 60 animals in 20 families, with a few of either missing."""
+    rng = np.random.default_rng(4)
+    family = np.repeat(np.arange(20), 3)
+    values = rng.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], 20)[family]
+    values += rng.multivariate_normal([0, 0], [[1, 0.4], [0.4, 1]], 60)
+    wide = pd.DataFrame({"calf": range(60), "family": family, "weight": 40 + 5 * values[:, 0]})
+    wide["ease"] = np.digitize(values[:, 1], [-0.3, 0.9])
+    return wide.melt(["calf", "family"], var_name="trait", value_name="y").sample(frac=0.92, random_state=0)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_a_score_and_a_weight_are_correlated_in_both_terms(route):
+    data = calves()
+    family = sp.familym("trait", {"weight": families.Gaussian(), "ease": sp.Ordinal()})
+    terms = ("vsm(usm(trait), ism(family))", "vsm(usm(trait), ism(calf))")
+    fit = sp.mmes("y ~ 0 + trait", *terms, data, family=family, reml=False, control=route)
+
+    X = textbook.indicators(data["trait"])
+    same_family, same_calf = (np.equal.outer(*[data[name].to_numpy()] * 2) for name in ("family", "calf"))
+    y = data["y"].to_numpy()
+    is_score = X[:, 0] == 1
+    k = np.where(is_score, y, 0).astype(int)
+
+    def llf(values):
+        g11, g12, g22, r12, r22, gap = values
+        K = X @ [[g11, g12], [g12, g22]] @ X.T * same_family + X @ [[1, r12], [r12, r22]] @ X.T * same_calf
+        cuts = np.array([-np.inf, 0, gap, np.inf])
+        return dense_ep(K, X, 0 * y, by_truncation(cuts[k], cuts[k + 1]), False, np.where(is_score, np.nan, y)).llf
+
+    table = fit.varcomp
+    assert fit.converged and table["status"].tolist() == ["free"] * 3 + ["fixed", "free", "free"]
+    best = np.append(table["estimate"].drop(3), fit.thresholds["estimate"].iloc[-1])
+    errors = np.append(table["std_error"].drop(3), fit.thresholds["std_error"].iloc[-1])
+    assert fit.llf == pytest.approx(llf(best), abs=1e-6)
+    hessian = approx_hess3(np.zeros(6), lambda x: llf(best + errors * x), epsilon=0.01)
+    assert_allclose(inv(-hessian).diagonal(), 1, rtol=0.03)
+    assert_allclose([llf(best + h) - llf(best - h) for h in 0.01 * np.diag(errors)], 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
+def test_traits_that_share_nothing_are_fitted_as_they_are_alone(reml):
+    members = {"y": families.Gaussian(), "count": families.Poisson(), "size": families.Gamma(links.Log())}
+    members |= {"ill": families.Binomial(), "score": sp.Ordinal(), "time": sp.Censored(right="late")}
+    alone = [sp.mmes(f"{name} ~ x", "id", data=trial(), family=one, reml=reml) for name, one in members.items()]
+    stacked = trial().melt(["id", "x", "late"], list(members), "trait", "value")
+    stacked["late"] &= stacked["trait"] == "time"
+    family = sp.familym("trait", members)
+    fit = sp.mmes("value ~ 0 + trait + trait:x", "vsm(dsm(trait), ism(id))", data=stacked, family=family, reml=reml)
+    assert fit.converged and fit.llf == pytest.approx(sum(one.llf for one in alone), abs=1e-4)
+    for position in (0, 1):
+        expected = [one.varcomp["estimate"].iloc[position] for one in alone]
+        assert_allclose([fit.covariance(position).loc[name, name] for name in members], expected, rtol=3e-3)
