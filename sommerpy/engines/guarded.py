@@ -77,7 +77,7 @@ class Guarded(Engine):
         return is_within(self._costs[spare])
 
     def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
-        trusted = trusted_rounding(len(self.problem.y))
+        trusted = max(trusted_rounding(len(self.problem.y)), self.inner.least_rounding)
         least, best = _attempt(self.inner, covariances, weights)
         for spare in self._spares if least > trusted else ():
             may_help = least > max(trusted, spare.least_rounding)
