@@ -80,7 +80,8 @@ class PropagatedLikelihood(Likelihood):
         self.records = first.records
         self.roughness = ROUGH
         self.scale = first.scale
-        self.link_variance = first.link_variance
+        is_count = np.isnan(first.link_variance) & ~self.records.is_liability & (self.records.ends != 0)
+        self.link_variance = np.where(is_count, np.pi**2 / 3, first.link_variance)  # zeros are scores too
         centre = working.X @ self.origin
         self.eta_origin = first.offset + centre / self.scale
         self.first_sites = Sites(first.sites.weights, first.sites.z - centre)

@@ -16,7 +16,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.families import Observations, Tilted
-from sommerpy.glmm.separation import Separation, find_separation
+from sommerpy.glmm.separation import Separation, separation_of
 from sommerpy.glmm.sites import VAGUEST, Sites
 
 FAR = 50  # deviations of η, at which a separated record is as good as certain
@@ -31,10 +31,7 @@ class FirstModel:
 
     @cached_property
     def separation(self) -> Separation | None:
-        found = find_separation(self.design.fixed.X, self.records.ends)
-        if found is not None:
-            found.require_records(self.design)
-        return found
+        return separation_of(self.design, self.records)
 
     @cached_property
     def is_separated(self) -> Array:

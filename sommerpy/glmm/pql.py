@@ -24,7 +24,7 @@ from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.families import Observations, has_alpha
 from sommerpy.glmm.residual import residual_variances
-from sommerpy.glmm.separation import find_separation
+from sommerpy.glmm.separation import separation_of
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.estimate import estimate, evaluate
@@ -66,8 +66,7 @@ def pql(
     quiet = replace(control, diagnostics=Diagnostics())
     records = Observations.of(design, family, settings.estimateTheta)
     notes = records.notes
-    if (separation := find_separation(design.fixed.X, records.ends)) is not None:
-        separation.require_records(design)
+    if (separation := separation_of(design, records)) is not None:
         notes.append(separation.note(design))
     offset = 0.0 if design.offset is None else design.offset
     passes: list[dict[str, Any]] = []

@@ -16,7 +16,7 @@ from sommerpy.engines.planner import Plan, plan
 from sommerpy.glmm.ep import PropagatedLikelihood, PropagatedPoint, with_own_parameters
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.outset import FirstModel
-from sommerpy.glmm.unbounded import mark_unbounded, refuse_lone_effects, unbounded_terms
+from sommerpy.glmm.unbounded import mark_unbounded, refuse_endless_classes, refuse_lone_effects, unbounded_terms
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.estimate import Outset, ascend, prepare, summarised
@@ -78,6 +78,7 @@ def propagate(
         outcome = whitening.back(outcome)
         shifts = shifts._replace(theta=whitening.M @ shifts.theta)
     assert isinstance(optimum.point, PropagatedPoint)
+    refuse_endless_classes(first.design, optimum.point.sweep.model.records)
     return _on_the_design(first, outcome, optimum.point, shifts, own_errors)
 
 

@@ -24,6 +24,8 @@ from sommerpy.base.messages import counted, few
 from sommerpy.design.aliasing import Aliasing, null_space
 from sommerpy.design.build import Design
 from sommerpy.design.table import Table
+from sommerpy.glmm.families import Observations
+from sommerpy.glmm.families.part import Trait
 from sommerpy.linalg.inequalities import examine, is_surely_balanced, signs_inside
 
 SMALL = 2e6  # records × columns², up to which dense arithmetic is the quicker
@@ -63,12 +65,12 @@ class Separation:
             limits[is_moved] = np.inf * signs_inside(self.moves, self.inside, along[is_moved])
         return limits
 
-    def require_records(self, design: Design) -> None:
-        """Refuse a model in which no record is left to estimate anything from."""
-        if self.rows.all():
-            terms = [term.label for term in design.fixed.terms if len(term.columns)]
+    def require_records(self, trait: Trait) -> None:
+        """Refuse a trait of which no record is left to estimate anything from."""
+        if self.rows[trait.rows].all():
+            terms = [term.label for term in trait.design.fixed.terms if len(term.columns)]
             raise ValueError(
-                f"Complete separation: the fixed effects ({few(terms)}) predict every value of {design.response.name} "
+                f"Complete separation: the fixed effects ({few(terms)}) predict every value of {trait.name} "
                 "exactly, so they have no finite estimates. Drop one of their terms, or make it random."
             )
 
@@ -102,6 +104,15 @@ class Separation:
                         f"{':'.join(names)} ({few(levels)})"
                     )
                     unexplained &= ~rows
+
+
+def separation_of(design: Design, records: Observations) -> Separation | None:
+    """That of a model's records. It is an error if nothing is left of a trait."""
+    found = find_separation(design.fixed.X, records.ends)
+    if found is not None:
+        for trait in records.sources:
+            found.require_records(trait)
+    return found
 
 
 def find_separation(X: Sparse, ends: Array) -> Separation | None:

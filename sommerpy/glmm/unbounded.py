@@ -1,4 +1,4 @@
-"""Variances on a liability that the data do not bound.
+"""Variances and thresholds on a liability that the data do not bound.
 
 Scores show only the ratio of a variance to that of the liability's residual. So a likelihood can be flat in it, where
 no two records share an effect, or rise without end, where the effects can predict every record.
@@ -9,16 +9,23 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
+from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Scale, Structure
+from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.ep import PropagatedLikelihood
 from sommerpy.glmm.families import Observations
+from sommerpy.glmm.families.ordinal import Scores
+from sommerpy.glmm.separation import find_separation
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.loop import Optimum
 from sommerpy.optimize.starts import default_space
 from sommerpy.optimize.uncertainty import Uncertainty
 
+WIDE = 5.0  # on the link, a width of a class that may be on its way to infinity
 FLAT = 1e-3  # the share of the average information below which the observed one is the error of the sweeps
 
 
@@ -27,17 +34,43 @@ def refuse_lone_effects(problem: Problem, records: Observations, floor: float) -
     if not (problem.random and records.is_score.all() and (records.prior == 1).all()):
         return
     first, *others = problem.residual
-    if not first.structure.parameters[0].fixed or not all(
-        factor.is_normalised for factor in first.structure.factors[1:]
-    ):
+    _, *shaping = first.structure.factors
+    if not all(factor.is_normalised for factor in shaping) or len(records.parts) > 1:
         return
-    freed = replace(first, structure=Structure((Scale.create(), *first.structure.factors[1:])))
+    freed = replace(first, structure=Structure((Scale.create(), *shaping)))
     try:
         unestimable_levels(default_space(replace(problem, residual=(freed, *others)), floor))
     except ValueError as error:
         raise ValueError(
             f"{error} A 0/1 record or a score cannot be overdispersed, so it needs no term of its own."
         ) from None
+
+
+def refuse_endless_classes(design: Design, records: Observations) -> None:
+    """A class has no finite width if the fixed effects can tell which of its two thresholds each record is near.
+
+    That is separation, in a design with a row for each threshold of a record and a column for each width.
+    """
+    for part, trait in zip(records.parts, records.sources):
+        if not isinstance(part, Scores) or np.diff(part.family.thresholds).max(initial=0) < WIDE:
+            continue
+        count = len(part.classes) - 2
+        has_lower, has_upper = part.codes > 0, part.codes <= count
+        thresholds = np.append(part.codes[has_lower] - 1, part.codes[has_upper])
+        X = design.fixed.X[trait.rows]
+        X = X[:, find_aliasing(X).kept]
+        widths = sparse.csr_array(np.tri(count + 1, count, -1))[thresholds]
+        rows = sparse.hstack([sparse.vstack([X[has_lower], X[has_upper]]), -widths], format="csr")
+        found = find_separation(rows, np.repeat([1, -1], [has_lower.sum(), has_upper.sum()]))
+        if found is None:
+            continue
+        is_endless = found.limits(sparse.eye_array(count, rows.shape[1], k=X.shape[1])) != 0
+        if is_endless.any():
+            raise ValueError(
+                f"Separation: the fixed effects tell exactly which records of {trait.name} can lie below the class "
+                f"{few(part.classes[1:-1][is_endless])} and which above it, so its thresholds are infinitely far "
+                "apart. Merge it with a neighbour, or drop a fixed term or make it random."
+            )
 
 
 def unbounded_terms(likelihood: PropagatedLikelihood, optimum: Optimum, observed: Uncertainty) -> list[int]:
@@ -50,8 +83,8 @@ def unbounded_terms(likelihood: PropagatedLikelihood, optimum: Optimum, observed
             continue
         part = problem.slices[position]
         is_variance = np.array([parameter.degree == 1 for parameter in term.structure.parameters])
-        guessed = optimum.uncertainty.covariance.diagonal()[part]
-        if (is_variance & (FLAT * observed.covariance.diagonal()[part] > guessed)).any():
+        guessed = optimum.uncertainty.on_face.diagonal()[part]
+        if (is_variance & (FLAT * observed.on_face.diagonal()[part] > guessed)).any():
             found.append(position)
     return found
 

@@ -237,3 +237,28 @@ def test_ep_is_taken_wherever_there_is_a_likelihood(data, response, options, has
 def test_refusals(data, response, options, message):
     with pytest.raises(ValueError, match=message):
         sp.mmes(f"{response} ~ x", "~ group", data=data.assign(pair=data.index // 3), **options)
+
+
+def test_counts_in_one_group_alone_have_no_variance_to_report(data):
+    with pytest.warns(sp.ConvergenceWarning, match="do not bound"):
+        sp.mmes("I(5 * (group == 0)) ~ 1", "~ group", data=data, family=families.Poisson())
+
+
+@pytest.mark.parametrize("reml", [True, False])
+@pytest.mark.parametrize("by", ["x", "level"])
+def test_a_class_without_a_finite_width_is_refused(data, by, reml):
+    data = data.assign(y=np.digitize(data["x"], [-0.5, 0.5]) if by == "x" else data["ill"] + (data["level"] == "a"))
+    with pytest.raises(ValueError, match="class 1 .* infinitely far apart"):
+        sp.mmes("y ~ x + level", "~ group", data=data, family=sp.Ordinal(), reml=reml)
+
+
+def test_a_wide_class_is_not(data):
+    blurred = np.digitize(data["x"] + np.random.default_rng(0).normal(0, 0.15, 150), [-0.6, 0.6])
+    assert sp.mmes("y ~ x", "~ group", data=data.assign(y=blurred), family=sp.Ordinal()).family.thresholds[1] > 5
+
+
+def test_a_trait_that_is_wholly_separated_is_refused(data):
+    stacked = data.assign(sign=1 * (data["x"] > 0)).melt(["group", "x"], ["sign", "size"], "trait")
+    family = sp.familym("trait", {"sign": families.Binomial(), "size": families.Gaussian()})
+    with pytest.raises(ValueError, match="Complete separation.*'sign'"):
+        sp.mmes("value ~ trait * x", "~ vsm(dsm(trait), ism(group))", data=stacked, family=family)

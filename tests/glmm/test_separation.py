@@ -6,6 +6,7 @@ import pytest
 from scipy import sparse
 from scipy.optimize import linprog
 
+import sommerpy as sp
 from sommerpy.design.build import build_design
 from sommerpy.glmm.separation import find_separation
 
@@ -107,7 +108,6 @@ def test_many_empty_levels_are_found_and_named_with_the_reference_among_them(rig
     limits = found.limits(sparse.eye_array(design.fixed.X.shape[1]))
     np.testing.assert_array_equal(limits, [-np.inf, *[np.inf, np.nan] * 199, np.inf, 0][: len(limits)])
     np.testing.assert_array_equal(found.limits(design.fixed.X), np.where(found.rows, found.ends * np.inf, 0))
-    found.require_records(design)
     note = found.note(design)
     assert "y is 0 in every record of 200 levels of herd (0, 2, 4, 6, 8, ...)" in note
     assert "1 in every record of 1 level of herd (7)" in note
@@ -130,9 +130,8 @@ def test_a_covariate_names_no_level_and_complete_separation_is_refused():
     data = pd.DataFrame({"x": [1, 2, 3, 3, 4, 5], "y": [0, 0, 0, 1, 1, 1]})
     design = design_of(data, "x")
     assert separation_of(design).note(design).startswith("Separation: the fixed effects predict 4 records exactly")
-    design = design_of(data.drop(2), "x")
     with pytest.raises(ValueError, match="Complete separation.*'x'"):
-        separation_of(design).require_records(design)
+        sp.mmes("y ~ x", data=data.drop(2), family=sp.Ordinal())
 
 
 def test_no_fixed_effects_or_no_ends_separate_nothing():

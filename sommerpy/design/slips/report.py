@@ -55,7 +55,9 @@ def likely_slips(
 
 def _flagged(names: Sequence[str], roles: Roles, table: Table) -> Array:
     """The records in which any of these columns is true or 1. A factor, such as the trait, is no flag."""
-    flags = [table.series(name).isin([True, 1]).to_numpy(dtype=bool) for name in names if name not in roles.factors]
+    flags = [
+        table.series(name).astype(object).isin([True, 1]).to_numpy() for name in names if name not in roles.factors
+    ]
     return table.select(np.any(flags, axis=0)) if flags else np.zeros(len(table), dtype=bool)
 
 

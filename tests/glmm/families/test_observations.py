@@ -141,7 +141,7 @@ def test_only_single_trials_are_liabilities():
 
 
 @pytest.mark.parametrize("flags", [[0, 1, 0], [0.0, 1.0, 0.0], [False, True, False]])
-@pytest.mark.parametrize("dtype", [None, object, "category", "boolean"])
+@pytest.mark.parametrize("dtype", [None, object, "category", "boolean", "bool[pyarrow]"])
 def test_flags_of_any_type(flags, dtype):
     flags = pd.Series(flags).astype(dtype) if dtype else flags
     assert bound(sp.Censored(right="alive"), [1.0, 2, 3], alive=flags).ends.tolist() == [0, 1, 0]
