@@ -126,6 +126,8 @@ def _index_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Arra
     estimate = fit.estimate
     term = estimate.problem.random[position]
     levels = term.shape[1]
+    if estimate.is_unbounded(position):
+        return np.full(levels, np.nan), np.full(levels, np.nan)
     L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
     has_groups = position in fit.design.groups
     if has_groups:

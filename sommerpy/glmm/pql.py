@@ -117,6 +117,7 @@ def pql(
     notes = [*notes, *records.limit_notes, *fit.notes]
     # The likelihood of the working response is not that of the data, so it goes no further than here.
     outcome = replace(fit, control=control, llf=np.nan, converged=fit.converged and settled, notes=tuple(notes))
+    outcome = replace(outcome, separation=separation)
     return outcome, Linearisation(records.family, z - offset, w, len(passes), settled, passes)
 
 

@@ -168,4 +168,4 @@ def _on_the_design(
     sweeps = point.likelihood.work["sweeps"]
     last = Propagation(model.records.family, z, first.weights, point.sweep.sites.weights, own_errors, sweeps)
     outcome = replace(outcome, problem=last.problem(design), beta=beta, shifts=shifts, notes=(*notes, *outcome.notes))
-    return outcome, last
+    return replace(outcome, separation=first.separation), last

@@ -14,7 +14,7 @@ Records that are known to stand still confine d to their null space, in which th
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -64,6 +64,10 @@ class Separation:
         if is_moved.any():
             limits[is_moved] = np.inf * signs_inside(self.moves, self.inside, along[is_moved])
         return limits
+
+    def over(self, basis: Sparse) -> Separation:
+        """The same, for weights on these rows. What cancels between two of them is then known for rounding."""
+        return replace(self, rest=replace(self.rest, null=sparse.csc_array(self.rest.along_null(basis))))
 
     def require_records(self, trait: Trait) -> None:
         """Refuse a trait of which no record is left to estimate anything from."""

@@ -9,6 +9,8 @@ Weights L_n on effects that the fit does not hold add G_fn L_n' to GL_u', and L_
 then includes the part of those effects that the fitted ones do not explain.
 
 Where β̂ follows the other estimates by the columns S of `Shifts`, the errors gain (L_b S)(L_b S)'.
+
+A row that separated records send to infinity, or leave undetermined, has the value ±inf or NaN, and no error.
 """
 
 from __future__ import annotations
@@ -59,6 +61,7 @@ class Combination:
     basis: Sparse
     random: Mapping[int, Sparse] = field(default_factory=dict)
     unseen: Mapping[int, Unseen] = field(default_factory=dict)
+    shows_limits: bool = True
 
     @classmethod
     def of(cls, estimate: Estimate, fixed: Sparse, random: Mapping[int, Sparse] | None = None) -> Combination:
@@ -88,6 +91,23 @@ class Combination:
         """L_b, dense."""
         return np.asarray(self.basis.T @ self.mix.T.toarray()).T
 
+    @cached_property
+    def limits(self) -> Array:
+        """As `Estimate.limits`."""
+        return self.limits_of(self.mix)
+
+    def limits_of(self, mix: Sparse) -> Array:
+        """Those of other rows on the same basis, such as differences between these."""
+        separation = self.estimate.separation
+        if separation is None or not self.shows_limits:
+            return np.zeros(mix.shape[0])
+        return separation.over(self.basis).limits(mix)
+
+    @property
+    def finite(self) -> Combination:
+        """With arbitrary numbers in place of the limits. They cancel from a difference that is determined."""
+        return self if self.estimate.separation is None else replace(self, shows_limits=False)
+
     def values(self) -> Array:
         """D[β̂; û]."""
         effects = self.estimate.effects
@@ -97,7 +117,7 @@ class Combination:
         for i, prior in self._unseen_priors.items():
             if not prior.unseen.is_independent:
                 unseen += prior.fitted_times(self._on_effects(i, self.estimate.point.r[:, None]))[:, 0]
-        return np.asarray(fixed + random + unseen)
+        return np.asarray(fixed + random + unseen + self.limits)
 
     def covariance(self) -> Array:
         """That of the errors of `values`."""
@@ -109,7 +129,10 @@ class Combination:
     def covariance_with(self, rows: Array) -> Array:
         """Some columns of `covariance`."""
         shifts = self.shifts
-        return np.asarray(self._times(self[rows]._error_columns()) + shifts @ shifts[rows].T)
+        columns = self._times(self[rows]._error_columns()) + shifts @ shifts[rows].T
+        is_lost = self.limits != 0
+        columns[is_lost] = columns[:, is_lost[rows]] = np.nan
+        return np.asarray(columns)
 
     @cached_property
     def shifts(self) -> Array:
@@ -122,15 +145,18 @@ class Combination:
 
     def pev(self) -> Array:
         """The diagonal of DC⁻¹D', which takes the covariances and a family's own parameters as known."""
+        return np.where(self.limits == 0, np.maximum(self._diagonal(), 0.0), np.nan)
+
+    def _diagonal(self) -> Array:
         if self._variances_by_equations is not None:
-            return np.maximum(self._variances_by_equations, 0.0)
+            return self._variances_by_equations
         if self._is_cheaper_by_basis():
-            return np.maximum(self._variances_by_basis(), 0.0)
+            return self._variances_by_basis()
         result = np.empty(len(self))
         for part in panels(len(self), max(self._height, 2**13)):
             rows = self[part]
             result[part] = rows._times(rows._error_columns()).diagonal()
-        return np.maximum(result, 0.0)
+        return result
 
     def blup_covariance(self) -> Array:
         """Var(L_u û)."""
@@ -277,12 +303,16 @@ class Combination:
 
 def total_effects(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
     """A term's û, and Qĝ with it if its pedigree has unknown-parent groups."""
-    from_groups = groups[position].loadings @ estimate.beta if position in groups else 0.0
+    from_groups: Array | float = 0.0
+    if position in groups:
+        from_groups = Combination.of(estimate, sparse.csr_array(groups[position].loadings)).values()
     return estimate.effects[position] + from_groups
 
 
 def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
     """The error variances of `total_effects`."""
+    if estimate.is_unbounded(position):
+        return np.full(len(estimate.effects[position]), np.nan)
     if position not in groups:
         return estimate.point.evaluation.pev(position)
     Q = sparse.csr_array(groups[position].loadings)

@@ -129,7 +129,8 @@ def covariance_table(estimate: Estimate, positions: Sequence[int]) -> pd.DataFra
     blocks = []
     for term, position in zip(terms, positions):
         theta = estimate.theta[problem.slices[position]]
-        blocks.append(term.structure.at(theta).matrix())
+        sigma = term.structure.at(theta).matrix()
+        blocks.append(np.full(sigma.shape, np.nan) if estimate.is_unbounded(position) else sigma)
     matrix = linalg.block_diag(*blocks)
     labels = _coordinate_labels(terms)
     return pd.DataFrame(np.where(has_vanished(matrix), 0.0, matrix), labels, labels)

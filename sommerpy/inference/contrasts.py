@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, dense
 from sommerpy.base.messages import few, suggestion
+from sommerpy.inference.determined import determined_equations
 from sommerpy.inference.small_sample import Denominators, f_pvalue
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 def t_test(denominators: Denominators, L: Array, c: Array, method: str) -> ContrastResults:
     from statsmodels.stats.contrast import ContrastResults
 
-    effects = L @ denominators.estimate.beta
+    estimate = denominators.estimate
+    effects = L @ estimate.beta + estimate.limits(sparse.csr_array(L))
     errors, df = denominators.t_test(L, method)
     df_denom = float(df[0]) if (df == df[0]).all() else df
     return ContrastResults(t=(effects - c) / errors, sd=errors, effect=effects, df_denom=df_denom)
@@ -31,6 +33,12 @@ def f_test(denominators: Denominators, L: Array, c: Array, method: str) -> Contr
     from statsmodels.stats.contrast import ContrastResults
 
     L, c = _independent_equations(L, c)
+    L, c = determined_equations(denominators.estimate, L, c)
+    if not len(L):
+        raise ValueError(
+            "Separated records leave every part of this contrast infinite or undetermined, so it has no F test. "
+            "Compare fits with and without it, by anova() and with reml=False."
+        )
     F, df = denominators.f_test(L, L @ denominators.estimate.beta - c, method)
     result = ContrastResults(F=F, df_denom=df, df_num=len(L))
     result.pvalue = f_pvalue(F, len(L), df)  # SciPy's F distribution has no infinite denominator

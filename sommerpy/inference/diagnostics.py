@@ -122,8 +122,7 @@ def _require_affordable(design: Design, estimate: Estimate, generalised: bool) -
 
 
 def outlier_df(estimate: Estimate) -> int:
-    n, p = estimate.problem.X.shape
-    return max(n - p - 1, 0)
+    return max(estimate.residual_df - 1, 0)
 
 
 def outlier_limit(table: pd.DataFrame, estimate: Estimate, alpha: float) -> float:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from sommerpy.base.arrays import PANEL_BYTES, Array, panels, unit_columns
 from sommerpy.base.memory import size_text
@@ -44,6 +45,8 @@ def full_inverse(design: Design, estimate: Estimate) -> pd.DataFrame:
     half = np.empty((order, order))
     for part in panels(order, len(estimate.problem.y) + order):
         half[part] = _inverse_times(estimate, unit_columns(order, part)).T / 2
+    lost = np.flatnonzero(estimate.limits(sparse.eye_array(len(estimate.beta), format="csr")))
+    half[lost] = np.nan
     return pd.DataFrame(half + half.T, labels, labels, copy=False)
 
 

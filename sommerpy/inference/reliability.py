@@ -29,6 +29,8 @@ def explained_share(pev: Array, prior: Array) -> Array:
 
 def pev_about_the_records(design: Design, estimate: Estimate, position: int, L: Sparse) -> Array:
     """The error variances of L (u + Qg*), for a term with groups."""
+    if estimate.is_unbounded(position):
+        return np.full(L.shape[0], np.nan)
     groups = design.groups[position]
     aliasing = design.fixed.aliasing
     ZQ = design.random[position].Z @ groups.fractions

@@ -38,8 +38,7 @@ class Denominators:
     def constant(self, method: str) -> float | None:
         """The degrees of freedom, if the method gives all contrasts the same."""
         choice("denDF", method, METHODS)
-        n, p = self.estimate.problem.X.shape
-        return {"none": np.inf, "residual": float(n - p)}.get(method)
+        return {"none": np.inf, "residual": float(self.estimate.residual_df)}.get(method)
 
     @cached_property
     def satterthwaite(self) -> Satterthwaite:
@@ -80,7 +79,7 @@ class Denominators:
         df = self.single(method).df_by_solves(rows) if constant is None else np.full(len(L), constant)
         if method == "kr":
             variances = self.kr_moments(L).adjusted.diagonal()
-        return np.sqrt(variances), df
+        return np.sqrt(variances), np.where(rows.limits == 0, df, np.nan)
 
     def f_test(self, L: Array, effects: Array, method: str) -> FTest:
         """That the independent rows of L, estimated at `effects`, are all zero."""

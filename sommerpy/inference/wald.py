@@ -6,12 +6,14 @@ its columns of U add to those of the terms that it is adjusted for, and its stat
 Many fixed effects would make U cost more than the fit. With S the columns of a term and of all that follow it, and
 z_S = Φ_SS⁻¹β̂_S, the statistic is also (z_S − z_T)'Φ(z_S − z_T), where T is S without the term. Conjugate gradients
 find z from a few products with Φ, since least squares is close to Φ_SS⁻¹.
+
+Under separation the table is that of the other records, and of the columns that these determine.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +27,7 @@ from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
 from sommerpy.formula.arguments import as_list
 from sommerpy.formula.identity import TermIdentity, TermKey, find
+from sommerpy.inference.determined import Determined, determined_part
 from sommerpy.inference.small_sample import JOINT_FLOPS, Denominators, f_pvalue
 from sommerpy.linalg.least_squares import LeastSquares, column_lengths, conditioning
 from sommerpy.linalg.randomised.conjugate import conjugate_gradients
@@ -41,17 +44,23 @@ def wald_table(
     conditional = choice("ssType", ss_type, ("incremental", "conditional")) == "conditional"
     labels = [term.label for term in design.fixed.terms]
     is_approximate = method == "kr" and denominators.kr.root.information == "average"
-    tests = _Tests(design, denominators.estimate, conditional)
+    df = denominators.constant(method)
+    determined = determined_part(design, denominators.estimate)
+    if determined.estimate is not denominators.estimate:
+        denominators = replace(denominators, estimate=determined.estimate)
+    tests = _Tests(design, determined, conditional)
     wanted = _positions(terms, labels)
-    rows = [_row(tests, term, denominators, method) for term in wanted]
+    rows = [_row(tests, term, denominators, method, df) for term in wanted]
     index = pd.Index([labels[term] for term in wanted], name="term")
     table = pd.DataFrame(rows, index, ["Df", "denDF", "Wald", "F_value", "p_value"])
     return table.assign(information="average") if is_approximate else table
 
 
-def _row(tests: _Tests, term: int, denominators: Denominators, method: str) -> tuple[int, float, float, float, float]:
+def _row(
+    tests: _Tests, term: int, denominators: Denominators, method: str, df: float | None
+) -> tuple[int, float, float, float, float]:
+    """`df` is the denominator of a method that gives all terms the same."""
     estimate = denominators.estimate
-    df = denominators.constant(method)
     is_small = estimate.route.is_exact and estimate.problem.height * len(estimate.beta) ** 2 <= JOINT_FLOPS
     wants_contrasts = method == "kr" or (method == "satterthwaite" and is_small)
     leading = None if wants_contrasts else tests.leading_contrast(term)
@@ -59,7 +68,7 @@ def _row(tests: _Tests, term: int, denominators: Denominators, method: str) -> t
         L = tests.contrast(term)
         q = len(L)
     else:
-        q = len(tests.design.fixed.terms[term].columns)
+        q = len(tests.columns([term]))
     if not q:
         return 0, np.nan, np.nan, np.nan, np.nan
 
@@ -86,15 +95,19 @@ def _positions(terms: TermKey | Sequence[TermKey] | None, labels: list[str]) -> 
 @dataclass(frozen=True, eq=False)
 class _Tests:
     design: Design
-    estimate: Estimate
+    determined: Determined
     conditional: bool
     _solved: dict[frozenset[int], Array | None] = field(default_factory=dict)  # z_S, by the terms not in S
 
     @property
+    def estimate(self) -> Estimate:
+        return self.determined.estimate
+
+    @cached_property
     def _reorders_aliases(self) -> bool:
         """In another order other columns would be dropped, so a test must start from them all."""
-        terms = self.design.fixed.formula_terms
-        return self.conditional and any(len(term.columns) < len(term.full_columns) for term in terms)
+        terms = enumerate(self.design.fixed.formula_terms)
+        return self.conditional and any(len(self.columns([i])) < len(term.full_columns) for i, term in terms)
 
     @cached_property
     def _blocks(self) -> list[Sparse]:
@@ -105,7 +118,7 @@ class _Tests:
             full, _ = fixed.formula_rows(self.design.records)
             for position, term in enumerate(fixed.formula_terms):
                 blocks[position] = full[:, term.full_columns]
-        return blocks
+        return [block[self.determined.rows] for block in blocks]
 
     def _adjusted_for(self, term: int) -> list[int]:
         if not self.conditional:
@@ -129,8 +142,11 @@ class _Tests:
         span = sparse.hstack([sparse.csr_array(np.ones((len(probe), 1))), self._blocks[outer]], format="csr")
         return bool(linalg.norm(LeastSquares(span).residuals(probe)) <= 1e-7 * linalg.norm(probe - probe.mean()))
 
-    def _columns(self, terms: list[int]) -> Array:
-        return np.concatenate([np.zeros(0, int), *(self.design.fixed.terms[term].columns for term in terms)])
+    def columns(self, terms: list[int]) -> Array:
+        """Their positions in the β of `estimate`."""
+        is_kept = self.determined.columns
+        own = np.concatenate([np.zeros(0, int), *(self.design.fixed.terms[term].columns for term in terms)])
+        return np.asarray((np.cumsum(is_kept) - 1)[own[is_kept[own]]])
 
     @cached_property
     def _root(self) -> Array:
@@ -148,15 +164,15 @@ class _Tests:
         if self._reorders_aliases:
             X = sparse.hstack([self._blocks[i] for i in order], format="csr")
             kept = find_aliasing(X).kept
-            regression = LeastSquares(self.design.fixed.X)
+            regression = LeastSquares(self.determined.X)
             first_of_term = X.shape[1] - self._blocks[term].shape[1]
             q = kept[first_of_term:].sum()
             X = X[:, kept]
             parts = [regression.coefficients(X[:, part].toarray()) for part in panels(X.shape[1], X.shape[0])]
             columns = U @ np.hstack(parts)
         else:
-            q = len(self.design.fixed.terms[term].columns)
-            columns = U[:, self._columns(order)]
+            q = len(self.columns([term]))
+            columns = U[:, self.columns(order)]
         Q, _ = linalg.qr(columns, mode="economic")
         added = Q[:, columns.shape[1] - q :]
         return np.asarray(added.T @ U)
@@ -168,7 +184,7 @@ class _Tests:
         earlier = self._adjusted_for(term)
         sets = frozenset(earlier), frozenset([*earlier, term])
         for terms in set(sets) - self._solved.keys():
-            self._solved[terms] = self._precision_times_beta(self._columns(sorted(terms)))
+            self._solved[terms] = self._precision_times_beta(self.columns(sorted(terms)))
         with_term, without = (self._solved[terms] for terms in sets)
         if with_term is None or without is None:
             return None

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.control import Control
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import SolveCounts
 from sommerpy.engines.planner import Route, plan
 from sommerpy.optimize.likelihood import Likelihood, Point
 from sommerpy.optimize.uncertainty import Uncertainty
+
+if TYPE_CHECKING:
+    from sommerpy.glmm.separation import Separation
 
 
 class Maximum(NamedTuple):
@@ -75,6 +78,8 @@ class Estimate:
         Groups of `engineDiagnostics` that are only shown. No logic reads them.
     shifts
         None where β̂ is taken to be independent of the other estimates, as it is in a Gaussian model.
+    separation
+        If there is one, `beta` only stands in for infinite effects, and what it determines is told by `limits`.
     """
 
     problem: Problem
@@ -95,6 +100,7 @@ class Estimate:
     counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     shifts: Shifts | None = None
+    separation: Separation | None = None
     _point: Point | None = field(default=None, repr=False)
 
     @property
@@ -121,6 +127,25 @@ class Estimate:
     def fixed_variances(self) -> Array:
         """The diagonal of Var(β̂)."""
         return np.asarray(self.point.evaluation.fixed_variances() + np.square(self.beta_shifts).sum(axis=1))
+
+    def limits(self, L: Sparse) -> Array:
+        """For each row, zero if Lβ has a finite estimate, and else what to show for it: ±inf or NaN."""
+        return np.zeros(L.shape[0]) if self.separation is None else self.separation.limits(L)
+
+    @property
+    def is_separated(self) -> Array:
+        """For each record."""
+        return np.zeros(len(self.problem.y), dtype=bool) if self.separation is None else self.separation.rows
+
+    @property
+    def residual_df(self) -> int:
+        """n − p, without the separated records and the effects that they take up."""
+        rank = len(self.beta) if self.separation is None else self.separation.rest.kept.sum()
+        return int(np.sum(~self.is_separated) - rank)
+
+    def is_unbounded(self, position: int) -> bool:
+        """Whether the data do not bound this term's variance, so that θ only says where the climb was stopped."""
+        return "unbounded" in self.uncertainty.status[self.problem.slices[position]]
 
     def __getstate__(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)} | {"_point": None}

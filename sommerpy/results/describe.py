@@ -78,10 +78,7 @@ def convergence_warning(estimate: Estimate) -> str:
 
 
 def _unbounded_warning(estimate: Estimate) -> str:
-    problem = estimate.problem
-    terms = [
-        term for term, own in zip(problem.terms, problem.slices) if "unbounded" in estimate.uncertainty.status[own]
-    ]
+    terms = [term for position, term in enumerate(estimate.problem.terms) if estimate.is_unbounded(position)]
     return (
         f"The data do not bound the variance of {few(term.label for term in terms)}: an infinite one fits them as well "
         "as any. It has no estimate, and the effects are on no definite scale. Either its levels nearly sort the "

@@ -55,14 +55,18 @@ class FittedEffects:
     def _by_fixed_effect(self, values: Array) -> pd.Series:
         return pd.Series(values, list(self.design.fixed.names), dtype=float, copy=True)
 
+    @cached_property
+    def _limits(self) -> Array:
+        return self.estimate.limits(sparse.eye_array(len(self.estimate.beta), format="csr"))
+
     @property
     def params(self) -> pd.Series:
-        """The fixed effects."""
-        return self._by_fixed_effect(self.estimate.beta)
+        """The fixed effects. Separated records make some ±inf, or NaN if undetermined, and these have no errors."""
+        return self._by_fixed_effect(self.estimate.beta + self._limits)
 
     @cached_property
     def _fixed_variances(self) -> Array:
-        return self.estimate.fixed_variances()
+        return np.where(self._limits == 0, self.estimate.fixed_variances(), np.nan)
 
     @property
     def bse(self) -> pd.Series:
@@ -80,7 +84,7 @@ class FittedEffects:
 
     @cached_property
     def _fixed_df(self) -> Array:
-        return self._denominators.coefficient_df(self._fixed_variances)
+        return np.where(self._limits == 0, self._denominators.coefficient_df(self._fixed_variances), np.nan)
 
     @property
     def df_denom(self) -> pd.Series:
@@ -104,7 +108,9 @@ class FittedEffects:
         """The covariance of the fixed effects: (X'V⁻¹X)⁻¹, and under EP what they take from the other estimates."""
         names = self.params.index
         require_memory(32.0 * len(names) ** 2, "cov_params()", "Use bse, or f_test for chosen contrasts.")
-        return pd.DataFrame(self.estimate.fixed_covariance(np.eye(len(names))), names, names)
+        covariance = self.estimate.fixed_covariance(np.eye(len(names)))
+        covariance[self._limits != 0] = covariance[:, self._limits != 0] = np.nan
+        return pd.DataFrame(covariance, names, names)
 
     # Likelihood
 

@@ -13,8 +13,10 @@ from sommerpy.control import with_settings
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import SolveCounts
 from sommerpy.engines.planner import Route
+from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
 from sommerpy.glmm.propagation import Propagation
+from sommerpy.glmm.separation import find_separation
 from sommerpy.optimize.outcome import Ascent, Estimate, Maximum, Shifts
 from sommerpy.optimize.starts import default_start
 from sommerpy.optimize.uncertainty import Uncertainty
@@ -46,6 +48,8 @@ def restore(record: Record, callbacks: Mapping[str, Any]) -> Contents:
     estimate = _estimate(record, problem)
     require_values(record, checks(design, estimate))
     family = build_family(record["family"])
+    if family is not None:
+        estimate = replace(estimate, separation=find_separation(design.fixed.X, Observations.of(design, family).ends))
     return Contents(design, family, estimate, working, Tables(**record["tables"]), tuple(record["warnings"]))
 
 
