@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.checks import fraction
@@ -27,6 +26,7 @@ from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
 from sommerpy.engines.base import Diagonals, Evaluation, fitted_exactly
 from sommerpy.engines.reductions import Wrapped
+from sommerpy.inference.small_sample import t_pvalues, t_quantiles
 from sommerpy.linalg.sparse.superlu import superlu
 from sommerpy.optimize.outcome import Estimate
 
@@ -64,7 +64,7 @@ def has_weight_matrix(design: Design) -> bool:
 
 def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generalised: bool) -> pd.DataFrame:
     """The diagnostics of each record used. A generalised model has those of its working model."""
-    _require_affordable(design, estimate, generalised)
+    require_affordable(design, estimate, generalised)
     point = estimate.point
     evaluation = point.evaluation
     r = point.r
@@ -75,12 +75,12 @@ def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generali
         r = U.T @ r
 
     P_ii, leverage, RPR_ii = evaluation.diagonals()
-    testable = ~fitted_exactly(design.fixed.X)
+    testable = testable_records(design, estimate)
     P_ii = np.where(testable, P_ii, np.nan)
     e = evaluation.residual_times(r[:, None])[:, 0]
     residual = design.response.values - fitted.to_numpy()
     # A decreasing link turns the working residuals round.
-    sign = np.where(generalised & (e * residual < 0), -1.0, 1.0)
+    sign = np.where(generalised & (e * np.sign(residual) < 0), -1.0, 1.0)
     nu = outlier_df(estimate) or np.nan
     with np.errstate(divide="ignore", invalid="ignore"):
         z = sign * r / np.sqrt(P_ii)
@@ -94,7 +94,7 @@ def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generali
     columns = {
         "fitted": fitted.to_numpy(),
         "residual": residual,
-        "leverage": leverage,
+        "leverage": np.where(estimate.is_separated, np.nan, leverage),
         "studentized": np.where(testable, studentized, np.nan),
         "loo_residual": left_out,
         "outlier_t": t,
@@ -104,7 +104,17 @@ def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generali
     return pd.DataFrame(columns, design.index)
 
 
-def _require_affordable(design: Design, estimate: Estimate, generalised: bool) -> None:
+def testable_records(design: Design, estimate: Estimate) -> Array:
+    """Those that the others can predict: not the separated ones, nor any that has a fixed effect to itself."""
+    X = design.fixed.X
+    testable = ~estimate.is_separated
+    if estimate.separation is not None:
+        X = X[testable][:, estimate.separation.rest.kept]
+    testable[testable] = ~fitted_exactly(X)
+    return testable
+
+
+def require_affordable(design: Design, estimate: Estimate, generalised: bool) -> None:
     n = len(design.index)
     still = "resid, plot.field and plot.variogram need no leverage."
     if has_weight_matrix(design) and generalised:
@@ -125,18 +135,18 @@ def outlier_df(estimate: Estimate) -> int:
     return max(estimate.residual_df - 1, 0)
 
 
-def outlier_limit(table: pd.DataFrame, estimate: Estimate, alpha: float) -> float:
+def outlier_limit(table: pd.DataFrame, df: float, alpha: float) -> float:
     """The |t| beyond which Bonferroni's test rejects."""
     fraction("alpha", alpha)
     tested = max(table["outlier_t"].count(), 1)
-    return float(-special.stdtrit(outlier_df(estimate), alpha / 2 / tested))
+    return float(t_quantiles(alpha / tested, np.array(df)))
 
 
-def outlier_table(table: pd.DataFrame, design: Design, estimate: Estimate, alpha: float) -> pd.DataFrame:
+def outlier_table(table: pd.DataFrame, design: Design, df: float, alpha: float) -> pd.DataFrame:
     """The records that Bonferroni's test rejects, worst first, beside the model's variables."""
     fraction("alpha", alpha, allow_one=True)
     t = table["outlier_t"].abs().to_numpy()
-    p = 2 * special.stdtr(outlier_df(estimate), -t)
+    p = t_pvalues(t, np.array(df))
     adjusted = np.minimum(p * table["outlier_t"].count(), 1.0)
     rejected = np.flatnonzero(adjusted <= alpha)
     worst_first = rejected[np.argsort(-t[rejected], kind="stable")]

@@ -59,13 +59,27 @@ class Plots:
         return table
 
     def residuals(self, *, figure: Target = None) -> Figure:
-        """Studentised residuals against fitted values, by scale and location, by normal quantile and by leverage."""
-        return residual_plots.panels(self._diagnostics(), figure)
+        """Studentised residuals against fitted values, by scale and location, by normal quantile and by leverage.
+
+        Under a family they are quantile residuals, against η as the other records predict it.
+        """
+        table = self._diagnostics()
+        return residual_plots.panels(self._predictions(table), _standardised(table), table["leverage"], figure)
+
+    def _predictions(self, table: pd.DataFrame) -> pd.Series:
+        """A fitted value follows its own record, and would show a trend in the quantile residuals of a true model."""
+        if "loo_linear" not in table:
+            return table["fitted"].rename("Fitted value")
+        eta = table["loo_linear"]
+        by_trait = eta.groupby(cast("GeneralisedResults", self._fit)._records.traits)
+        if by_trait.ngroups == 1:
+            return eta.rename("η from the other records")
+        return by_trait.rank(pct=True).rename("Rank of η from the other records, within its trait")
 
     def outliers(self, alpha: float = 0.05, *, figure: Target = None) -> Figure:
         """Each record's outlier t, with the limits beyond which `fit.outliers(alpha)` lists it."""
         table = self._diagnostics()
-        limit = outlier_limit(table, self._fit.estimate, alpha)
+        limit = outlier_limit(table, self._fit._outlier_df, alpha)
         return residual_plots.outliers(table["outlier_t"], limit, alpha, figure)
 
     def _residuals(self) -> pd.Series:
@@ -108,7 +122,7 @@ class Plots:
         if values == "residual":
             shown = self._residuals()
         elif values == "studentized":
-            shown = fit.diagnostics()["studentized"].rename(residual_plots.STUDENTISED)
+            shown = _standardised(fit.diagnostics())
         elif values == "fitted":
             shown = fit.fittedvalues.rename(f"Fitted {response.name}")
         else:
@@ -223,6 +237,10 @@ class Plots:
         prefixes = tuple(f"{term.label}:" for term in fit.estimate.problem.terms)
         parameters = history.loc[:, history.columns.str.startswith(prefixes)]
         return effect_plots.convergence(objective, parameters, heading, figure)
+
+
+def _standardised(table: pd.DataFrame) -> pd.Series:
+    return table["studentized"].rename("Quantile residual" if "loo_linear" in table else "Studentised residual")
 
 
 def _coordinates(labels: pd.Index, wanted: object, term: str) -> list[int]:

@@ -29,14 +29,16 @@ from sommerpy.plots.canvas import (
 )
 
 FEWEST_PAIRS = 10  # behind a point of a variogram
-STUDENTISED = "Studentised residual"
 
 
-def panels(table: pd.DataFrame, figure: Target) -> Figure:
-    table = table[table["studentized"].notna()]
-    fitted = table["fitted"].to_numpy()
-    leverage = table["leverage"].to_numpy().round(9)
-    z = table["studentized"].to_numpy()
+def panels(predictions: pd.Series, residuals: pd.Series, leverages: pd.Series, figure: Target) -> Figure:
+    """The first two are named as their axes should be."""
+    shown = residuals.notna().to_numpy()
+    labels = residuals.index[shown]
+    name = residuals.name
+    fitted = predictions.to_numpy()[shown]
+    leverage = leverages.to_numpy()[shown].round(9)
+    z = residuals.to_numpy()[shown]
     root_z = np.sqrt(np.abs(z))
     rank = z.argsort().argsort()
     expected = special.ndtri((rank + 0.5) / len(z))
@@ -49,17 +51,17 @@ def panels(table: pd.DataFrame, figure: Target) -> Figure:
         axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.locator_params(axis="x", nbins=6)
         title(axes, heading)
-        name_points(axes, x[worst], y[worst], table.index[worst])
+        name_points(axes, x[worst], y[worst], labels[worst])
 
     figure, (level, spread, normal, influence) = canvas(figure, (8.6, 6.6), rows=2, columns=2)
-    scatter(level, "Residuals", fitted, "Fitted value", z, STUDENTISED)
+    scatter(level, "Residuals", fitted, predictions.name, z, name)
     level.axhline(0, color=GREY, linewidth=0.8)
     _trend(level, fitted, z)
-    scatter(spread, "Scale and location", fitted, "Fitted value", root_z, f"√|{STUDENTISED.lower()}|")
+    scatter(spread, "Scale and location", fitted, predictions.name, root_z, f"√|{name.lower()}|")
     _trend(spread, fitted, root_z)
-    scatter(normal, "Normal quantiles", expected, "Expected", z, STUDENTISED)
+    scatter(normal, "Normal quantiles", expected, "Expected", z, name)
     normal.axline((0, 0), slope=1, color=ACCENT, linewidth=1)
-    scatter(influence, "Leverage", leverage, "Leverage", z, STUDENTISED)
+    scatter(influence, "Leverage", leverage, "Leverage", z, name)
     influence.axhline(0, color=GREY, linewidth=0.8)
     return figure
 

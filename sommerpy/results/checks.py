@@ -19,7 +19,14 @@ class CheckingMethods(FittedEffects):
 
     @cached_property
     def _diagnostics(self) -> pd.DataFrame:
+        return self._record_table()
+
+    def _record_table(self) -> pd.DataFrame:
         return diagnostics.record_table(self.design, self.estimate, self.fittedvalues, self.family is not None)
+
+    @property
+    def _outlier_df(self) -> float:
+        return diagnostics.outlier_df(self.estimate)
 
     def diagnostics(self) -> pd.DataFrame:
         """Residual diagnostics for each record used, at the fitted covariances.
@@ -28,13 +35,18 @@ class CheckingMethods(FittedEffects):
         -------
         DataFrame
             On the caller's index, with these columns. The last three are NaN for a record that has a fixed effect to
-            itself. A generalised model has the leverages and statistics of its working model, and no `loo_residual`.
+            itself, or is separated.
 
             - `fitted`, `residual`: as `fittedvalues` and `resid`.
             - `leverage`: how far the fitted value moves for a unit change in the record.
             - `studentized`: the residual over its standard deviation.
             - `loo_residual`: the record less its prediction from all the others.
             - `outlier_t`: the t statistic of a fixed effect for this record alone.
+
+            A generalised model has the leverages of its working model, and no `loo_residual`. If its family is a
+            distribution, `studentized` is `resid_quantile`, `outlier_t` is the normal deviate of the chance of a record
+            at least as far out, and `loo_linear` is η as the other records predict it. Under a quasi-likelihood the
+            statistics are the working model's.
 
         Examples
         --------
@@ -58,7 +70,7 @@ class CheckingMethods(FittedEffects):
         >>> sp.mmes("yield ~ nitrogen", random="~ block", data=oats).outliers().index.tolist()
         [40]
         """
-        return diagnostics.outlier_table(self._diagnostics, self.design, self.estimate, alpha)
+        return diagnostics.outlier_table(self._diagnostics, self.design, self._outlier_df, alpha)
 
     def simulate(self, nsim: int = 1, seed: Any = None, conditional: bool = False) -> pd.DataFrame:
         """New responses for the records used, from the model at its estimates.

@@ -14,8 +14,10 @@ from sommerpy.base.messages import counted
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
 from sommerpy.glmm.propagation import Propagation
-from sommerpy.glmm.residual import residual_variances
+from sommerpy.glmm.residual import correlated_records, residual_variances
 from sommerpy.inference import family_parameters
+from sommerpy.inference.predict import fitted_predictor
+from sommerpy.inference.quantile_residuals import LeftOut, left_out
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results import describe
 from sommerpy.results.response import ResponseMethods
@@ -73,10 +75,15 @@ class GeneralisedResults(ResponseMethods):
 
     @property
     def _eta(self) -> Array:
-        return self.predict(which="linear").to_numpy()
+        """It is finite, and far out, for a separated record."""
+        return fitted_predictor(self.design, self.estimate, random=True).to_numpy()
 
     def _by_record(self, values: Array) -> pd.Series:
         return pd.Series(values, self.design.index, name=self.design.response.name)
+
+    def _residuals(self, values: Array) -> pd.Series:
+        """A separated record is predicted exactly."""
+        return self._by_record(np.where(self.estimate.is_separated, 0.0, values))
 
     @property
     def resid_response(self) -> pd.Series:
@@ -87,17 +94,53 @@ class GeneralisedResults(ResponseMethods):
     def resid_working(self) -> pd.Series:
         """(y − μ) g'(μ)."""
         eta = self._eta
-        return self._by_record(self._records.working(eta, self._dispersions)[0] - eta)
+        return self._residuals(self._records.working(eta, self._dispersions)[0] - eta)
 
     @property
     def resid_pearson(self) -> pd.Series:
         """(y − μ) √(a / v(μ)), with the prior weights or trials a."""
-        return self._by_record(self._records.pearson(self._eta, self._dispersions))
+        return self._residuals(self._records.pearson(self._eta, self._dispersions))
 
     @property
     def resid_deviance(self) -> pd.Series:
         """The signed roots of the records' shares in `deviance`."""
-        return self._by_record(self._records.deviance_residuals(self._eta, self._dispersions))
+        return self._residuals(self._records.deviance_residuals(self._eta, self._dispersions))
+
+    @property
+    def resid_quantile(self) -> pd.Series:
+        """`quantile_residuals` with their default seed."""
+        return self.quantile_residuals()
+
+    def quantile_residuals(self, seed: int = 0) -> pd.Series:
+        """Residuals that are standard normal if the model is right, whatever the family.
+
+        Each is the record's place in its distribution as all the other records predict it. A count, a score or a bound
+        covers a stretch of that, and is given a random place there. They are NaN where `diagnostics` are.
+        """
+        if not self._has_distribution:
+            raise ValueError(
+                "A quasi-likelihood gives no distribution, and so no quantile residuals. Use resid_pearson."
+            )
+        return self._by_record(self._left_out.residuals(seed))
+
+    @property
+    def _has_distribution(self) -> bool:
+        return True
+
+    @cached_property
+    def _left_out(self) -> LeftOut:
+        return left_out(self.design, self.estimate, self._records, self._dispersions)
+
+    def _record_table(self) -> pd.DataFrame:
+        table = super()._record_table()
+        if not self._has_distribution:
+            return table
+        found = self._left_out
+        return table.assign(studentized=found.residuals(0), outlier_t=found.least_extreme, loo_linear=found.predictor)
+
+    @property
+    def _outlier_df(self) -> float:
+        return np.inf if self._has_distribution else super()._outlier_df
 
     @property
     def deviance(self) -> float:
@@ -181,7 +224,14 @@ class PQLResults(GeneralisedResults):
         return f"<PQLResults: {self.design.response.name}, {self.nobs:,} records, deviance {self.deviance:.4f}>"
 
     def _estimated_dispersion(self) -> float:
-        return float((self.resid_pearson**2).sum() / (self.nobs - len(self.estimate.beta)))
+        return float((self.resid_pearson**2).sum() / self.estimate.residual_df)
+
+    @cached_property
+    def _has_distribution(self) -> bool:
+        """PQL also takes residuals with variances and correlations that the family cannot have."""
+        covariances = self.estimate.problem.covariances(self.estimate.theta)
+        is_plain = self._records.has_dispersion | np.isclose(self._dispersions, 1.0)
+        return self._records.has_likelihood and bool((is_plain & ~correlated_records(self.design, covariances)).all())
 
     @property
     def _own_errors(self) -> Array:

@@ -95,6 +95,10 @@ class Observations:
         """Where it is ordinal, or the 0 or 1 of one trial."""
         return self._gather(lambda part: part.is_score)
 
+    @property
+    def has_dispersion(self) -> Array:
+        return np.array([part.has_dispersion for part in self.parts])[self.traits]
+
     @cached_property
     def liability_variance(self) -> Array:
         """That of the residual which the link of a binomial or ordinal record stands for, and else NaN."""
