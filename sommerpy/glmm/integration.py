@@ -62,6 +62,5 @@ def _structured_residuals(design: Design, records: Observations) -> tuple[Array,
             theta[position] += min(0.01, (parameter.upper - parameter.start) / 2) * rng.uniform(0.5, 1)
     covariances = problem.covariances(theta)
     is_correlated = correlated_records(design, covariances)
-    has_dispersion = np.array([part.has_dispersion for part in records.parts])[records.traits]
-    is_dispersed = ~has_dispersion & ~np.isclose(residual_variances(design, covariances), 1.0)
+    is_dispersed = ~records.has_dispersion & ~np.isclose(residual_variances(design, covariances), 1.0)
     return is_correlated, (is_correlated | is_dispersed) & ~records.is_liability

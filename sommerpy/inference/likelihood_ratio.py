@@ -1,6 +1,7 @@
 """Likelihood-ratio tests: 2(ℓ_large − ℓ_small) against χ², on the difference in the number of parameters.
 
-One variance tested at zero lies on the boundary, where the statistic is an equal mixture of χ²₀ and χ²₁.
+One variance tested at zero lies on the boundary, where the statistic is an equal mixture of χ²₀ and χ²₁. So does the
+Poisson within the negative binomial.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.design.build import Design
+from sommerpy.glmm.families import Observations
+from sommerpy.inference.comparable import Nesting, nesting, require_comparable
 from sommerpy.linalg.least_squares import LeastSquares
 
 if TYPE_CHECKING:
@@ -52,7 +55,7 @@ def likelihood_ratios(fits: Sequence[FittedEffects]) -> pd.DataFrame:
 
 
 def _require_likelihood(number: int, fit: FittedEffects) -> None:
-    if fit.family is not None:
+    if fit.integration == "pql":
         raise ValueError(f"Fit {number} is by PQL, which has no likelihood to compare. Use wald() or f_test().")
     state = "missing" if np.isnan(fit.llf) else fit.estimate.route.determinant
     if state != "exact":
@@ -65,6 +68,8 @@ def _test(small: FittedEffects, large: FittedEffects) -> RatioTest:
     if small.reml != large.reml:
         raise ValueError("One fit is by REML and another by ML. Fit all with the same reml=.")
     rows = _matching_records(small.design, large.design)
+    families = _observations(small), _observations(large)
+    require_comparable(*families, rows, small.reml)
     X_small = small.design.fixed.X
     X_large = large.design.fixed.X[rows]
     offset_gap = _offset(small.design) - _offset(large.design)[rows]
@@ -75,16 +80,24 @@ def _test(small: FittedEffects, large: FittedEffects) -> RatioTest:
     df = large.df_modelwc - small.df_modelwc
     if not df:
         return RatioTest(ChiDf=0)
+    place = nesting(*families, rows)
+    if place is Nesting.OUTSIDE:
+        return _not_nested("has another family or link", df)
     statistic = 2 * (large.llf - small.llf)
-    if statistic < -SLACK:
+    stops_short = place is Nesting.AT_EDGE and families[1].limit_notes  # α's limit lies a little above zero
+    if statistic < -SLACK and not stops_short:
         return _not_nested("has the lower likelihood", df)
     if not (_spans(X_large, X_small) and _in_span(X_large, offset_gap)):
         return _not_nested("lacks fixed effects of the smaller", df)
     statistic = max(statistic, 0.0)
     p = float(special.chdtrc(df, statistic))
-    if df == 1 and _adds_one_variance(small.design, large.design):
+    if df == 1 and (place is Nesting.AT_EDGE or _adds_one_variance(small.design, large.design)):
         return RatioTest(statistic, df, p, p_mixture=p / 2)
     return RatioTest(statistic, df, p)
+
+
+def _observations(fit: FittedEffects) -> Observations:
+    return Observations.of(fit.design, fit.family, fit.estimate.control.working.estimateTheta)
 
 
 def _not_nested(reason: str, df: int) -> RatioTest:
