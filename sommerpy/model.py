@@ -27,6 +27,7 @@ from sommerpy.design.build import Design, build_design
 from sommerpy.design.problem import Problem
 from sommerpy.engines.footprint import cheaper_models
 from sommerpy.formula.pasted import require_known
+from sommerpy.glmm.carried import held_estimates, resumed
 from sommerpy.glmm.families import Observations, design_arguments, read_family
 from sommerpy.glmm.integration import INTEGRATIONS, choose_integration
 from sommerpy.glmm.outset import FirstModel
@@ -218,7 +219,8 @@ class MixedModel:
             ``engineDiagnostics["starts"]`` lists the distinct ones.
         covPar : list, dict, DataFrame or MixedModelResults, optional
             Known covariances, one number or matrix for each term with the residual last. Nothing is estimated.
-            An earlier fit, here or as `start`, brings along the ranges of its `leg` and its splines.
+            An earlier fit, here or as `start`, brings along the ranges of its `leg` and its splines, and
+            its estimate of a negative binomial's α, unless this model's family has another α than that fit's had.
         integration : {"auto", "ep", "pql"}
             For a model with a `family`: expectation propagation, or penalised quasi-likelihood. "auto" takes the first
             wherever the model has a likelihood.
@@ -242,7 +244,8 @@ class MixedModel:
             else:
                 outcome, working = model._generalised(request, integration)
         if isinstance(covPar, MixedModelResults):
-            spent = spent_parameters(design, covPar.design, covPar.estimate)
+            held = 0 if working is None else held_estimates(design, self.family, working.family, control)
+            spent = spent_parameters(design, covPar.design, covPar.estimate, held)
             outcome = replace(outcome, dimension=outcome.dimension + spent)
 
         notes = dict.fromkeys(outcome.notes, ModelWarning)
@@ -263,10 +266,15 @@ class MixedModel:
         control = request.control
         is_known = request.covPar is not None
         records = Observations.of(self.design, self.family, control.working.estimateTheta)
+        earlier = request.covPar if is_known else request.start
+        if isinstance(earlier, GeneralisedResults):
+            records = resumed(
+                records, Observations.of(earlier.design, earlier.model.family), earlier._records, is_known
+            )
         if choose_integration(integration, self.design, records, control, is_known) == "pql":
             if request.starts > 1:
                 raise ValueError("starts compares likelihoods, which PQL does not have. Leave it out.")
-            return pql(self.design, self.family, control, request.solve, self._linear_predictor(request.start))
+            return pql(self.design, records.family, control, request.solve, self._linear_predictor(request.start))
         first = FirstModel(self.design, records)
         return propagate(first, request.reml, control, request.theta(first.problem), is_known, request.starts)
 
@@ -419,6 +427,8 @@ def _within_memory(design: Design) -> Iterator[None]:
 def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family: Any) -> None:
     if not isinstance(start, MixedModelResults | None):
         raise ValueError(f"start must be an earlier fit, not {type(start).__name__}. Give numbers in the formula.")
+    if isinstance(covPar, MixedModelResults) and "unbounded" in covPar.estimate.uncertainty.status:
+        raise ValueError("covPar is a fit with a variance that its data do not bound. Give the covariances as numbers.")
     several = whole_number("starts", starts) > 1
     conflicts = {
         "covPar estimates nothing, so it cannot go with start or starts": covPar is not None and (start or several),

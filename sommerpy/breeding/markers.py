@@ -72,7 +72,10 @@ class MarkerEffects:
 
     @property
     def bse(self) -> pd.DataFrame:
-        """The standard deviations of `effects` over repeated samples. They are not errors of prediction."""
+        """The standard deviations of `effects` over repeated samples. They are not errors of prediction.
+
+        With a family they are the working model's, which makes `tvalues` the score statistics.
+        """
         return self._by_marker(self._deviations)
 
     @property

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def pql(
     design: Design,
     family: Any,
     control: Control,
-    first_fit: Callable[[Problem, Control], Estimate],
+    first_fit: Callable[..., Estimate],
     eta: Array | None = None,
 ) -> tuple[Estimate, Linearisation]:
     """Iterate from η, or from the fit of the fixed effects alone.
@@ -84,7 +85,8 @@ def pql(
             z, w = records.working(eta, dispersion)
             problem = design.problem(y=z - offset, weights=w)
             with stage(f"pass {number}"):
-                fit = first_fit(problem, quiet) if fit is None else _again(fit, problem)
+                solve = partial(first_fit, control=quiet) if fit is None else partial(_again, fit)
+                fit = solve(problem) if separation is None else _without(separation.rows, solve, problem)
             fitted = offset + design.fixed.X @ fit.beta + sum(t.Z @ u for t, u in zip(design.random, fit.effects))
             last_step = step
             step = records.towards(eta, fitted) - eta
@@ -160,6 +162,16 @@ def _extrapolated(moves: Sequence[Move]) -> tuple[Array, Array]:
 def _again(last: Estimate, problem: Problem) -> Estimate:
     fit = evaluate if last.ascent is None else estimate
     return fit(problem, last.reml, last.control, last.theta)
+
+
+def _without(separated: Array, solve: Callable[[Problem], Estimate], problem: Problem) -> Estimate:
+    """Covariances from the other records. The separated ones have no residuals, and would shrink a dispersion."""
+    rest = problem.take(~separated)
+    if not rest.parameters.all():  # a whole section is separated, and its variance concerns no other record
+        return solve(problem)
+    fit = solve(rest.problem)
+    whole = evaluate(problem, fit.reml, fit.control, fit.theta)
+    return replace(fit, problem=problem, beta=whole.beta, effects=whole.effects, _point=None)
 
 
 def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float, dispersion: Array) -> Array:

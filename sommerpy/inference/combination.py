@@ -34,6 +34,7 @@ from sommerpy.inference.terms import effect_labels
 from sommerpy.inference.unseen import UnseenPrior
 from sommerpy.optimize.outcome import Estimate
 
+SEPARATED = "it draws on effects that separated records make infinite"
 MANY_ROWS = 200  # from here on, all of a term's PEV costs less than a solve for each row
 MOST_EFFECTS = 300  # in a row whose variance is taken from the equations, which costs their square
 

@@ -103,6 +103,8 @@ def _decomposition(estimate: Estimate, position: int) -> tuple[Array, Array] | N
 
 def loadings(estimate: Estimate, position: int, variance_scale: bool, rotation: bool) -> Loadings:
     term = estimate.problem.terms[position]
+    if estimate.is_unbounded(position):
+        raise ValueError(f"The data do not bound the variance of {term.label}, so it has no loadings. Rank by blups.")
     decomposition = _decomposition(estimate, position)
     assert decomposition is not None
     Lambda, psi = decomposition

@@ -187,9 +187,14 @@ def _bending(estimate: Estimate, R: Array) -> Array:
 
 
 def _can_difference(estimate: Estimate, R: Array) -> bool:
-    """A working model's score is not that of the records, whose Ω is from the observed information already."""
-    is_own = estimate.route.is_exact and estimate.problem.working_weights is None
-    return is_own and 0 < R.shape[1] * len(estimate.problem.y) <= QUICK_DIFFERENCES
+    """A working model's score is not that of the records, whose Ω is from the observed information already.
+
+    Nor do separated records count towards a dispersion, as they would in its score.
+    """
+    problem = estimate.problem
+    miscounts = estimate.separation is not None and R[problem.slices[len(problem.random)].start :].any()
+    is_own = estimate.route.is_exact and problem.working_weights is None and not miscounts
+    return is_own and 0 < R.shape[1] * len(problem.y) <= QUICK_DIFFERENCES
 
 
 def _observed(estimate: Estimate, R: Array) -> Array | None:

@@ -15,7 +15,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
-from sommerpy.inference.combination import Combination
+from sommerpy.inference.combination import SEPARATED, Combination
 from sommerpy.inference.response import left_out
 from sommerpy.inference.response.family import FittedFamily
 from sommerpy.inference.response.priors import PriorRows
@@ -53,6 +53,7 @@ class PredictedRows(NamedTuple):
 
 
 def fitted_predictor(design: Design, estimate: Estimate, random: bool) -> pd.Series:
+    """It is finite, and far out, for a separated record."""
     values = design.fixed.X @ estimate.beta
     if design.offset is not None:
         values += design.offset
@@ -99,6 +100,7 @@ def _new_rows(design: Design, estimate: Estimate, newdata: pd.DataFrame, random:
     reasons[pd.isna(reasons) & np.isnan(offset)] = "the offset is missing"
 
     combination = replace(Combination.of(estimate, X, Z), unseen=unseen)
+    reasons[pd.isna(reasons) & np.isnan(combination.limits)] = SEPARATED
     if marginal and random:
         combination, priors = left_out.unseen_levels(combination)
     elif marginal:

@@ -38,7 +38,8 @@ class LeftOut(NamedTuple):
 
     def residuals(self, seed: int) -> Array:
         rng = np.random.default_rng([whole_number("seed", seed, least=0), STREAM])
-        share = rng.uniform(np.finfo(float).tiny, 1, len(self.lower))
+        count = len(self.lower)
+        share = (rng.permutation(count) + 0.5) / count  # evenly spread, so that no seed leans to one side
         side = np.where(self.lower > -self.upper, -1.0, 1.0)  # mirrored into the lower tail, which keeps its digits
         from_lower = np.log1p(-share) + special.log_ndtr(side * self.lower)
         from_upper = np.log(share) + special.log_ndtr(side * self.upper)
@@ -47,7 +48,7 @@ class LeftOut(NamedTuple):
 
     @property
     def least_extreme(self) -> Array:
-        """The end nearer to zero. Its tail is the chance of a record at least as far out, and owes nothing to a draw."""
+        """The end nearer to zero. Its tail is the chance of a record at least as far out, whatever the seed."""
         return np.asarray(np.clip(0.0, self.lower, self.upper))
 
 
@@ -105,7 +106,7 @@ def _tail(part: Part, end: int, is_high: Array, mean: Array, variance: Array, di
 
     knee = part.knee()
     tail = given(knee, np.arange(len(mean)))
-    varies = np.flatnonzero((0 < tail) & (tail < 1))  # nothing lies below the lowest class, whatever η is
+    varies = np.flatnonzero((tail > 0) & (tail < 1))  # nothing lies below the lowest class, whatever η is
 
     def kernel(eta: Array, rows: Array) -> Array:
         return np.log(given(eta, varies[rows]))

@@ -64,7 +64,7 @@ def _without_rotations(estimate: Estimate) -> Array:
     """θ with loadings as they are reported and saved, so that a seed gives the same draws after loading."""
     theta = estimate.theta.copy()
     for _, factor, at in estimate.problem.factors():
-        if len(factor.symmetries(theta[at])):
+        if factor.rank or len(factor.symmetries(theta[at])):  # a single column can still change its sign
             theta[at] = factor.from_natural(np.array([reported.value for reported in factor.natural(theta[at])]))
     return theta
 

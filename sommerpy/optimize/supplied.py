@@ -84,12 +84,16 @@ def carried_theta(problem: Problem, earlier: Problem, theta: Array, fill: bool =
     return np.concatenate(parts)
 
 
-def spent_parameters(design: Design, earlier: Design, estimate: Estimate) -> int:
-    """How many of the known parameters were estimated from these very records. They count in `aic` as they did."""
+def spent_parameters(design: Design, earlier: Design, estimate: Estimate, of_family: int) -> int:
+    """How many of the known parameters were estimated from these very records. They count in `aic` as they did.
+
+    `of_family` is the number of a family's own parameters that came along.
+    """
     if not np.array_equal(np.sort(design.response.values), np.sort(earlier.response.values)):
         return 0
     free = sum(not p.fixed for term in design.random + design.residual for p in term.structure.parameters)
-    return min(estimate.dimension, free)
+    own = 0 if estimate.shifts is None else int(estimate.shifts.own.any(axis=1).sum())
+    return min(estimate.dimension - own, free) + of_family
 
 
 def carried_values(term: Term, source: Term, values: Array, fill: bool = False) -> Array:

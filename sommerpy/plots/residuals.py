@@ -97,6 +97,7 @@ def outliers(t: pd.Series, limit: float, alpha: float, figure: Target) -> Figure
 def field_map(fields: list[Field], values: Array, name: str, centred: bool, figure: Target) -> Figure:
     """One field is drawn in its own units. Several, which may be different traits, are each standardised."""
     figure, grid = multiples(figure, len(fields))
+    values = np.where(np.isfinite(values), values, np.nan)
     label = text(name, 40)
     if len(fields) > 1:
         label += ", in standard deviations of its field"

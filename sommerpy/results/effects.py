@@ -227,5 +227,7 @@ class FittedEffects:
         A row whose fixed part is not estimable is NaN, with a warning.
         """
         if newdata is None:
-            return predict.fitted_predictor(self.design, self.estimate, random)
+            return predict.fitted_predictor(self.design, self.estimate, random) + self.estimate.limits(
+                self.design.fixed.X
+            )
         return predict.new_predictor(self.design, self.estimate, newdata, random)

@@ -75,7 +75,6 @@ class GeneralisedResults(ResponseMethods):
 
     @property
     def _eta(self) -> Array:
-        """It is finite, and far out, for a separated record."""
         return fitted_predictor(self.design, self.estimate, random=True).to_numpy()
 
     def _by_record(self, values: Array) -> pd.Series:

@@ -265,13 +265,15 @@ class InferenceMethods(FittedEffects):
 def anova(*fits: InferenceMethods) -> pd.DataFrame:
     """Likelihood-ratio tests between nested fits, each against the next smaller. One fit gives its `wald` table.
 
-    The fits must share their records and objective, and under REML their fixed effects.
+    The fits must share their records and objective, and under REML their fixed effects and link. Fits of
+    different families have no test, but for a Poisson within a negative binomial whose α was estimated.
 
     Returns
     -------
     DataFrame
         A row for each fit, labelled by its position among the arguments: `Df`, `aic`, `bic`, `llf`, `Chisq`, `ChiDf`
-        and `p_value`. Where a fit adds one random term with one variance, `p_mixture` allows for the boundary.
+        and `p_value`. Where a fit adds one random term with one variance, or α, `p_mixture` allows for the
+        boundary.
 
     Examples
     --------

@@ -101,15 +101,31 @@ def test_statistics_survive_a_vanishing_residual_variance(formulation, small):
 
 @pytest.mark.parametrize("family", [sm.families.Poisson(), sm.families.Gamma(sm.families.links.Log()), "inverse"])
 @pytest.mark.filterwarnings("ignore:The InversePower link")
-def test_a_generalised_model_has_the_diagnostics_of_its_working_model(family):
+def test_pql_has_the_leverages_of_its_working_model(family):
     family = sm.families.Gamma() if family == "inverse" else family
     data = trials.trial().assign(y=lambda frame: frame["y"].round())
     table = sp.mmes("y ~ env + x", data=data, family=family, integration="pql").diagnostics()
     glm = smf.glm("y ~ env + x", data, family=family).fit()
     leverage = glm.get_hat_matrix_diag(observed=False)
     assert_allclose(table["leverage"], leverage, rtol=1e-4)
-    assert_allclose(table["studentized"], glm.resid_pearson / np.sqrt(glm.scale * (1 - leverage)), atol=1e-4)
     assert "loo_residual" not in table
+
+
+@pytest.mark.parametrize("power", [0, -1])
+def test_a_quasi_likelihood_has_standardised_pearson_residuals(power):
+    link = sm.families.links.Power(power) if power else sm.families.links.Log()
+    family = sm.families.Tweedie(link, var_power=1.5)
+    table = sp.mmes("y ~ env + x", data=trials.trial(), family=family).diagnostics()
+    glm = smf.glm("y ~ env + x", trials.trial(), family=family).fit()
+    leverage = glm.get_hat_matrix_diag(observed=False)
+    assert_allclose(table["studentized"], glm.resid_pearson / np.sqrt(glm.scale * (1 - leverage)), atol=1e-4)
+
+
+def test_ep_has_the_leverages_of_the_observed_information():
+    family = sm.families.Gamma(sm.families.links.Log())
+    table = sp.mmes("y ~ env + x", data=trials.trial(), family=family, reml=False).diagnostics()
+    glm = smf.glm("y ~ env + x", trials.trial(), family=family).fit()
+    assert_allclose(table["leverage"], glm.get_hat_matrix_diag(observed=True), rtol=1e-3)
 
 
 def test_refusals(monkeypatch):

@@ -5,6 +5,7 @@ import weakref
 from functools import cache
 from itertools import combinations
 
+import generalised
 import numpy as np
 import pandas as pd
 import pytest
@@ -149,6 +150,20 @@ def test_a_generalised_fit_maps_pearson_residuals_and_follows_its_objective(inte
     fit = sp.mmes("yield ~ 1", "row + column", data=sp.datasets.load("wheat"), family=gamma, integration=integration)
     assert_allclose(np.sort(fit.plot.field().axes[0].images[0].get_array().compressed()), np.sort(fit.resid_pearson))
     assert fit.plot.convergence().axes[0].lines[0].get_ydata()[-1] == pytest.approx(getattr(fit, objective))
+
+
+@pytest.mark.parametrize("case", generalised.CASES)
+@pytest.mark.filterwarnings("error")
+def test_every_family_is_drawn_by_its_quantile_residuals(case):
+    fit = generalised.fitted(case)
+    axes = fit.plot.residuals().axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("η from the other records", "Quantile residual")
+    data = generalised.grouped().assign(row=np.arange(240) % 8)
+    for values, shown in {"studentized": fit.resid_quantile, "residual": fit.resid_pearson}.items():
+        image = fit.plot.field("row", "group", data=data, values=values).axes[0].images[0]
+        assert_allclose(image.get_array().T.ravel(), shown)
+    assert fit.plot.outliers().axes[0].lines[-1].get_ydata()[0] == pytest.approx(3.709, abs=1e-3)
+    assert fit.plot.variogram("row", "group", data=data).axes and fit.plot.blups().axes
 
 
 @pytest.mark.parametrize(

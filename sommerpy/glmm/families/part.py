@@ -238,7 +238,8 @@ class Part(ABC):
     def pearson(self, eta: Array, dispersion: Array) -> Array:
         """Like the deviance and its residuals, it is not divided by the dispersion."""
         variance = self.variance(eta, dispersion) / (dispersion if self.has_dispersion else 1.0)
-        return (self.y - self.expected(eta, dispersion)) / np.sqrt(variance)
+        residuals = self.y - self.expected(eta, dispersion)
+        return np.divide(residuals, np.sqrt(variance), out=residuals, where=residuals != 0)  # a certain class has none
 
     def deviance_residuals(self, eta: Array, dispersion: Array) -> Array:
         share = -2 * self.kernel(eta, dispersion) * (dispersion if self.has_dispersion else 1.0)

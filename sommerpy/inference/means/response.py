@@ -48,7 +48,7 @@ class ResponseMeans(Means):
     def table(self) -> pd.DataFrame:
         errors = np.sqrt(self._transformed.variances(self._variances))
         table = pd.DataFrame({"estimate": self._transformed.values.ravel(), "std_error": errors.ravel()}, self._labels)
-        return table.assign(reason=self._reasons[self._rows]) if pd.notna(self._reasons).any() else table
+        return table.assign(reason=self._remarks[self._rows]) if pd.notna(self._remarks).any() else table
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         ends = self._transformed.intervals(np.sqrt(self._variances), t_quantiles(alpha, self._df))

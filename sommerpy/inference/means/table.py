@@ -22,7 +22,7 @@ from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import NOT_ESTIMABLE
-from sommerpy.inference.combination import Combination
+from sommerpy.inference.combination import SEPARATED, Combination
 from sommerpy.inference.contrasts import read_matrix
 from sommerpy.inference.means import averaging
 from sommerpy.inference.means.grid import MeansGrid
@@ -92,16 +92,21 @@ class Means:
 
     @cached_property
     def _covariance(self) -> Array:
-        return self._combination.covariance()
+        """It is finite, for the sake of the differences between infinite means."""
+        return self._combination.finite.covariance()
+
+    @property
+    def _remarks(self) -> Array:
+        """For each mean, None or why it has no finite estimate."""
+        return np.where(pd.isna(self._reasons) & (self._combination.limits != 0), SEPARATED, self._reasons)
 
     @property
     def table(self) -> pd.DataFrame:
-        """The `estimate` and `std_error` of each mean, and a `reason` if any is NaN."""
+        """The `estimate` and `std_error` of each mean, and a `reason` if any is NaN or infinite."""
         columns = {"estimate": self._values, "std_error": np.sqrt(self._variances)}
         table = pd.DataFrame(columns, self._index)
-        lost = pd.notna(self._reasons)
-        table[lost] = np.nan
-        return table.assign(reason=self._reasons) if lost.any() else table
+        table[pd.notna(self._reasons)] = np.nan
+        return table.assign(reason=self._remarks) if pd.notna(self._remarks).any() else table
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Intervals for the means, in columns 0 and 1, on Satterthwaite's degrees of freedom."""
@@ -110,7 +115,7 @@ class Means:
         return pd.DataFrame({0: table["estimate"] - margin, 1: table["estimate"] + margin})
 
     def _labelled(self, matrix: Array) -> pd.DataFrame:
-        lost = pd.notna(self._reasons)
+        lost = pd.notna(self._remarks)
         return pd.DataFrame(np.where(lost[:, None] | lost, np.nan, matrix), self._index, self._index)
 
     @property
@@ -134,9 +139,9 @@ class Means:
         """Standard errors of differences. A difference can have one although its two means are not estimable."""
         variances = self._covariance.diagonal()
         errors = np.sqrt(np.maximum(variances[:, None] + variances - 2 * self._covariance, 0.0))
-        if pd.notna(self._reasons).any():
+        if pd.notna(self._remarks).any():
             i, j = np.indices(errors.shape).reshape(2, -1)
-            errors[i, j] = np.where(self._comparable(i, j), errors[i, j], np.nan)
+            errors[i, j] = np.where(self._limits(i, j) == 0, errors[i, j], np.nan)
         return pd.DataFrame(errors, self._index, self._index)
 
     @property
@@ -158,7 +163,8 @@ class Means:
         D = np.hstack(blocks)
         return pd.DataFrame(np.where(pd.isna(self._reasons)[:, None], D, np.nan), self._index, labels)
 
-    def _comparable(self, i: Array, j: Array) -> Array:
+    def _limits(self, i: Array, j: Array) -> Array:
+        """Zero for each difference that has a finite estimate, and else ±inf or NaN."""
         sound = pd.isna(self._reasons)
         aliased = self._reasons == NOT_ESTIMABLE
         comparable = sound[i] & sound[j]
@@ -168,7 +174,11 @@ class Means:
             comparable[both_aliased] = _estimable(
                 self._design, mix[i[both_aliased]] - mix[j[both_aliased]], self._full_basis
             )
-        return np.asarray(comparable)
+        limits = np.where(comparable, 0.0, np.nan)
+        is_infinite = self._combination.limits != 0
+        doubtful = comparable & (is_infinite[i] | is_infinite[j])
+        limits[doubtful] = self._combination.limits_of(mix[i[doubtful]] - mix[j[doubtful]])
+        return limits
 
     def pairwise(self, versus: object = None, adjust: str = "none", df: float | str = "satterthwaite") -> pd.DataFrame:
         """Differences between the means, `level1` less `level2`, with two-sided tests.
@@ -188,7 +198,7 @@ class Means:
         elif not (isinstance(df, Real) and df > 0):
             raise ValueError(f'df must be a positive number, "residual", "satterthwaite" or "kr", not {df!r}.')
         i, j = self._pairs(versus)
-        variances = _variances_of_pairs(self._combination, i, j)
+        variances = _variances_of_pairs(self._combination.finite, i, j)
         degrees = self._df_of_pairs(i, j, variances, df)
         if df == "kr":
             adjusted = self._denominators.kr_moments(self._combination.fixed_rows()).adjusted
@@ -199,11 +209,11 @@ class Means:
         return table.assign(p_value=p, p_adjusted=_adjusted(p, adjust))
 
     def _differences(self, i: Array, j: Array, variances: Array, degrees: Array) -> pd.DataFrame:
-        values = self._values
+        values = self._combination.finite.values() + self._offset
         labels = self._index.to_flat_index()
-        comparable = self._comparable(i, j)
-        difference = np.where(comparable, values[i] - values[j], np.nan)
-        sed = np.where(comparable, np.sqrt(variances.clip(0)), np.nan)
+        limits = self._limits(i, j)
+        difference = values[i] - values[j] + limits
+        sed = np.where(limits == 0, np.sqrt(variances.clip(0)), np.nan)
         columns = {"level1": labels[i], "level2": labels[j], "difference": difference, "SED": sed, "df": degrees}
         return pd.DataFrame(columns)
 
@@ -211,7 +221,7 @@ class Means:
         constant = self._denominators.constant(df) if isinstance(df, str) else df
         if constant is not None:
             return np.full(len(i), constant, float)
-        means = self._combination
+        means = self._combination.finite
         solves = means.solves if len(i) < len(means) else len(means)
         quick = QuickVariances(lambda estimate: _variances_of_pairs(replace(means, estimate=estimate), i, j), solves)
         return self._denominators.single(str(df)).df_of_differences(means, i, j, variances, quick)
@@ -270,7 +280,7 @@ def _adjusted(p: Array, adjust: str) -> Array:
 
 def require_gaussian(denominators: Denominators) -> None:
     if not denominators.gaussian:
-        raise ValueError("VarU needs a Gaussian fit: under PQL the variance of the BLUPs is not the working model's.")
+        raise ValueError("VarU needs a Gaussian fit: with a family, the BLUPs are not linear in the records.")
 
 
 def _estimable(design: Design, mix: Sparse, full_basis: Sparse) -> Array:

@@ -3,6 +3,7 @@
 import datetime as dt
 from decimal import Decimal
 
+import generalised
 import numpy as np
 import pandas as pd
 import pytest
@@ -136,6 +137,32 @@ def test_generalised_fits(reloaded, response, family, control, integration):
     fit = model.fit(control=control, integration=integration)
     copy = reloaded(fit)
     assert str(copy.summary()) == str(fit.summary()) and copy.deviance == fit.deviance
+
+
+def assert_same_inference(copy, fit):
+    assert str(copy.summary()) == str(fit.summary()) and copy.integration == "ep"
+    for name in ("thresholds", "alpha"):
+        pd.testing.assert_frame_equal(getattr(copy, name), getattr(fit, name), check_exact=True)
+    for name in ("wald", "diagnostics"):
+        pd.testing.assert_frame_equal(getattr(copy, name)(), getattr(fit, name)(), rtol=1e-6)
+    pd.testing.assert_frame_equal(copy.simulate(2, seed=1), fit.simulate(2, seed=1))
+    marginal = (model.get_prediction(random=False, marginal=True).summary_frame() for model in (copy, fit))
+    pd.testing.assert_frame_equal(*marginal, rtol=1e-6)
+
+
+@pytest.mark.parametrize("case", generalised.CASES)
+def test_every_family_by_expectation_propagation(reloaded, case):
+    fit = generalised.fitted(case)
+    assert_same_inference(reloaded(reloaded(fit)), fit)
+    known = fit.model.fit(covPar=fit)
+    assert_same_inference(reloaded(known), known)
+
+
+@pytest.mark.parametrize("random", ["vsm(usm(trait), ism(group))", "vsm(rrm(trait, k=1), ism(group))"])
+def test_a_score_beside_a_measurement_with_a_correlated_residual(reloaded, random):
+    family = sp.familym("trait", {"weight": families.Gaussian(), "ease": sp.Ordinal()})
+    fit = sp.mmes("y ~ trait", random, "vsm(usm(trait), ism(animal))", generalised.two_traits(), family=family)
+    assert_same_inference(reloaded(fit), fit)
 
 
 def test_a_loaded_fit_predicts_tests_refits_and_saves(reloaded):
