@@ -81,7 +81,7 @@ def _ratio(
 ) -> tuple[float, float]:
     """Over records of one trait. Separated ones have no say."""
     if family is not None:
-        records = records[np.isfinite(variance.fixed_predictions[records])]
+        records = records[~variance.estimate.is_separated[records]]
     if not len(records) or variance.are_unbounded(records):
         return np.nan, np.nan
     if family is not None and not family.curves[trait := family.records.traits[records[0]]].is_identity:

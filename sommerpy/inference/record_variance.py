@@ -219,9 +219,7 @@ class RecordVariance:
 
     def are_unbounded(self, records: Array) -> bool:
         """Whether a term whose variance the data do not bound acts on any of them."""
-        is_unbounded = self.estimate.uncertainty.status == "unbounded"
-        terms = zip(self.design.random, self.estimate.problem.slices)
-        return any(is_unbounded[own].any() and term.Z[records].nnz for term, own in terms)
+        return any(self.estimate.is_unbounded(i) and term.Z[records].nnz for i, term in enumerate(self.design.random))
 
     # What is no variance
 

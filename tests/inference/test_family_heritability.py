@@ -159,6 +159,8 @@ def test_a_variance_without_a_bound_or_at_zero():
     data = herds.records().assign(alike=lambda d: d["herd"] % 2, even=np.arange(960) % 2)
     unbounded = sp.mmes("alike ~ 1", "herd", data=data, family=PROBIT)
     assert unbounded.varcomp["status"].iloc[0] == "unbounded"
+    with pytest.raises(ValueError, match="do not bound the variance of herd"):
+        unbounded.predict(random=False, marginal=True)
     vanished = sp.mmes("even ~ 1", "herd", data=data, family=PROBIT)
     for options in ({}, {"scale": "observed"}, {"method": "cullis"}, {"method": "oakey"}):
         assert unbounded.heritability(0, **options).isna().all(axis=None)

@@ -7,7 +7,7 @@ whose error on a smooth integrand falls geometrically with the number of nodes (
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -93,10 +93,12 @@ class Curve:
         """E y, E y² and E Var(y | η), for a weight of one. Under the probit, the last is the whole variance."""
 
         def given(part: Part, eta: Array, phi: Array) -> Array:
-            mean = part.expected(eta, phi)
             if isinstance(part, Scores):
-                variance = replace(part, prior=np.ones(1)).variance(eta, phi)
+                probabilities = part.probabilities(eta, phi)
+                mean = probabilities @ part.levels
+                variance = probabilities @ part.levels**2 - mean**2
             else:
+                mean = part.expected(eta, phi)
                 variance = phi * part.family.variance(mean.ravel()).reshape(mean.shape)
             return np.stack([mean, mean**2 + variance, variance], axis=-1)
 
@@ -105,9 +107,9 @@ class Curve:
     def _averaged(self, given: Callable[..., Array], at: Inputs) -> Array:
         """The mean over ε of given(part, η + ε, φ), whose last axis is the columns."""
         part = self.part.at(at.own)
-        eta = np.nan_to_num(at.eta)  # an infinite η would meet an infinite threshold
+        eta = np.clip(at.eta, -1e300, 1e300)  # an infinite η would meet an infinite threshold
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            if isinstance(self.link, Probit):
+            if isinstance(self.link, Probit) and self.top == 1:
                 residual = at.dispersion if self.has_liability else 1.0
                 whole = residual + at.variance
                 if isinstance(part, Scores):

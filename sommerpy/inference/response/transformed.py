@@ -60,6 +60,13 @@ class Transformed:
     eta: Array
     setting: Setting
 
+    def __post_init__(self) -> None:
+        estimate = self.family.estimate
+        for prior in self.setting.left_out:
+            if estimate.is_unbounded(prior.position) and prior.weights.nnz:
+                label = estimate.problem.terms[prior.position].label
+                raise ValueError(f"The data do not bound the variance of {label}, so it cannot be averaged over.")
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.eta), len(self.family.classes) if self.by_class else 1

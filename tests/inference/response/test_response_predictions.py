@@ -268,3 +268,35 @@ def test_no_rows_and_rows_that_cannot_be_predicted():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call(herds.fitted("logit"))
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+@pytest.mark.parametrize(
+    ("kind", "end", "which", "limit"),
+    [
+        ("logit", 0, "mean", 0),
+        ("cloglog", 1, "mean", 1),
+        ("Poisson", 0, "mean", 0),
+        ("probit score", 1, "mean", 1),
+        ("logit score", 5, "probability", [0, 0, 0, 1]),
+    ],
+)
+def test_a_separated_level_is_at_its_end_and_moves_nothing(kind, end, which, limit):
+    response, family = herds.KINDS[kind]
+    data = herds.records()
+    data.loc[data["feed"] == "a", response] = end
+    fit, rest = (
+        sp.mmes(f"{response} ~ feed", "herd", data=d, family=family) for d in (data, data.query("feed != 'a'"))
+    )
+    for marginal in (False, True):
+        frame = fit.get_prediction(NEW, False, which, marginal=marginal).summary_frame()
+        assert_allclose(frame["mean"].iloc[0], limit, atol=1e-15)
+        assert frame.iloc[0].notna().sum() == np.size(limit)
+        assert_allclose(frame[1:], rest.get_prediction(NEW[1:], False, which, marginal=marginal).summary_frame(), 1e-3)
+
+        means = fit.means("feed", scale="response", which=which, marginal=marginal)
+        assert_allclose(means.table["estimate"], frame["mean"].to_numpy().ravel())
+        assert means.conf_int().loc["a"].isna().all(axis=None)
+        assert means.pairwise()["SED"].isna().tolist() == np.repeat([True, True, False], np.size(limit)).tolist()
+    for scale in ("link", "observed"):
+        assert_allclose(fit.heritability(0, scale=scale), rest.heritability(0, scale=scale), rtol=1e-3)
