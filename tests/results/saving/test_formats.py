@@ -1,10 +1,11 @@
 """Files of every format must open in every release. Never write these again: mend the loader instead.
 
-All hold parts of the simulated example data. The values are those that the fits gave before they were saved.
+All hold simulated data. The values are those that the fits gave before they were saved.
 """
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sommerpy as sp
@@ -90,3 +91,32 @@ def test_a_logit_model_with_a_pedigree_in_format_3():
     fit = sp.load(HERE / "format3_binomial.fit")
     assert [fit.deviance, *fit.params] == close(115.8953924, -0.09227242537, -0.2560099346)
     assert [*fit.bse, fit.pev["id"].loc["L003", "effect"]] == close(0.6871110482, 0.3583850231, 1.761172885)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_generalised_fit_of_the_first_three_formats_is_by_pql(number):
+    fit = sp.load(HERE / f"format{number}_binomial.fit")
+    assert fit.integration == "pql" and np.isnan(fit.llf) and "by PQL" in str(fit.summary())
+
+
+def test_a_score_beside_a_weight_with_a_correlated_residual_in_format_4():
+    fit = sp.load(HERE / "format4_familym.fit")
+    assert fit.converged and fit.integration == "ep" and fit.df_modelwc == 9
+    assert [fit.llf, *fit.params, *fit.bse] == close(
+        -1022.391786, 0.2171183693, 30.07139863, 0.1168425089, 0.7684213201
+    )
+    assert fit.varcomp["std_error"].tolist() == close(
+        0.1005848006, 0.6432169386, 5.59170289, 0, 0.3517561837, 2.594130691
+    )
+    assert fit.thresholds.loc["ease", "2|3"].tolist() == close(1.42822614, 0.1183454753)
+    assert fit.pev[0].loc[3].tolist() == close(0.0718126598, 3.2843843)
+    mean_score = fit.means("trait", scale="response", marginal=True).table.loc["ease"]  # it moves with all the shifts
+    assert mean_score["std_error"] == pytest.approx(0.09568954573, rel=1e-6)
+
+
+def test_clumped_counts_with_a_separated_reference_level_in_format_4():
+    fit = sp.load(HERE / "format4_counts.fit")
+    assert fit.params.drop("x").tolist() == [-np.inf, np.inf, np.inf] and "Separation" in fit.warnings[0]
+    assert [fit.llf, fit.params["x"], fit.bse["x"]] == close(-323.0979408, 0.6375203321, 0.1035801576)
+    assert fit.alpha.loc["alpha"].tolist() == close(0.5145441979, 0.1010292076)
+    assert fit.wald().loc["diet", ["Df", "Wald"]].tolist() == close(1, 17.40901546)
