@@ -109,13 +109,16 @@ class PropagatedLikelihood(Likelihood):
             point = PropagatedPoint(self, theta, sweep, prior)
             if point.llf + 100 * sweep.error < to_beat:
                 return point
-            allowed = max(
-                SETTLED, sweep.evaluation.rounding**2, self.roughness * QuadraticModel(self.space, point).predicted_gain
-            )
+            allowed = max(SETTLED, sweep.evaluation.rounding**2, self.roughness * self._left_to_gain(point))
             if sweep.error <= allowed:
                 break
         self.visits.append(Visit(theta, sweep.asked))
         return point
+
+    def _left_to_gain(self, point: Point) -> float:
+        """Nothing where the climb may end, since the score is differenced from there."""
+        gain = QuadraticModel(self.space, point).predicted_gain
+        return gain if gain > self.engine.control.convergence.likelihoodTol else 0.0
 
     def _log_prior(self, model: WorkingModel, count: int) -> LogPrior:
         value = 0.0

@@ -28,7 +28,7 @@ from sommerpy.optimize.space import Space
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 from sommerpy.optimize.whitening import Whitening
 
-NUDGE = 0.01  # in standard errors. The sweeps leave too few digits for a shorter one
+NUDGE = 0.02  # in standard errors. The sweeps leave too few digits for a shorter one
 
 
 @dataclass(frozen=True, eq=False)
