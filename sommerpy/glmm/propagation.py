@@ -22,13 +22,13 @@ from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.estimate import Outset, ascend, prepare, summarised
 from sommerpy.optimize.likelihood import Likelihood
 from sommerpy.optimize.loop import Optimum
-from sommerpy.optimize.observed import Nudge, information_along, nudges
+from sommerpy.optimize.observed import information_along, nudges
 from sommerpy.optimize.outcome import Ascent, Estimate, Shifts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 from sommerpy.optimize.whitening import Whitening
 
-NUDGE = 0.02  # in standard errors. The sweeps leave too few digits for a shorter one
+NUDGES = (0.002, 0.02)  # the shortest and the longest, in standard errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +118,8 @@ def _uncertainty(optimum: Optimum, likelihood: PropagatedLikelihood) -> tuple[Un
     model = optimum.model
     space = model.space
     likelihood.tighten()
-    found: list[Nudge] = list(nudges(model, NUDGE, within_cones=True))
+    length = np.clip(2000 * np.sqrt(likelihood.settled), *NUDGES)  # far longer than the error of the sites
+    found = list(nudges(model, length, within_cones=True))
     observed = information_along(model, found)
     slopes = np.zeros((len(model.point.beta), len(space.anchor)))
     if found:

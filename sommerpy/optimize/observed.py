@@ -37,7 +37,7 @@ def differenced(model: QuadraticModel, within_cones: bool = False) -> Array:
 def nudges(model: QuadraticModel, length: float = NUDGE, within_cones: bool = False) -> Iterator[Nudge]:
     """One along each coordinate, turned inwards if it would leave a cone."""
     space = model.space
-    steps = length / np.sqrt(model.information.diagonal() + 1 / model.sizes**2)
+    steps = length / np.sqrt(model.H.diagonal() + 1 / model.sizes**2)
     has_room = model.phi + steps < space.bounds.upper
     steps = np.where(has_room, steps, -steps)
     for k in differenced(model, within_cones):
