@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -24,10 +24,12 @@ from sommerpy.optimize.likelihood import Likelihood
 from sommerpy.optimize.loop import Optimum
 from sommerpy.optimize.observed import information_along, nudges
 from sommerpy.optimize.outcome import Ascent, Estimate, Shifts
+from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 from sommerpy.optimize.whitening import Whitening
 
+CLIMBS = 3
 NUDGES = (0.002, 0.02)  # the shortest and the longest, in standard errors
 
 
@@ -63,15 +65,15 @@ def propagate(
         with blas_threads(chosen.route.flops):
             outset = _outset(chosen, first.records, theta, is_known)
             likelihood = PropagatedLikelihood(chosen, outset.space, first)
-            optimum, ascent = _ascend(likelihood, chosen, outset, starts)
-            found, slopes = _uncertainty(optimum, likelihood)
+            optimum, ascent, curvature = _certified(likelihood, chosen, outset, starts)
+    found = uncertainty(optimum.model, optimum.converged, curvature.observed)
     outcome = summarised(optimum, ascent, found, chosen, outset)
     unbounded = unbounded_terms(likelihood, optimum, found)
     if unbounded:
         ascent = ascent._replace(stop="unbounded")
         found = mark_unbounded(found, problem, unbounded)
         outcome = replace(outcome, converged=False, ascent=ascent, uncertainty=found)
-    outcome, shifts, own_errors = _without_own_parameters(outcome, problem, slopes)
+    outcome, shifts, own_errors = _without_own_parameters(outcome, problem, curvature.beta_slopes)
     if is_known:
         outcome = replace(outcome, ascent=None, uncertainty=Uncertainty.of_known(len(outcome.theta)))
     if whitening is not None:
@@ -113,19 +115,38 @@ def _ascend(likelihood: PropagatedLikelihood, chosen: Plan, outset: Outset, star
     return optimum, ascent
 
 
-def _uncertainty(optimum: Optimum, likelihood: PropagatedLikelihood) -> tuple[Uncertainty, Array]:
-    """From the differenced score. With it come the slopes of β̂ in θ and ψ."""
-    model = optimum.model
+class Curvature(NamedTuple):
+    observed: Array  # the information, in the free coordinates
+    beta_slopes: Array  # of β̂ in θ and ψ
+
+
+def _certified(
+    likelihood: PropagatedLikelihood, chosen: Plan, outset: Outset, starts: int
+) -> tuple[Optimum, Ascent, Curvature]:
+    """A climb has converged only if the observed information agrees, since its own was learnt from secants."""
+    tolerance = 100 * chosen.engine.control.convergence.likelihoodTol
+    for _ in range(CLIMBS):
+        optimum, ascent = _ascend(likelihood, chosen, outset, starts)
+        curvature = _curvature(optimum.model, likelihood)
+        gain = replace(optimum.model, secants=(), observed=curvature.observed).predicted_gain
+        if not optimum.converged or gain <= max(tolerance, optimum.point.evaluation.rounding):
+            return optimum, ascent, curvature
+        outset = outset._replace(start=optimum.point.theta, is_guided=True)
+        starts = 1
+    return replace(optimum, stop="stalled"), ascent._replace(stop="stalled", certificate=np.sqrt(2 * gain)), curvature
+
+
+def _curvature(model: QuadraticModel, likelihood: PropagatedLikelihood) -> Curvature:
+    """From the differenced score."""
     space = model.space
     likelihood.tighten()
     length = np.clip(2000 * np.sqrt(likelihood.settled), *NUDGES)  # far longer than the error of the sites
     found = list(nudges(model, length, within_cones=True))
-    observed = information_along(model, found)
     slopes = np.zeros((len(model.point.beta), len(space.anchor)))
     if found:
         steps = np.array([nudge.step for nudge in found]) / model.sizes
         slopes[:, space.leaders] = linalg.lstsq(steps, [nudge.beta for nudge in found])[0].T / model.sizes
-    return uncertainty(model, optimum.converged, observed), slopes
+    return Curvature(information_along(model, found), slopes)
 
 
 def _without_own_parameters(outcome: Estimate, problem: Problem, slopes: Array) -> tuple[Estimate, Shifts, Array]:

@@ -314,10 +314,18 @@ class Climb:
         before = None if self._likelihood.is_gaussian else self.model.expected_curvatures
         self.model = replace(self.model, point=point)
         if before is not None:
-            # Over its curvature, the score of a variance is nearly a straight line.
-            g = np.where(moved != 0, g * self.model.expected_curvatures / before, g)
+            g = g * _growth(before, self.model, moved)
         secants = [*self.model.secants, Secant(moved, fall=g - self.model.g)]
         self.model = replace(self.model, secants=secants[-(SECANTS + min(len(space) // 10, 20)) :])
+
+
+def _growth(before: Array, model: QuadraticModel, moved: Array) -> Array:
+    """Of the curvatures over a step. Divided by its curvature, the score of a variance is nearly a straight line.
+
+    An information changes by no more than the square of its variance does. Beyond that, AI shows only its noise.
+    """
+    most = np.square(np.clip((model.phi - moved) / np.maximum(model.phi, 1e-9 * model.sizes), 0.1, 10))
+    return np.clip(model.expected_curvatures / before, np.minimum(most, 1), np.maximum(most, 1))
 
 
 def _with_lower_floor(model: QuadraticModel, factor: float) -> QuadraticModel:

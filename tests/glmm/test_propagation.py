@@ -1,5 +1,6 @@
 """Whole fits by expectation propagation: what they must not depend on, and what they must not hide."""
 
+import warnings
 from unittest.mock import Mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from statsmodels.genmod.families import links
 import sommerpy as sp
 from sommerpy.engines import planner
 from sommerpy.linalg.sparse import factor
+from sommerpy.optimize import loop
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The (InversePower|Identity) link")
 
@@ -262,3 +264,14 @@ def test_a_trait_that_is_wholly_separated_is_refused(data):
     family = sp.familym("trait", {"sign": families.Binomial(), "size": families.Gaussian()})
     with pytest.raises(ValueError, match="Complete separation.*'sign'"):
         sp.mmes("value ~ trait * x", "~ vsm(dsm(trait), ism(group))", data=stacked, family=family)
+
+
+@pytest.mark.parametrize("growth", ["bounded", "wild"])
+def test_groups_that_are_all_alike_have_no_variance(growth, monkeypatch):
+    """Their average information is rounding error. Secants that it has spoilt must not certify a maximum."""
+    if growth == "wild":
+        monkeypatch.setattr(loop, "_growth", lambda *_: 1e9)
+    alike = pd.DataFrame({"y": np.arange(960) % 2, "group": np.arange(960) // 24})
+    with warnings.catch_warnings(action="ignore" if growth == "wild" else "error"):
+        fit = sp.mmes("y ~ 1", "~ group", data=alike, family=families.Binomial())
+    assert (fit.converged and variances(fit)[0] == 0) or (growth == "wild" and not fit.converged)
