@@ -75,7 +75,10 @@ class GeneralisedResults(ResponseMethods):
 
     @property
     def _eta(self) -> Array:
-        return fitted_predictor(self.design, self.estimate, random=True).to_numpy()
+        """A binomial's link takes a liability in units of its residual, which `rcov` may let differ."""
+        eta = fitted_predictor(self.design, self.estimate, random=True).to_numpy()
+        is_binomial = np.array([part.takes_trials for part in self._records.parts])[self._records.traits]
+        return np.where(is_binomial & (self.integration == "ep"), eta / np.sqrt(self._dispersions), eta)
 
     def _by_record(self, values: Array) -> pd.Series:
         return pd.Series(values, self.design.index, name=self.design.response.name)

@@ -275,3 +275,11 @@ def test_groups_that_are_all_alike_have_no_variance(growth, monkeypatch):
     with warnings.catch_warnings(action="ignore" if growth == "wild" else "error"):
         fit = sp.mmes("y ~ 1", "~ group", data=alike, family=families.Binomial())
     assert (fit.converged and variances(fit)[0] == 0) or (growth == "wild" and not fit.converged)
+
+
+def test_residuals_follow_a_liability_whose_variance_differs(data):
+    fit = sp.mmes("ill ~ x", "~ group", "~ vsm(dsm(level), ism(units))", data, family=PROBIT)
+    mu = fit.fittedvalues
+    assert np.ptp(variances(fit)[1:]) > 0.2
+    assert_allclose(fit.resid_pearson, (data["ill"] - mu) / np.sqrt(mu * (1 - mu)), rtol=1e-6)
+    assert fit.deviance == pytest.approx(-2 * np.log(np.where(data["ill"], mu, 1 - mu)).sum())
