@@ -156,8 +156,8 @@ def unfinished():
         return fit(random="id + env:id", control={"convergence": {"maxIters": 1}})
 
 
-def counts():
-    return fit("count ~ env", family=families.Poisson())
+def counts(**options):
+    return fit("count ~ env", family=families.Poisson(), **options)
 
 
 def by_environment():
@@ -224,8 +224,8 @@ CALLS = [
     ("exact engine", lambda: sp.anova(fit(control=PCG), fit(random=None)), lambda: sp.anova(fit(), fit(random=None))),
     (
         "wald() or f_test()",
-        lambda: sp.anova(counts(), counts()),
-        lambda: (counts().wald(), counts().f_test(np.eye(5)[1:])),
+        lambda: sp.anova(counts(integration="pql"), counts(integration="pql")),
+        lambda: (counts(integration="pql").wald(), counts(integration="pql").f_test(np.eye(5)[1:])),
     ),
     (
         "use 'satterthwaite'",
