@@ -1,7 +1,4 @@
-"""What a negative binomial's α takes from an earlier fit that is given as `start` or as `covPar`.
-
-Thresholds always set out from the shares of their classes, since the prior of a liability is scaled there.
-"""
+"""What a negative binomial's α takes from an earlier fit that is given as `start` or as `covPar`."""
 
 from __future__ import annotations
 

@@ -31,10 +31,7 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, unit_residual
 from sommerpy.engines.base import Engine
 from sommerpy.engines.planner import plan
-from sommerpy.glmm.families import Observations
 from sommerpy.glmm.outset import FirstModel
-
-NEWTON_STEPS = 7
 
 
 class LogPrior(NamedTuple):
@@ -96,21 +93,10 @@ def liability_priors(problem: Problem, first: FirstModel, control: Control) -> I
         rows = has_prior & (records.traits == trait)
         trials = records.prior[rows]
         c = first.link_variance[rows][0]
-        information = _information(records, rows) / trials.sum()
+        information = records.parts[trait].take(rows[records.traits == trait]).trial_information()
         w = information * min(0.5, c**2 * information)
         own = replace(problem.take(rows).problem, residual=(unit_residual(len(trials)),), ties=())
         own = own.weighted(sparse.diags_array(np.sqrt(w * trials) / first.scale[rows], format="csr"))
         if 0 < own.X.shape[1] < trials.sum():
             engine = plan(own, True, control, known=True).engine
             yield LiabilityPrior(engine, c, w, trials)
-
-
-def _information(records: Observations, rows: Array) -> float:
-    """What these records tell of an η that they all share, at its estimate."""
-    eta = records.start()
-    eta[rows] = eta[rows].mean()
-    for _ in range(NEWTON_STEPS):
-        tilted = records.tilted(eta, 0.0, 1.0)
-        information = tilted.curvature[rows].sum()
-        eta[rows] += np.clip(tilted.slope[rows].sum() / information, -1, 1)
-    return float(information)

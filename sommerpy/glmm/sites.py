@@ -151,7 +151,10 @@ def sweeps(model: WorkingModel, sites: Sites) -> Iterator[Sweep]:
         sites = _mixed(sweep, earlier)
         earlier.append((sweep.asked.natural, sweep.step))
         del sweep
-    raise np.linalg.LinAlgError("The sweeps of expectation propagation do not settle.")
+    raise np.linalg.LinAlgError(
+        "Expectation propagation does not settle at these covariances. Any that covPar, start or the formulas give "
+        "must be on the scale of the link."
+    )
 
 
 def _mixed(sweep: Sweep, earlier: deque[tuple[Array, Array]]) -> Sites:

@@ -283,3 +283,8 @@ def test_residuals_follow_a_liability_whose_variance_differs(data):
     assert np.ptp(variances(fit)[1:]) > 0.2
     assert_allclose(fit.resid_pearson, (data["ill"] - mu) / np.sqrt(mu * (1 - mu)), rtol=1e-6)
     assert fit.deviance == pytest.approx(-2 * np.log(np.where(data["ill"], mu, 1 - mu)).sum())
+
+
+def test_the_likelihood_does_not_depend_on_where_the_thresholds_start(data):
+    fit = sp.mmes("score ~ x + level", "~ group", data=data, family=sp.Ordinal())
+    assert sp.mmes("score ~ x + level", "~ group", data=data, family=fit.family).llf == pytest.approx(fit.llf, abs=1e-5)

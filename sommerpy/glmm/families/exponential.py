@@ -276,6 +276,10 @@ class Binomial(Counts):
         link = from_statsmodels(self.family.link)
         return np.nan if link is None else link.variance
 
+    def trial_information(self) -> float:
+        share = np.average(self.y, weights=self.prior)
+        return self._link.information(np.array([share, 1 - share]))
+
     @property
     def is_liability(self) -> Array:
         return self.is_score & isinstance(self.link, Probit)

@@ -36,6 +36,13 @@ class Link(ABC):
         log_mean = self.log_mean(eta)
         return log_mean, log_complement(log_mean)
 
+    def information(self, shares: Array) -> float:
+        """What one trial tells of η, where it falls in ordered classes with these shares."""
+        below = np.cumsum(shares)[:-1]
+        step = 1e-5 * np.minimum(below, 1 - below)
+        densities = 2 * step / (self(below + step) - self(below - step))
+        return float(np.sum(np.diff(densities, prepend=0.0, append=0.0) ** 2 / shares))
+
 
 class Log(Link):
     def __call__(self, mu: Array) -> Array:

@@ -215,6 +215,10 @@ class Scores(Part):
     def liability_variance(self) -> float:
         return self.link.variance
 
+    def trial_information(self) -> float:
+        counts = np.bincount(self.codes, self.prior)
+        return self.link.information(counts[counts > 0] / counts.sum())
+
     @property
     def is_liability(self) -> Array:
         return (self.prior == 1) & isinstance(self.link, Probit)

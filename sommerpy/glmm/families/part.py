@@ -195,6 +195,10 @@ class Part(ABC):
     def liability_variance(self) -> float:
         return np.nan
 
+    def trial_information(self) -> float:
+        """What one trial of a binomial or ordinal trait tells of an η that all its records share."""
+        raise NotImplementedError
+
     @property
     def is_liability(self) -> Array:
         """Where the record is η + e, with e ~ N(0, φ / a), known exactly or within its `interval`."""
