@@ -111,6 +111,11 @@ class Term:
         """The diagonal of Σ ⊗ A."""
         return np.outer(covariance.diagonal(), self.relationship.diagonal()).ravel()
 
+    def rough_variances(self, covariance: Kronecker) -> Array:
+        """About the diagonal of Z(Σ ⊗ A)Z': each effect is taken as independent, with the typical variance of A."""
+        by_effect = np.repeat(covariance.diagonal(), self.shape[1])
+        return self.by_column.power(2) @ by_effect * self.relationship.typical_variance()
+
 
 def unit_residual(records: int) -> Term:
     """R = I."""
@@ -198,7 +203,7 @@ class Problem:
         return tuple(term.structure.at(theta[part]) for term, part in zip(self.terms, self.slices))
 
     def residual_variances(self, covariances: Sequence[Kronecker]) -> Array:
-        """The diagonal of R, before any working weights."""
+        """The diagonal of R before any weights, which is each record's dispersion."""
         sections = zip(self.residual, covariances[len(self.random) :])
         return reduce(np.add, (term.Z @ term.prior_variances(sigma) for term, sigma in sections))
 

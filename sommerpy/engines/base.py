@@ -283,11 +283,10 @@ def scale_of(covariance: Kronecker) -> float:
 
 
 def rough_variances(problem: Problem, covariances: tuple[Kronecker, ...]) -> Array:
-    """About the diagonal of V: each effect is taken as independent, with the typical variance of its A."""
+    """About the diagonal of V."""
     variances = np.zeros(len(problem.y))
     for term, sigma in zip(problem.terms, covariances):
-        by_effect = np.repeat(sigma.diagonal(), term.shape[1])
-        variances += term.by_column.power(2) @ by_effect * term.relationship.typical_variance()
+        variances += term.rough_variances(sigma)
     return variances
 
 

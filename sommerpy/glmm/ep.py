@@ -160,10 +160,8 @@ class PropagatedLikelihood(Likelihood):
 
     def liability_shares(self, point: Point, position: int) -> Array:
         """About the variance that a term gives each record, over the link's own. It is NaN where that has none."""
-        term = self.problem.random[position]
-        variances = term.Z.power(2) @ np.repeat(point.covariances[position].diagonal(), term.shape[1])
-        variances *= term.relationship.typical_variance() / self.scale**2
-        return np.asarray(variances / self.link_variance)
+        variances = self.problem.random[position].rough_variances(point.covariances[position])
+        return np.asarray(variances / self.scale**2 / self.link_variance)
 
     def tighten(self) -> None:
         """For differences of the score."""

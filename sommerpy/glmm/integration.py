@@ -8,7 +8,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.design.build import Design
 from sommerpy.glmm.families import Censored, Observations, Ordinal, familym
-from sommerpy.glmm.residual import correlated_records, residual_variances
+from sommerpy.glmm.residual import correlated_records
 
 INTEGRATIONS = ("auto", "ep", "pql")
 
@@ -62,5 +62,5 @@ def _structured_residuals(design: Design, records: Observations) -> tuple[Array,
             theta[position] += min(0.01, (parameter.upper - parameter.start) / 2) * rng.uniform(0.5, 1)
     covariances = problem.covariances(theta)
     is_correlated = correlated_records(design, covariances)
-    is_dispersed = ~records.has_dispersion & ~np.isclose(residual_variances(design, covariances), 1.0)
+    is_dispersed = ~records.has_dispersion & ~np.isclose(problem.residual_variances(covariances), 1.0)
     return is_correlated, (is_correlated | is_dispersed) & ~records.is_liability

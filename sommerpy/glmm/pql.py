@@ -24,7 +24,6 @@ from sommerpy.control import Control, Diagnostics
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.families import Observations, has_alpha
-from sommerpy.glmm.residual import residual_variances
 from sommerpy.glmm.separation import separation_of
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.least_squares import LeastSquares
@@ -93,7 +92,7 @@ def pql(
             length = _relaxed(length, np.sqrt(w) * last_step, np.sqrt(w) * step)
             eta = eta + length * step
 
-            dispersion = residual_variances(design, problem.covariances(fit.theta))
+            dispersion = problem.residual_variances(problem.covariances(fit.theta))
             last_values = records.values
             records, eta = records.best_at(eta, dispersion)
 

@@ -1,4 +1,4 @@
-"""What the residual R says of each record, given the covariances of all the terms."""
+"""Which records the residual R links, given the covariances of all the terms."""
 
 from __future__ import annotations
 
@@ -9,12 +9,6 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
-
-
-def residual_variances(design: Design, covariances: Sequence[Kronecker]) -> Array:
-    """The diagonal of R before any weights, which is each record's dispersion."""
-    sections = zip(design.residual, covariances[len(design.random) :])
-    return np.sum([term.Z @ term.prior_variances(sigma) for term, sigma in sections], axis=0)
 
 
 def correlated_records(design: Design, covariances: Sequence[Kronecker]) -> Array:

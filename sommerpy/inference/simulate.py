@@ -21,7 +21,7 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Term
 from sommerpy.glmm.families import Observations
-from sommerpy.glmm.residual import correlated_records, residual_variances
+from sommerpy.glmm.residual import correlated_records
 from sommerpy.inference.diagnostics import has_weight_matrix
 from sommerpy.inference.predict import fitted_predictor
 from sommerpy.linalg.randomised.low_rank import Seed
@@ -107,7 +107,7 @@ def _generalised(design: Design, covariances: Sequence[Kronecker], family: Any, 
             "A family does not say how correlated residuals, or records linked by W, are distributed, so this fit "
             "cannot be simulated. Move the correlation to a random term."
         )
-    dispersion = residual_variances(design, covariances)
+    dispersion = design.problem().residual_variances(covariances)
     errors = _errors(design, covariances) if is_liability.any() else None
 
     def observe(eta: Array, rng: np.random.Generator) -> Array:

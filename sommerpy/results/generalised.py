@@ -14,7 +14,7 @@ from sommerpy.base.messages import counted
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.pql import Linearisation
 from sommerpy.glmm.propagation import Propagation
-from sommerpy.glmm.residual import correlated_records, residual_variances
+from sommerpy.glmm.residual import correlated_records
 from sommerpy.inference import family_parameters
 from sommerpy.inference.predict import fitted_predictor
 from sommerpy.inference.quantile_residuals import LeftOut, left_out
@@ -71,7 +71,8 @@ class GeneralisedResults(ResponseMethods):
 
     @cached_property
     def _dispersions(self) -> Array:
-        return residual_variances(self.design, self.estimate.problem.covariances(self.estimate.theta))
+        problem = self.estimate.problem
+        return problem.residual_variances(problem.covariances(self.estimate.theta))
 
     @property
     def _eta(self) -> Array:
