@@ -8,7 +8,7 @@ import numpy as np
 
 from sommerpy.base.arrays import Array
 from sommerpy.glmm.families import Observations
-from sommerpy.glmm.families.exponential import NegativeBinomial, Poisson
+from sommerpy.glmm.families.counts import NegativeBinomial, Poisson
 from sommerpy.glmm.families.part import Part
 
 

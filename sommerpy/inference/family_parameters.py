@@ -12,7 +12,7 @@ import pandas as pd
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import label_text
 from sommerpy.glmm.families import Observations, familym
-from sommerpy.glmm.families.exponential import NegativeBinomial
+from sommerpy.glmm.families.counts import NegativeBinomial
 from sommerpy.glmm.families.ordinal import Scores
 from sommerpy.glmm.families.part import Part
 from sommerpy.optimize.outcome import Estimate

@@ -2,7 +2,7 @@
 
 from sommerpy.glmm.families.catalogue import design_arguments, familym, has_alpha, read_family
 from sommerpy.glmm.families.censored import Censored
-from sommerpy.glmm.families.exponential import ALPHA_RANGE
+from sommerpy.glmm.families.counts import ALPHA_RANGE
 from sommerpy.glmm.families.observations import Observations
 from sommerpy.glmm.families.ordinal import Ordinal
 from sommerpy.glmm.families.quadrature import Tilted

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sommerpy.base.labels import distinct_labels
-from sommerpy.glmm.families import exponential
+from sommerpy.glmm.families import continuous, counts, exponential
 from sommerpy.glmm.families.censored import Censored, Measurements
 from sommerpy.glmm.families.ordinal import Ordinal, Scores
 from sommerpy.glmm.families.part import Part
@@ -63,15 +63,15 @@ def part_for(family: Any) -> type[Part]:
     from statsmodels.genmod import families
 
     table = {
-        families.Binomial: exponential.Binomial,
-        families.Poisson: exponential.Poisson,
-        families.NegativeBinomial: exponential.NegativeBinomial,
-        families.Gamma: exponential.Gamma,
-        families.InverseGaussian: exponential.InverseGaussian,
-        families.Gaussian: exponential.Gaussian,
+        families.Binomial: counts.Binomial,
+        families.Poisson: counts.Poisson,
+        families.NegativeBinomial: counts.NegativeBinomial,
+        families.Gamma: continuous.Gamma,
+        families.InverseGaussian: continuous.InverseGaussian,
+        families.Gaussian: continuous.Gaussian,
     }
     part = next((table[kind] for kind in type(family).__mro__ if kind in table), exponential.Quasi)
-    is_plain = part is exponential.Gaussian and getattr(family.link, "power", None) == 1
+    is_plain = part is continuous.Gaussian and getattr(family.link, "power", None) == 1
     return Measurements if is_plain else part
 
 
@@ -80,7 +80,7 @@ def members_of(family: Any) -> list[Any]:
 
 
 def has_alpha(family: Any) -> bool:
-    return any(part_for(member) is exponential.NegativeBinomial for member in members_of(family))
+    return any(part_for(member) is counts.NegativeBinomial for member in members_of(family))
 
 
 def read_family(family: Any) -> Any:
@@ -107,9 +107,9 @@ def _private(family: Any, who: str) -> Any:
         )
     family = deepcopy(family)
     part = part_for(family)
-    if part is exponential.Binomial:
+    if part is counts.Binomial:
         family.n = 1  # a statsmodels GLM leaves the trials of its own data here
-    if part is exponential.NegativeBinomial and not 0 < family.alpha < np.inf:
+    if part is counts.NegativeBinomial and not 0 < family.alpha < np.inf:
         raise ValueError(f"The negative binomial needs a positive alpha, not {family.alpha}. For zero, use Poisson().")
     return family
 
