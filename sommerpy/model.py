@@ -12,67 +12,34 @@ from inspect import signature
 from os import PathLike
 from pathlib import Path
 from traceback import clear_frames
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
-import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
-from sommerpy.base.checks import choice, flag, whole_number
+from sommerpy.base.checks import choice
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.base.progress import fitting
 from sommerpy.control import Control, as_control, with_rotation
 from sommerpy.design.build import Design, build_design
-from sommerpy.design.problem import Problem
 from sommerpy.engines.footprint import cheaper_models
 from sommerpy.formula.pasted import require_known
-from sommerpy.glmm.carried import held_estimates, resumed
+from sommerpy.glmm.carried import held_estimates
 from sommerpy.glmm.families import Observations, design_arguments, read_family
-from sommerpy.glmm.integration import INTEGRATIONS, choose_integration
-from sommerpy.glmm.outset import FirstModel
-from sommerpy.glmm.pql import Linearisation, check_working, pql, unsettled_warning
-from sommerpy.glmm.propagation import Propagation, propagate
+from sommerpy.glmm.integration import INTEGRATIONS
+from sommerpy.glmm.pql import Linearisation, check_working, unsettled_warning
+from sommerpy.glmm.propagation import Propagation
 from sommerpy.inference.inverse import require_inverse
 from sommerpy.optimize.bases import on_bases_of
-from sommerpy.optimize.estimate import estimate, evaluate, planned_routes
+from sommerpy.optimize.estimate import planned_routes
 from sommerpy.optimize.outcome import Estimate
-from sommerpy.optimize.supplied import carried_theta, known_theta, spent_parameters
-from sommerpy.optimize.warm import warm_start
+from sommerpy.optimize.supplied import spent_parameters
+from sommerpy.request import Request, check_search, is_reml
 from sommerpy.results.describe import convergence_warning
 from sommerpy.results.generalised import GeneralisedResults, PQLResults
 from sommerpy.results.mixed import MixedModelResults
 from sommerpy.results.saving.contents import Tables
 from sommerpy.results.saving.reading import read
-
-
-class Request(NamedTuple):
-    """The checked arguments of one call of `fit`."""
-
-    design: Design
-    reml: bool
-    control: Control
-    start: MixedModelResults | None
-    starts: int
-    covPar: Any
-
-    def theta(self, problem: Problem) -> Array | None:
-        """The known covariances, or else any start."""
-        covPar = self.covPar
-        if isinstance(covPar, MixedModelResults):
-            return carried_theta(problem, covPar.estimate.problem, covPar.estimate.theta)
-        if covPar is not None:
-            return known_theta(self.design, covPar)
-        if self.start is None:
-            return None
-        return warm_start(problem, self.design, self.control, self.start.estimate, self.start.design)
-
-    def solve(self, problem: Problem, control: Control) -> Estimate:
-        """Fit a Gaussian problem."""
-        theta = self.theta(problem)
-        if theta is not None and self.covPar is not None:
-            return evaluate(problem, self.reml, control, theta)
-        return estimate(problem, self.reml, control, theta, self.starts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,7 +161,7 @@ class MixedModel:
         'chosen'
         """
         control = self._settings(control)
-        return planned_routes(self.design.problem(), _objective(reml, control), control)
+        return planned_routes(self.design.problem(), is_reml(reml, control), control)
 
     def fit(
         self,
@@ -226,9 +193,9 @@ class MixedModel:
             wherever the model has a likelihood.
         """
         control = self._settings(control)
-        reml = _objective(reml, control)
+        reml = is_reml(reml, control)
         check_working(control, self.family)
-        _check_search(control, start, starts, covPar, self.family)
+        check_search(control, start, starts, covPar, self.family)
         choice("integration", integration, INTEGRATIONS)
         if control.output.inverse == 2:
             require_inverse(self.design, control)
@@ -242,7 +209,7 @@ class MixedModel:
             if self.family is None:
                 outcome = request.solve(design.problem(), control)
             else:
-                outcome, working = model._generalised(request, integration)
+                outcome, working = request.solve_generalised(self.family, integration)
         if isinstance(covPar, MixedModelResults):
             held = 0 if working is None else held_estimates(design, self.family, working.family, control)
             spent = spent_parameters(design, covPar.design, covPar.estimate, held)
@@ -262,22 +229,6 @@ class MixedModel:
             _ = results.Ci
         return results
 
-    def _generalised(self, request: Request, integration: str) -> tuple[Estimate, Linearisation | Propagation]:
-        control = request.control
-        is_known = request.covPar is not None
-        records = Observations.of(self.design, self.family, control.working.estimateTheta)
-        earlier = request.covPar if is_known else request.start
-        if isinstance(earlier, GeneralisedResults):
-            records = resumed(
-                records, Observations.of(earlier.design, earlier.model.family), earlier._records, is_known
-            )
-        if choose_integration(integration, self.design, records, control, is_known) == "pql":
-            if request.starts > 1:
-                raise ValueError("starts compares likelihoods, which PQL does not have. Leave it out.")
-            return pql(self.design, records.family, control, request.solve, self._linear_predictor(request.start))
-        first = FirstModel(self.design, records)
-        return propagate(first, request.reml, control, request.theta(first.problem), is_known, request.starts)
-
     def _results(
         self,
         outcome: Estimate,
@@ -289,15 +240,6 @@ class MixedModel:
             return MixedModelResults(self, outcome, notes, tables)
         kind = PQLResults if isinstance(working, Linearisation) else GeneralisedResults
         return kind(self, outcome, notes, working, tables)
-
-    def _linear_predictor(self, start: MixedModelResults | None) -> Array | None:
-        """Where PQL resumes, if `start` has the same response and link."""
-        if not isinstance(start, GeneralisedResults):
-            return None
-        before = Observations.of(start.design, start.family)
-        records = Observations.of(self.design, self.family)
-        same = before.link_names == records.link_names and np.array_equal(before.y, records.y)
-        return start.predict(which="linear").to_numpy() if same else None
 
 
 @overload
@@ -422,31 +364,6 @@ def _within_memory(design: Design) -> Iterator[None]:
             "The fit ran out of memory. Free some, or set execution.denseMemoryMB to what is free, so that a leaner "
             f"route is taken. A cheaper model would have {', or '.join(cheaper_models(design.problem()))}."
         ) from error
-
-
-def _check_search(control: Control, start: Any, starts: Any, covPar: Any, family: Any) -> None:
-    if not isinstance(start, MixedModelResults | None):
-        raise ValueError(f"start must be an earlier fit, not {type(start).__name__}. Give numbers in the formula.")
-    if isinstance(covPar, MixedModelResults) and "unbounded" in covPar.estimate.uncertainty.status:
-        raise ValueError("covPar is a fit with a variance that its data do not bound. Give the covariances as numbers.")
-    several = whole_number("starts", starts) > 1
-    conflicts = {
-        "covPar estimates nothing, so it cannot go with start or starts": covPar is not None and (start or several),
-        "starts compares likelihoods, which pcg and sketch only approximate": several and control.stochastic,
-        "A positive update.blendWeight is for Gaussian fits, not with a family": control.blends and family is not None,
-    }
-    for reason, holds in conflicts.items():
-        if holds:
-            raise ValueError(f"{reason}. Leave one of the two out.")
-
-
-def _objective(reml: bool | None, control: Control) -> bool:
-    objective = control.task.objective
-    if reml is None:
-        return objective != "ml"
-    if objective is not None and flag("reml", reml) != (objective == "reml"):
-        raise ValueError(f"reml={reml} contradicts task.objective={objective!r}. Give only one of them.")
-    return flag("reml", reml)
 
 
 def _callers_variables() -> tuple[dict[str, Any], dict[str, Any]]:
