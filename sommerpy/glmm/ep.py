@@ -150,17 +150,22 @@ class PropagatedLikelihood(Likelihood):
         return bool(self.runaways(point))
 
     def runaways(self, point: Point) -> list[int]:
-        """The random terms that dwarf a liability's own variance, and would grow further."""
+        """The terms that dwarf a liability's own variance, and would grow further."""
         found = []
-        for position, (term, part) in enumerate(zip(self.problem.random, self.problem.slices)):
-            rise = (point.score * point.theta * self.space.is_free)[part] @ term.structure.scale_degrees()
+        for position, (term, part) in enumerate(zip(self.engine.problem.terms, self.problem.slices)):
+            degrees = term.structure.scale_degrees()
+            if position >= len(self.problem.random):  # its σ² is held, so it grows through its ratios
+                degrees = np.array([parameter.degree for parameter in term.structure.parameters])
+            rise = (point.score * point.theta * self.space.is_free)[part] @ degrees
             if rise > 0 and (self.liability_shares(point, position) > RUNAWAY).any():
                 found.append(position)
         return found
 
     def liability_shares(self, point: Point, position: int) -> Array:
         """About the variance that a term gives each record, over the link's own. It is NaN where that has none."""
-        variances = self.problem.random[position].rough_variances(point.covariances[position])
+        variances = self.problem.terms[position].rough_variances(point.covariances[position])
+        if position >= len(self.problem.random):
+            return np.where(self.records.is_score, variances / self.link_variance, np.nan)
         return np.asarray(variances / self.scale**2 / self.link_variance)
 
     def tighten(self) -> None:

@@ -8,7 +8,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.design.build import Design
 from sommerpy.glmm.families import Censored, Observations, Ordinal, familym
-from sommerpy.glmm.residual import correlated_records
+from sommerpy.glmm.residual import correlated_records, generic_covariances
 
 INTEGRATIONS = ("auto", "ep", "pql")
 
@@ -55,12 +55,7 @@ def _obstacle(design: Design, records: Observations, control: Control, is_struct
 def _structured_residuals(design: Design, records: Observations) -> tuple[Array, Array]:
     """Masks of the records whose residuals are correlated, and of those whose family cannot have their residual."""
     problem = design.problem()
-    rng = np.random.default_rng(0)
-    theta = problem.start
-    for position, parameter in enumerate(problem.parameters):
-        if not parameter.fixed:
-            theta[position] += min(0.01, (parameter.upper - parameter.start) / 2) * rng.uniform(0.5, 1)
-    covariances = problem.covariances(theta)
+    covariances = generic_covariances(problem)
     is_correlated = correlated_records(design, covariances)
     is_dispersed = ~records.has_dispersion & ~np.isclose(problem.residual_variances(covariances), 1.0)
     return is_correlated, (is_correlated | is_dispersed) & ~records.is_liability

@@ -16,7 +16,13 @@ from sommerpy.engines.planner import Plan, plan
 from sommerpy.glmm.ep import PropagatedLikelihood, PropagatedPoint, with_own_parameters
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.outset import FirstModel
-from sommerpy.glmm.unbounded import mark_unbounded, refuse_endless_classes, refuse_lone_effects, unbounded_terms
+from sommerpy.glmm.unbounded import (
+    mark_unbounded,
+    refuse_endless_classes,
+    refuse_lone_effects,
+    refuse_scaled_effects,
+    unbounded_terms,
+)
 from sommerpy.linalg.cholesky import shared_analyses
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.estimate import Outset, ascend, prepare, summarised
@@ -56,6 +62,8 @@ def propagate(
     """Climb from θ, as `estimate` does. If θ `is_known`, only the family's own parameters move."""
     if control.formulation == "spectral":  # no rotation suits records that all have their own variances
         control = replace(control, formulation="auto")
+    if reml and not is_known:
+        refuse_scaled_effects(first.problem, first.records)
     whitening = None if is_known else Whitening.find(first.problem)
     problem = first.problem if whitening is None else whitening.whitened
     if whitening is not None and theta is not None:

@@ -1,4 +1,4 @@
-"""Which records the residual R links, given the covariances of all the terms."""
+"""What structure the residual R has, record by record."""
 
 from __future__ import annotations
 
@@ -9,6 +9,17 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.build import Design
+from sommerpy.design.problem import Problem
+
+
+def generic_covariances(problem: Problem) -> tuple[Kronecker, ...]:
+    """Near the start, but with no free correlation at zero and no two free variances alike."""
+    rng = np.random.default_rng(0)
+    theta = problem.start
+    for position, parameter in enumerate(problem.parameters):
+        if not parameter.fixed:
+            theta[position] += min(0.01, (parameter.upper - parameter.start) / 2) * rng.uniform(0.5, 1)
+    return problem.covariances(theta)
 
 
 def correlated_records(design: Design, covariances: Sequence[Kronecker]) -> Array:

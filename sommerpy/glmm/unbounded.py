@@ -19,6 +19,7 @@ from sommerpy.design.problem import Problem
 from sommerpy.glmm.ep import PropagatedLikelihood
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.families.ordinal import Scores
+from sommerpy.glmm.residual import generic_covariances
 from sommerpy.glmm.separation import find_separation
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.loop import Optimum
@@ -44,6 +45,25 @@ def refuse_lone_effects(problem: Problem, records: Observations, floor: float) -
         raise ValueError(
             f"{error} A 0/1 record or a score cannot be overdispersed, so it needs no term of its own."
         ) from None
+
+
+def refuse_scaled_effects(problem: Problem, records: Observations) -> None:
+    """0/1 records fix only β / s. If their s is free, REML rewards it by log s for each β that is theirs alone."""
+    if all(parameter.fixed for term in problem.residual for parameter in term.structure.parameters):
+        return
+    has_middle_class = np.bincount(records.traits, records.ends == 0) > 0
+    is_binary = records.is_score & ~has_middle_class[records.traits]
+    at_start = problem.residual_variances(problem.covariances(problem.start))
+    is_free = is_binary & ~np.isclose(at_start, problem.residual_variances(generic_covariances(problem)))
+    if not is_free.any():
+        return
+    others = problem.X[~is_free]
+    if others[:, find_aliasing(others).kept].shape[1] < problem.X.shape[1]:
+        raise ValueError(
+            "rcov gives a free residual variance to 0/1 records that also have fixed effects of their own. They show "
+            "only the ratio of the two, so REML would inflate that variance without limit. Pass reml=False, make "
+            "those effects random, or leave the variance out of rcov."
+        )
 
 
 def refuse_endless_classes(design: Design, records: Observations) -> None:
@@ -74,11 +94,11 @@ def refuse_endless_classes(design: Design, records: Observations) -> None:
 
 
 def unbounded_terms(likelihood: PropagatedLikelihood, optimum: Optimum, observed: Uncertainty) -> list[int]:
-    """The positions of the random terms that have run away, or whose size the likelihood is flat in."""
+    """The positions of the terms that have run away, or whose size the likelihood is flat in."""
     problem = likelihood.problem
     point = optimum.point
     found = likelihood.runaways(point)
-    for position, term in enumerate(problem.random):
+    for position, term in enumerate(likelihood.engine.problem.terms):
         if position in found or np.isnan(likelihood.liability_shares(point, position)).all():
             continue
         part = problem.slices[position]

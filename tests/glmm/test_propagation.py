@@ -288,3 +288,30 @@ def test_residuals_follow_a_liability_whose_variance_differs(data):
 def test_the_likelihood_does_not_depend_on_where_the_thresholds_start(data):
     fit = sp.mmes("score ~ x + level", "~ group", data=data, family=sp.Ordinal())
     assert sp.mmes("score ~ x + level", "~ group", data=data, family=fit.family).llf == pytest.approx(fit.llf, abs=1e-5)
+
+
+BY_LEVEL = ["vsm(dsm(level), ism(units))", "dsumm(units, by=level)"]
+
+
+@pytest.mark.parametrize("rcov", BY_LEVEL)
+@pytest.mark.parametrize("family", [PROBIT, sp.Ordinal()])
+def test_reml_refuses_a_free_scale_for_binary_records_with_effects_of_their_own(data, family, rcov):
+    with pytest.raises(ValueError, match="inflate that variance.*reml=False"):
+        sp.mmes("ill ~ level", "~ group", rcov, data, family=family)
+    assert sp.mmes("ill ~ level", "~ group", rcov, data, family=family, reml=False).converged
+    assert sp.mmes("ill ~ x", "~ group", rcov, data, family=family).converged
+
+
+@pytest.mark.parametrize("rcov", BY_LEVEL)
+@pytest.mark.parametrize(("response", "reml"), [("ill", False), ("score", True)])
+def test_the_residual_variance_of_scores_that_are_pure_chance_is_unbounded(data, response, reml, rcov):
+    extremes = data.index % 2 * data[response].max()
+    data = data.assign(y=np.where(data["level"] == "c", extremes, data[response]))
+    with pytest.warns(sp.ConvergenceWarning, match="do not bound"):
+        fit = sp.mmes("y ~ level", "~ group", rcov, data, family=sp.Ordinal(), reml=reml)
+    assert fit.varcomp["status"].iloc[-1] == "unbounded" and np.isnan(fit.varcomp["estimate"].iloc[-1])
+
+
+def test_so_is_one_that_nothing_gives_a_scale(data):
+    with pytest.warns(sp.ConvergenceWarning, match="do not bound"):
+        sp.mmes("ill ~ level", rcov=BY_LEVEL[0], data=data, family=PROBIT, reml=False)
