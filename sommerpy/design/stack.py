@@ -31,6 +31,7 @@ def stackTraits(
         A wide table.
     traits
         Its numeric columns to stack, in the order of the trait factor's levels. Missing values stay as rows.
+        The named classes of an ordered categorical become 0, 1, 2, ...
     keep
         The columns to repeat for each trait: by default, all the others.
     trait, value, record
@@ -76,10 +77,21 @@ def _as_list(names: Sequence[str]) -> list[str]:
 
 
 def _numbers(series: pd.Series) -> np.ndarray:
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        series = _classes_as_numbers(series)
     present = series.dropna()
     if len(present) and infer_dtype(present) not in (*NUMBERS, "boolean"):
         raise not_numbers(series, "the trait ")
     return series.to_numpy(dtype=float, na_value=np.nan)
+
+
+def _classes_as_numbers(series: pd.Series) -> pd.Series:
+    """Numbers stay themselves, unless they were given another order."""
+    categories = series.cat.categories
+    is_own_rank = infer_dtype(categories) in NUMBERS and categories.is_monotonic_increasing
+    if series.cat.ordered and not is_own_rank:
+        return series.cat.codes.where(series.notna())
+    return series.astype(object)
 
 
 def _record_labels(index: pd.Index) -> pd.Index:

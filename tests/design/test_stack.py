@@ -46,3 +46,21 @@ def test_records_are_numbered_when_the_index_cannot_name_them(wide, index):
 def test_errors(wide, arguments, message):
     with pytest.raises(ValueError, match=message):
         stackTraits(wide, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("classes", "expected"),
+    [
+        (pd.Categorical(["hard", None, "easy"], ["easy", "hard"], ordered=True), [1, np.nan, 0]),
+        (pd.Categorical([1, None, 5], [5, 1], ordered=True), [1, np.nan, 0]),
+        (pd.Categorical([5, None, 1], ordered=True), [5, np.nan, 1]),
+        (pd.Categorical([5, None, 1]), [5, np.nan, 1]),
+    ],
+)
+def test_a_score_keeps_the_order_of_its_classes(wide, classes, expected):
+    np.testing.assert_array_equal(stackTraits(wide.assign(ease=classes), ["ease"])["value"], expected)
+
+
+def test_classes_without_an_order_are_refused(wide):
+    with pytest.raises(ValueError, match="'note' must hold numbers.*'p'"):
+        stackTraits(wide.astype({"note": "category"}), ["note"])
