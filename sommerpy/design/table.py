@@ -95,12 +95,14 @@ def text_among(series: pd.Series | pd.Index) -> pd.Series:
 
 
 def conversion_advice(name: object, values: pd.Series | pd.Index) -> str:
-    """How to make numbers of a column of text. Coercing would silently lose every value of the first two kinds."""
+    """How to make numbers of a column of text. Coercing would silently lose every value of the first three kinds."""
     text = text_among(values).str.strip()
     if text.str.fullmatch(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?").mean() > 0.5:
         return f"If they are dates, convert them with pd.to_datetime(data[{name!r}])."
     if text.str.fullmatch(r"[-+]?[\d. ]*\d,[\d,.]+").mean() > 0.5:
         return 'If the commas are the file\'s way to write numbers, read it with decimal="," or thousands=",".'
+    if len(text) == values.dropna().astype(str).nunique() == 2 and text.str.isalpha().all():
+        return f"If they are two outcomes, give one the value 1 and the other 0, with data[{name!r}].map({{...}})."
     return f'Correct them, or convert with pd.to_numeric(data[{name!r}], errors="coerce"), which makes text missing.'
 
 

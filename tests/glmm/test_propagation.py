@@ -315,3 +315,8 @@ def test_the_residual_variance_of_scores_that_are_pure_chance_is_unbounded(data,
 def test_so_is_one_that_nothing_gives_a_scale(data):
     with pytest.warns(sp.ConvergenceWarning, match="do not bound"):
         sp.mmes("ill ~ level", rcov=BY_LEVEL[0], data=data, family=PROBIT, reml=False)
+
+
+def test_two_words_are_not_sent_to_be_made_missing(data):
+    with pytest.raises(ValueError, match="'yes'.*two outcomes"):
+        sp.mmes("ill ~ x", "~ group", data=data.assign(ill=np.where(data["ill"], "yes", "no")), family=PROBIT)
