@@ -219,7 +219,8 @@ class RecordVariance:
 
     def are_unbounded(self, records: Array) -> bool:
         """Whether a term whose variance the data do not bound acts on any of them."""
-        return any(self.estimate.is_unbounded(i) and term.Z[records].nnz for i, term in enumerate(self.design.random))
+        terms = self.design.random + self.design.residual
+        return any(self.estimate.is_unbounded(i) and term.Z[records].nnz for i, term in enumerate(terms))
 
     # What is no variance
 

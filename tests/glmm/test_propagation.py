@@ -310,6 +310,7 @@ def test_the_residual_variance_of_scores_that_are_pure_chance_is_unbounded(data,
     with pytest.warns(sp.ConvergenceWarning, match="do not bound"):
         fit = sp.mmes("y ~ level", "~ group", rcov, data, family=sp.Ordinal(), reml=reml)
     assert fit.varcomp["status"].iloc[-1] == "unbounded" and np.isnan(fit.varcomp["estimate"].iloc[-1])
+    assert fit.heritability("group").isna().all(axis=None)
 
 
 def test_so_is_one_that_nothing_gives_a_scale(data):
