@@ -19,8 +19,8 @@ from sommerpy.glmm.outset import FirstModel
 from sommerpy.glmm.unbounded import (
     mark_unbounded,
     refuse_endless_classes,
+    refuse_endless_reward,
     refuse_lone_effects,
-    refuse_scaled_effects,
     unbounded_terms,
 )
 from sommerpy.linalg.cholesky import shared_analyses
@@ -63,7 +63,7 @@ def propagate(
     if control.formulation == "spectral":  # no rotation suits records that all have their own variances
         control = replace(control, formulation="auto")
     if reml and not is_known:
-        refuse_scaled_effects(first.problem, first.records)
+        refuse_endless_reward(first.problem, first.records)
     whitening = None if is_known else Whitening.find(first.problem)
     problem = first.problem if whitening is None else whitening.whitened
     if whitening is not None and theta is not None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from sommerpy.base.arrays import Sparse
 from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.aliasing import find_aliasing
@@ -18,6 +19,7 @@ from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.ep import PropagatedLikelihood
 from sommerpy.glmm.families import Observations
+from sommerpy.glmm.families.censored import Measurements
 from sommerpy.glmm.families.ordinal import Scores
 from sommerpy.glmm.residual import generic_covariances
 from sommerpy.glmm.separation import find_separation
@@ -47,23 +49,43 @@ def refuse_lone_effects(problem: Problem, records: Observations, floor: float) -
         ) from None
 
 
-def refuse_scaled_effects(problem: Problem, records: Observations) -> None:
+def refuse_endless_reward(problem: Problem, records: Observations) -> None:
+    """Under REML, the flat prior on β rewards a residual variance that is free. The records must outweigh that."""
+    if not all(parameter.fixed for term in problem.residual for parameter in term.structure.parameters):
+        _refuse_scaled_effects(problem, records)
+        _refuse_few_measurements(problem, records)
+
+
+def _refuse_scaled_effects(problem: Problem, records: Observations) -> None:
     """0/1 records fix only β / s. If their s is free, REML rewards it by log s for each β that is theirs alone."""
-    if all(parameter.fixed for term in problem.residual for parameter in term.structure.parameters):
-        return
     has_middle_class = np.bincount(records.traits, records.ends == 0) > 0
     is_binary = records.is_score & ~has_middle_class[records.traits]
     at_start = problem.residual_variances(problem.covariances(problem.start))
     is_free = is_binary & ~np.isclose(at_start, problem.residual_variances(generic_covariances(problem)))
-    if not is_free.any():
-        return
-    others = problem.X[~is_free]
-    if others[:, find_aliasing(others).kept].shape[1] < problem.X.shape[1]:
+    if is_free.any() and _rank(problem.X[~is_free]) < _rank(problem.X):
         raise ValueError(
             "rcov gives a free residual variance to 0/1 records that also have fixed effects of their own. They show "
             "only the ratio of the two, so REML would inflate that variance without limit. Pass reml=False, make "
             "those effects random, or leave the variance out of rcov."
         )
+
+
+def _refuse_few_measurements(problem: Problem, records: Observations) -> None:
+    """Each measured value costs REML log s as the residual's s grows, and each fixed effect pays that back."""
+    for part, trait in zip(records.parts, records.sources):
+        if not isinstance(part, Measurements) or not part.side.any():
+            continue
+        measured = np.count_nonzero(part.side == 0)
+        effects = _rank(problem.X[trait.rows])
+        if measured <= effects:
+            raise ValueError(
+                f"{trait.name} is uncensored in {measured:,} of its records, which its {effects:,} fixed effects use "
+                "up, so REML has none left for its variance. Drop a fixed term or make it random, or pass reml=False."
+            )
+
+
+def _rank(X: Sparse) -> int:
+    return X[:, find_aliasing(X).kept].shape[1]
 
 
 def refuse_endless_classes(design: Design, records: Observations) -> None:

@@ -321,3 +321,10 @@ def test_so_is_one_that_nothing_gives_a_scale(data):
 def test_two_words_are_not_sent_to_be_made_missing(data):
     with pytest.raises(ValueError, match="'yes'.*two outcomes"):
         sp.mmes("ill ~ x", "~ group", data=data.assign(ill=np.where(data["ill"], "yes", "no")), family=PROBIT)
+
+
+def test_reml_needs_more_measured_values_than_fixed_effects(data):
+    is_bound = data.index > 0
+    data = data.assign(t=1.0 * ~is_bound, above=is_bound & (data["ill"] == 1), below=is_bound & (data["ill"] == 0))
+    with pytest.raises(ValueError, match="uncensored in 1 of.*3 fixed effects.*reml=False"):
+        sp.mmes("t ~ level", "~ group", data=data, family=sp.Censored("below", "above"))
