@@ -36,7 +36,7 @@ if (job == "animals") {
   fit <- switch(job,
     toenail = function() glmer(y ~ treatment * time + (1 | patient), data, binomial),
     ticks = function() glmer(ticks, data, poisson),
-    ticks_nested = function() glmer(update(ticks, ~ . + (1 | LOCATION) + (1 | chick)), data, poisson)
+    ticks_by_chick = function() glmer(update(ticks, ~ . + (1 | chick)), data, poisson)
   )
-  cat(median(replicate(6, system.time(fit())[["elapsed"]])[-1]))
+  cat(median(replicate(16, system.time(fit())[["elapsed"]])[-1]))
 }

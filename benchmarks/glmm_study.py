@@ -149,18 +149,18 @@ def study_peers(sets: int) -> pd.DataFrame:
 
 
 def study_speed(folder: Path) -> pd.DataFrame:
-    """The median of five fits, after one that is not timed."""
+    """The median of 15 fits, after one that is not timed."""
     ticks = "TICKS ~ C(YEAR) + I(cHEIGHT / 100)"
     models = {
         "toenail": ("toenail.csv", "y ~ treatment * time", "~ patient", families.Binomial()),
         "ticks": ("grouseticks.csv", ticks, "~ BROOD", families.Poisson()),
-        "ticks_nested": ("grouseticks.csv", ticks, "~ LOCATION + BROOD + units", families.Poisson()),
+        "ticks_by_chick": ("grouseticks.csv", ticks, "~ BROOD + units", families.Poisson()),
     }
     rows = {}
     for job, (file, fixed, random, family) in models.items():
         data = pd.read_csv(folder / file)
         seconds = []
-        for _ in range(6):
+        for _ in range(16):
             began = time.perf_counter()
             sp.mmes(fixed, random, data=data, family=family)
             seconds.append(time.perf_counter() - began)

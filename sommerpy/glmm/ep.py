@@ -87,6 +87,7 @@ class PropagatedLikelihood(Likelihood):
         self.eta_origin = first.offset + centre / self.scale
         self.first_sites = Sites(first.sites.weights, first.sites.z - centre)
         self.visits: deque[Visit] = deque(maxlen=REMEMBERED)
+        self.frees_residual = bool((space.is_free & space.in_residual)[: len(working.parameters)].any())
         self.priors = []
         if self.engine.reml:
             self.priors = list(liability_priors(working, first, self.engine.control))
@@ -124,11 +125,14 @@ class PropagatedLikelihood(Likelihood):
     def _log_prior(self, model: WorkingModel, count: int) -> LogPrior:
         value = 0.0
         gradient = np.zeros(count)
+        by_dispersion = np.zeros(len(self.y))
+        is_dispersed = self.frees_residual or np.any(model.dispersion != 1)
         for prior in self.priors:
-            found = prior.at(model.covariances)
+            found = prior.at(model.covariances, model.dispersion if is_dispersed else None)
+            by_dispersion += found.by_dispersion
             value += found.value
             gradient[: len(found.gradient)] += found.gradient
-        return LogPrior(value, gradient)
+        return LogPrior(value, gradient, by_dispersion)
 
     def _foreseen(self, theta: Array, model: WorkingModel) -> Sites:
         """The sites of the nearest point so far, moved linearly towards or away from the others'."""
@@ -211,6 +215,8 @@ class PropagatedPoint(Point):
         """For each record, ∂log Z / ∂R_ii less what the working model finds by taking R_ii for a variance of η."""
         sweep = self.sweep
         model = sweep.model
+        if model.records.is_liability.all():
+            return np.zeros(len(self.r))
         step = STEP * model.dispersion
         below, above = (model.records.tilted(*sweep.cavities, model.dispersion + change) for change in (-step, step))
         as_variance = (self.r**2 - sweep.evaluation.record_traces()) / 2
@@ -226,9 +232,8 @@ class PropagatedPoint(Point):
         others = self.prior.gradient.copy()
         for position, slopes in self._own_slopes.items():
             others[position] = slopes.of_log_mass.sum()
-        is_free = (self.likelihood.space.is_free & self.likelihood.space.in_residual)[: len(working.parameters)]
-        if is_free.any() and not self.sweep.model.records.is_liability.all():
-            beyond = self._beyond_variance()
+        if self.likelihood.frees_residual:
+            beyond = self._beyond_variance() + self.prior.by_dispersion
             for position in range(len(working.random), len(working.terms)):
                 term = working.terms[position]
                 a = np.arange(term.shape[0])

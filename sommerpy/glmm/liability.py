@@ -13,6 +13,8 @@ In Cox and Reid's (1987) orthogonal parameters, an effect with the reliability r
 so when w is half the information I of a trial. Rare classes tell less of a variance than I suggests, so w is at most
 (cI)², a bound that was set by simulation. The effects that a trial has to itself lower w, by the factor c / t², where
 t² is c plus each term's variance over the number of trials that share an effect.
+
+Where `rcov` gives the liabilities variances of their own, each record has its s, and counts by its leverage in X.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Problem, unit_residual
-from sommerpy.engines.base import Engine
+from sommerpy.engines.base import Engine, Evaluation
 from sommerpy.engines.planner import plan
 from sommerpy.glmm.outset import FirstModel
 
@@ -37,6 +39,7 @@ from sommerpy.glmm.outset import FirstModel
 class LogPrior(NamedTuple):
     value: float
     gradient: Array  # in the parameters of the random terms
+    by_dispersion: Array  # the slopes in each record's residual variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +50,19 @@ class LiabilityPrior:
     link_variance: float  # c
     information: float  # w at t² = c
     trials: Array
+    rows: Array  # a mask of its records, among all
+
+    def _fixed_alone(self) -> Evaluation:
+        problem = replace(self.engine.problem, random=())
+        return plan(problem, True, Control(), known=True).engine.at((problem.residual[0].template,))
 
     @cached_property
     def _without_random(self) -> float:
-        problem = replace(self.engine.problem, random=())
-        return plan(problem, True, Control(), known=True).engine.at((problem.residual[0].template,)).log_det
+        return self._fixed_alone().log_det
+
+    @cached_property
+    def _leverages(self) -> Array:
+        return self._fixed_alone().diagonals().leverage
 
     @cached_property
     def _unshared(self) -> list[Array]:
@@ -64,8 +75,8 @@ class LiabilityPrior:
             found.append(by_coordinate / self.trials.sum() / self.link_variance)
         return found
 
-    def at(self, covariances: Sequence[Kronecker]) -> LogPrior:
-        """−p log(s / √c)."""
+    def at(self, covariances: Sequence[Kronecker], dispersion: Array | None = None) -> LogPrior:
+        """−p log(s / √c). The `dispersion` of all the records is given if it is not always one."""
         problem = self.engine.problem
         n, p = problem.X.shape
         terms = list(zip(self._unshared, covariances))
@@ -80,9 +91,14 @@ class LiabilityPrior:
         dD = (traces + (of_noise - (n - p) / noise) * d_noise) / freedom
 
         efficiency = self.link_variance * self.information
-        ratio = 1 + noise * np.expm1(D) / efficiency  # s² / c
-        d_ratio = (d_noise * np.expm1(D) + noise * np.exp(D) * dD) / efficiency
-        return LogPrior(-p / 2 * np.log(ratio), -p / 2 * d_ratio / ratio)
+        unresolved = noise * np.expm1(D) / efficiency
+        d_unresolved = (d_noise * np.expm1(D) + noise * np.exp(D) * dD) / efficiency
+
+        counts = np.full(n, p / n) if dispersion is None else self._leverages
+        ratios = unresolved + (np.ones(n) if dispersion is None else dispersion[self.rows])  # s² / c
+        slopes = np.zeros(len(self.rows))
+        slopes[self.rows] = -counts / ratios / 2
+        return LogPrior(-counts @ np.log(ratios) / 2, slopes.sum() * d_unresolved, slopes)
 
 
 def liability_priors(problem: Problem, first: FirstModel, control: Control) -> Iterator[LiabilityPrior]:
@@ -99,4 +115,4 @@ def liability_priors(problem: Problem, first: FirstModel, control: Control) -> I
         own = own.weighted(sparse.diags_array(np.sqrt(w * trials) / first.scale[rows], format="csr"))
         if 0 < own.X.shape[1] < trials.sum():
             engine = plan(own, True, control, known=True).engine
-            yield LiabilityPrior(engine, c, w, trials)
+            yield LiabilityPrior(engine, c, w, trials, rows)

@@ -19,7 +19,7 @@ from sommerpy.glmm.outset import FirstModel
 from sommerpy.glmm.unbounded import (
     mark_unbounded,
     refuse_endless_classes,
-    refuse_endless_reward,
+    refuse_few_measurements,
     refuse_lone_effects,
     unbounded_terms,
 )
@@ -63,7 +63,7 @@ def propagate(
     if control.formulation == "spectral":  # no rotation suits records that all have their own variances
         control = replace(control, formulation="auto")
     if reml and not is_known:
-        refuse_endless_reward(first.problem, first.records)
+        refuse_few_measurements(first.problem, first.records)
     whitening = None if is_known else Whitening.find(first.problem)
     problem = first.problem if whitening is None else whitening.whitened
     if whitening is not None and theta is not None:

@@ -21,7 +21,6 @@ from sommerpy.glmm.ep import PropagatedLikelihood
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.families.censored import Measurements
 from sommerpy.glmm.families.ordinal import Scores
-from sommerpy.glmm.residual import generic_covariances
 from sommerpy.glmm.separation import find_separation
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.loop import Optimum
@@ -49,29 +48,10 @@ def refuse_lone_effects(problem: Problem, records: Observations, floor: float) -
         ) from None
 
 
-def refuse_endless_reward(problem: Problem, records: Observations) -> None:
-    """Under REML, the flat prior on β rewards a residual variance that is free. The records must outweigh that."""
-    if not all(parameter.fixed for term in problem.residual for parameter in term.structure.parameters):
-        _refuse_scaled_effects(problem, records)
-        _refuse_few_measurements(problem, records)
-
-
-def _refuse_scaled_effects(problem: Problem, records: Observations) -> None:
-    """0/1 records fix only β / s. If their s is free, REML rewards it by log s for each β that is theirs alone."""
-    has_middle_class = np.bincount(records.traits, records.ends == 0) > 0
-    is_binary = records.is_score & ~has_middle_class[records.traits]
-    at_start = problem.residual_variances(problem.covariances(problem.start))
-    is_free = is_binary & ~np.isclose(at_start, problem.residual_variances(generic_covariances(problem)))
-    if is_free.any() and _rank(problem.X[~is_free]) < _rank(problem.X):
-        raise ValueError(
-            "rcov gives a free residual variance to 0/1 records that also have fixed effects of their own. They show "
-            "only the ratio of the two, so REML would inflate that variance without limit. Pass reml=False, make "
-            "those effects random, or leave the variance out of rcov."
-        )
-
-
-def _refuse_few_measurements(problem: Problem, records: Observations) -> None:
+def refuse_few_measurements(problem: Problem, records: Observations) -> None:
     """Each measured value costs REML log s as the residual's s grows, and each fixed effect pays that back."""
+    if all(parameter.fixed for term in problem.residual for parameter in term.structure.parameters):
+        return
     for part, trait in zip(records.parts, records.sources):
         if not isinstance(part, Measurements) or not part.side.any():
             continue

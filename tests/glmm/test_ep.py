@@ -254,9 +254,13 @@ def test_the_prior_has_the_gradient_of_its_value(random):
     first = FirstModel(model.design, Observations.of(model.design, model.family))
     (prior,) = liability_priors(first.problem, first, sp.mmes_control())
     theta = first.problem.start * 1.1
-    gradient = prior.at(first.problem.covariances(theta)).gradient
-    differences = optimize.approx_fprime(theta, lambda at: prior.at(first.problem.covariances(at)).value, 1e-6)
-    assert_allclose(gradient, differences[: len(gradient)], atol=1e-5)
+    covariances = first.problem.covariances
+    dispersion = trial()["w"].to_numpy()
+    found = prior.at(covariances(theta), dispersion)
+    by_theta = optimize.approx_fprime(theta, lambda at: prior.at(covariances(at), dispersion).value, 1e-6)
+    assert_allclose(found.gradient, by_theta[: len(found.gradient)], atol=1e-5)
+    by_scale = optimize.approx_fprime([1.0], lambda at: prior.at(covariances(theta), dispersion**at).value, 1e-6)
+    assert_allclose(found.by_dispersion @ (dispersion * np.log(dispersion)), by_scale, atol=1e-5)
 
 
 @cache

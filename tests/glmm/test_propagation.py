@@ -295,11 +295,18 @@ BY_LEVEL = ["vsm(dsm(level), ism(units))", "dsumm(units, by=level)"]
 
 @pytest.mark.parametrize("rcov", BY_LEVEL)
 @pytest.mark.parametrize("family", [PROBIT, sp.Ordinal()])
-def test_reml_refuses_a_free_scale_for_binary_records_with_effects_of_their_own(data, family, rcov):
-    with pytest.raises(ValueError, match="inflate that variance.*reml=False"):
-        sp.mmes("ill ~ level", "~ group", rcov, data, family=family)
-    assert sp.mmes("ill ~ level", "~ group", rcov, data, family=family, reml=False).converged
-    assert sp.mmes("ill ~ x", "~ group", rcov, data, family=family).converged
+def test_reml_does_not_inflate_a_free_scale_of_binary_records_with_effects_of_their_own(family, rcov):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {"group": np.arange(4000) // 100, "level": ["a", "b"] * 2000, "herd": rng.integers(40, size=4000)}
+    )
+    liability = rng.normal(size=40)[data["group"]] + rng.normal(size=4000) * np.where(data["level"] == "a", 1, 1.5)
+    model = sp.MixedModel.from_formula(
+        "ill ~ level:C(herd)", data.assign(ill=liability > 0), "~ group", rcov, family=family
+    )
+    fit = model.fit()
+    estimate, error = fit.varcomp[["estimate", "std_error"]].iloc[-1]
+    assert fit.converged and abs(estimate - 1.5**2) < 2 * error < 0.8
 
 
 @pytest.mark.parametrize("rcov", BY_LEVEL)
