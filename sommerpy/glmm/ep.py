@@ -36,7 +36,7 @@ from sommerpy.optimize.space import Space
 from sommerpy.relationship.base import Independent
 
 SETTLED = 1e-14  # an error of the sites, in units of the log-likelihood, for each record
-ROUGH = 1e-3  # the share of what is left to gain that their error may be
+ROUGH = 1e-2  # the share of what is left to gain that their error may be
 STEP = 1e-4  # relative, of the differences in a dispersion or in ψ
 RUNAWAY = 100  # times the link's own variance: a heritability of 0.99
 REMEMBERED = 3  # points, from whose sites those of the next are foreseen
@@ -79,6 +79,7 @@ class PropagatedLikelihood(Likelihood):
         self.space = space
         self.records = first.records
         self.roughness = ROUGH
+        self.last_gain = 0.0
         self.settled = SETTLED * len(self.y)
         self.scale = first.scale
         is_count = np.isnan(first.link_variance) & ~self.records.is_liability & (self.records.ends != 0)
@@ -105,13 +106,15 @@ class PropagatedLikelihood(Likelihood):
             self.work["sweeps"] += 1
             tick(detail=f"sweep {self.work['sweeps']}")
             if allowed is None:
-                allowed = max(self.settled, 10 * self.roughness * sweep.error)
+                likely_gain = max(sweep.error / 3, self.last_gain / 100)
+                allowed = max(self.settled, self.roughness * likely_gain)
             if sweep.error > allowed:
                 continue
             point = PropagatedPoint(self, theta, sweep, prior)
             if point.llf + 100 * sweep.error < to_beat:
                 return point
-            allowed = max(self.settled, sweep.evaluation.rounding**2, self.roughness * self._left_to_gain(point))
+            self.last_gain = self._left_to_gain(point)
+            allowed = max(self.settled, sweep.evaluation.rounding**2, self.roughness * self.last_gain)
             if sweep.error <= allowed:
                 break
         self.visits.append(Visit(theta, sweep.asked))

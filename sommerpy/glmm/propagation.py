@@ -119,6 +119,7 @@ def _ascend(likelihood: PropagatedLikelihood, chosen: Plan, outset: Outset, star
     optimum, ascent = ascend(likelihood, chosen, outset, starts)
     assert isinstance(optimum.point, PropagatedPoint)
     if optimum.stop == "stalled" and (optimum.point.sweep.tilted.curvature < 0).any():
+        likelihood.tighten()
         return ascend(likelihood, chosen, outset._replace(start=optimum.point.theta, is_guided=True), 1, exact=False)
     return optimum, ascent
 
