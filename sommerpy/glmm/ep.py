@@ -37,6 +37,7 @@ from sommerpy.relationship.base import Independent
 
 SETTLED = 1e-14  # an error of the sites, in units of the log-likelihood, for each record
 ROUGH = 1e-2  # the share of what is left to gain that their error may be
+NUDGES = (0.002, 0.02)  # the shortest and the longest, in standard errors
 STEP = 1e-4  # relative, of the differences in a dispersion or in ψ
 RUNAWAY = 100  # times the link's own variance: a heritability of 0.99
 REMEMBERED = 3  # points, from whose sites those of the next are foreseen
@@ -81,6 +82,7 @@ class PropagatedLikelihood(Likelihood):
         self.roughness = ROUGH
         self.last_gain = 0.0
         self.settled = SETTLED * len(self.y)
+        self.nudge = np.clip(2000 * np.sqrt(self.settled), *NUDGES)  # far longer than the error of the sites
         self.scale = first.scale
         is_count = np.isnan(first.link_variance) & ~self.records.is_liability & (self.records.ends != 0)
         self.link_variance = np.where(is_count, np.pi**2 / 3, first.link_variance)  # zeros are scores too
@@ -175,9 +177,10 @@ class PropagatedLikelihood(Likelihood):
             return np.where(self.records.is_score, variances / self.link_variance, np.nan)
         return np.asarray(variances / self.scale**2 / self.link_variance)
 
-    def tighten(self) -> None:
-        """For differences of the score."""
-        self.roughness = 1e-6
+    def sharpened(self, point: Point) -> Point:
+        self.roughness = 0.0
+        assert isinstance(point, PropagatedPoint)
+        return point if point.sweep.error <= self.settled else self.at(point.theta)
 
 
 class Slopes(NamedTuple):

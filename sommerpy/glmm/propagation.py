@@ -28,7 +28,7 @@ from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.estimate import Outset, ascend, prepare, summarised
 from sommerpy.optimize.likelihood import Likelihood
 from sommerpy.optimize.loop import Optimum
-from sommerpy.optimize.observed import information_along, nudges
+from sommerpy.optimize.observed import Nudge, with_observed_information
 from sommerpy.optimize.outcome import Ascent, Estimate, Shifts
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.space import Space
@@ -36,7 +36,6 @@ from sommerpy.optimize.uncertainty import Uncertainty, uncertainty
 from sommerpy.optimize.whitening import Whitening
 
 CLIMBS = 3
-NUDGES = (0.002, 0.02)  # the shortest and the longest, in standard errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,13 +118,13 @@ def _ascend(likelihood: PropagatedLikelihood, chosen: Plan, outset: Outset, star
     optimum, ascent = ascend(likelihood, chosen, outset, starts)
     assert isinstance(optimum.point, PropagatedPoint)
     if optimum.stop == "stalled" and (optimum.point.sweep.tilted.curvature < 0).any():
-        likelihood.tighten()
+        likelihood.roughness = 0.0
         return ascend(likelihood, chosen, outset._replace(start=optimum.point.theta, is_guided=True), 1, exact=False)
     return optimum, ascent
 
 
 class Curvature(NamedTuple):
-    observed: Array  # the information, in the free coordinates
+    observed: Array | None  # the information, in the free coordinates
     beta_slopes: Array  # of β̂ in θ and ψ
 
 
@@ -136,8 +135,9 @@ def _certified(
     tolerance = 100 * chosen.engine.control.convergence.likelihoodTol
     for _ in range(CLIMBS):
         optimum, ascent = _ascend(likelihood, chosen, outset, starts)
-        curvature = _curvature(optimum.model, likelihood)
-        gain = replace(optimum.model, secants=(), observed=curvature.observed).predicted_gain
+        model, nudges = with_observed_information(optimum.model)
+        curvature = Curvature(model.observed, _beta_slopes(model, nudges))
+        gain = model.predicted_gain
         if not optimum.converged or gain <= max(tolerance, optimum.point.evaluation.rounding):
             return optimum, ascent, curvature
         outset = outset._replace(start=optimum.point.theta, is_guided=True)
@@ -145,17 +145,13 @@ def _certified(
     return replace(optimum, stop="stalled"), ascent._replace(stop="stalled", certificate=np.sqrt(2 * gain)), curvature
 
 
-def _curvature(model: QuadraticModel, likelihood: PropagatedLikelihood) -> Curvature:
-    """From the differenced score."""
+def _beta_slopes(model: QuadraticModel, nudges: list[Nudge]) -> Array:
     space = model.space
-    likelihood.tighten()
-    length = np.clip(2000 * np.sqrt(likelihood.settled), *NUDGES)  # far longer than the error of the sites
-    found = list(nudges(model, length, within_cones=True))
     slopes = np.zeros((len(model.point.beta), len(space.anchor)))
-    if found:
-        steps = np.array([nudge.step for nudge in found]) / model.sizes
-        slopes[:, space.leaders] = linalg.lstsq(steps, [nudge.beta for nudge in found])[0].T / model.sizes
-    return Curvature(information_along(model, found), slopes)
+    if nudges:
+        steps = np.array([nudge.step for nudge in nudges]) / model.sizes
+        slopes[:, space.leaders] = linalg.lstsq(steps, [nudge.beta for nudge in nudges])[0].T / model.sizes
+    return slopes
 
 
 def _without_own_parameters(outcome: Estimate, problem: Problem, slopes: Array) -> tuple[Estimate, Shifts, Array]:

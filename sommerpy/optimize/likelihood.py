@@ -28,6 +28,7 @@ class Likelihood:
 
     # False where the model is only a working one. Its moments then do not serve EM, nor is AI more than a first guess.
     is_gaussian = True
+    nudge = 1e-5  # in standard errors, the step over which the score is differenced
 
     def __init__(self, engine: Engine, flops: float = 0.0) -> None:
         self.engine = engine
@@ -57,6 +58,10 @@ class Likelihood:
     def _point(self, theta: Array, engine: Engine) -> Point:
         covariances = self.problem.covariances(theta)
         return Point(self, theta, covariances, engine.at(covariances, self.problem.working_weights), self.y)
+
+    def sharpened(self, point: Point) -> Point:
+        """The point with all the digits that a difference of its score needs. Later points have them too."""
+        return point
 
     def runs_away(self, point: Point) -> bool:
         """Whether a variance is so large that the climb should follow it no further."""

@@ -21,7 +21,7 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.control import Control
 from sommerpy.optimize.likelihood import Likelihood, Point
-from sommerpy.optimize.observed import differenced, observed_information
+from sommerpy.optimize.observed import differenced, with_observed_information
 from sommerpy.optimize.probe import revive_vanished_terms, step_along_face
 from sommerpy.optimize.proposal import QuadraticModel, Secant, far_gain
 from sommerpy.optimize.record import Iterate, Record
@@ -164,8 +164,7 @@ class Climb:
         if self._is_out_of_iterations:
             return "maxIters"
         if weight == 0 and self.exact and self._wants_observed():
-            observed = observed_information(self.model)
-            self.model = replace(self.model, secants=(), observed=observed)
+            self.model, _ = with_observed_information(self.model)
             self.observed_at = self.record.work["likelihoodEvaluations"]
         step, policy = self._step(weight)
         self.stuck = step is None
@@ -217,7 +216,7 @@ class Climb:
         cost = len(differenced(self.model))
         spent = self.record.work["likelihoodEvaluations"] - self.observed_at
         is_near = self.record.last["deltaLL"] < far_gain(self.model.space)
-        if not cost or self._is_flat or not is_near or not self._likelihood.is_gaussian:
+        if not cost or self._is_flat or not is_near:
             return False
         if self.model.observed is not None:
             return 4 * spent >= cost

@@ -7,6 +7,7 @@ at a vanishing column of loadings or a moving average of one, and they bend the 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,6 @@ import numpy as np
 from sommerpy.base.arrays import Array
 from sommerpy.optimize.proposal import QuadraticModel
 from sommerpy.optimize.steps import attempt
-
-NUDGE = 1e-5  # in standard errors
 
 
 class Nudge(NamedTuple):
@@ -29,18 +28,19 @@ def _is_on_bound(model: QuadraticModel) -> Array:
     return np.asarray((model.phi <= lower) | (upper <= model.phi))
 
 
-def differenced(model: QuadraticModel, within_cones: bool = False) -> Array:
+def differenced(model: QuadraticModel) -> Array:
     """The coordinates off their bounds. Those of a cone enter Σ linearly, so a Gaussian fit can leave them to AI."""
-    return np.flatnonzero(~_is_on_bound(model) & (within_cones | ~model.space.in_cone))
+    is_left = model.space.in_cone & model.point.likelihood.is_gaussian
+    return np.flatnonzero(~_is_on_bound(model) & ~is_left)
 
 
-def nudges(model: QuadraticModel, length: float = NUDGE, within_cones: bool = False) -> Iterator[Nudge]:
+def nudges(model: QuadraticModel) -> Iterator[Nudge]:
     """One along each coordinate, turned inwards if it would leave a cone."""
     space = model.space
-    steps = length / np.sqrt(model.H.diagonal() + 1 / model.sizes**2)
+    steps = model.point.likelihood.nudge / np.sqrt(model.H.diagonal() + 1 / model.sizes**2)
     has_room = model.phi + steps < space.bounds.upper
     steps = np.where(has_room, steps, -steps)
-    for k in differenced(model, within_cones):
+    for k in differenced(model):
         phi = model.phi.copy()
         phi[k] += steps[k]
         point = attempt(model, space.phi(space.nearest(space.theta(phi))) if space.in_cone[k] else phi)
@@ -73,5 +73,10 @@ def information_along(model: QuadraticModel, found: Sequence[Nudge]) -> Array:
     return np.asarray(vectors * np.abs(values) @ vectors.T)
 
 
-def observed_information(model: QuadraticModel) -> Array:
-    return information_along(model, list(nudges(model)))
+def with_observed_information(model: QuadraticModel) -> tuple[QuadraticModel, list[Nudge]]:
+    """The model with that in the place of AI, and the steps that it is from."""
+    point = model.point.likelihood.sharpened(model.point)
+    if point is not model.point:
+        model = replace(model, point=point)
+    found = list(nudges(model))
+    return replace(model, secants=(), observed=information_along(model, found)), found

@@ -68,7 +68,7 @@ def test_the_selected_inverse_is_ready_after_the_fit():
     "control, message", [({"execution": {"denseMemoryMB": 50}}, "of memory"), (ROUTES["pcg"], "iterative route")]
 )
 def test_a_large_inverse_is_refused_before_the_fit(monkeypatch, control, message):
-    monkeypatch.setattr(sp.MixedModel.__module__ + ".estimate", None)
+    monkeypatch.setattr("sommerpy.request.estimate", None)
     data = pd.DataFrame({"id": np.arange(6000) // 2, "y": np.random.default_rng(0).normal(size=6000)})
     with pytest.raises(ValueError, match=f"of order 3,001.*{message}"):
         sp.mmes("y ~ 1", "~ id", data=data, control=control | {"output": {"inverse": 2}})
