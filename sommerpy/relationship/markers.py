@@ -6,6 +6,7 @@ dominance        D = HH'/Σ h_j²,    H = 1 − |M − 1|, centred,    h_j = 2 p
 epistasis        G ∘ G,  G ∘ D  or  D ∘ D
 
 Q is digenic dominance: the sum, over the c pairs of an individual's alleles, of the product of their deviations from p.
+For diploids −2Q is Vitezica's coding, −2p², 2pq and −2q² with q = 1 − p, so the digenic D is Vitezica's matrix.
 """
 
 from __future__ import annotations
@@ -77,6 +78,7 @@ def D_mat(
     *,
     ploidy: int = 2,
     labels: ArrayLike | None = None,
+    vitezica: bool = False,
 ) -> GivenCovariance:
     """The dominance relationship, for use as `Gu`. That of polyploids is Endelman's digenic dominance.
 
@@ -86,6 +88,9 @@ def D_mat(
         As in `A_mat`.
     nishio : bool
         For diploids, False gives Su's (H − h)(H − h)'/Σ h(1 − h), which centres heterozygosity by its expectation.
+    vitezica : bool
+        True gives Vitezica's matrix of dominance deviations, which under Hardy–Weinberg proportions are orthogonal
+        to the breeding values of `A_mat`. Digenic dominance is its form for polyploids, so there it changes nothing.
 
     Examples
     --------
@@ -94,16 +99,18 @@ def D_mat(
     [1.0, -1.0, -1.0, 1.0]
     """
     G = _additive(markers, min_MAF, ploidy, coding, labels, "D_mat")
-    return GivenCovariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, "D_mat"))
+    return GivenCovariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, vitezica, "D_mat"))
 
 
-def _dominance(G: Genomic, nishio: bool, who: str) -> Array:
+def _dominance(G: Genomic, nishio: bool, vitezica: bool, who: str) -> Array:
+    if vitezica and not nishio:
+        raise ValueError(f"{who}: nishio=False asks for Su's form and vitezica=True for Vitezica's. Give one of them.")
     calls = G.genotypes.calls
     ploidy = G.genotypes.ploidy
     slabs = (calls.read(markers=markers) for markers in calls.slabs(G.size))
     if not any((M * (ploidy - M.astype(float)) > 0).any() for M in slabs):
         raise ValueError(f"{who}: no call is heterozygous, so the markers say nothing of dominance. Drop that term.")
-    if ploidy == 2:
+    if ploidy == 2 and not vitezica:
         return _diploid_dominance(G, nishio)
     if not nishio:
         raise ValueError(f"{who}: nishio=False is Su's form, which is for diploids. Leave it out.")
@@ -147,12 +154,13 @@ def E_mat(
     *,
     ploidy: int = 2,
     labels: ArrayLike | None = None,
+    vitezica: bool = False,
 ) -> GivenCovariance:
     """The epistatic relationship, an elementwise product that is not rescaled, for use as `Gu`.
 
     Parameters
     ----------
-    markers, nishio, min_MAF, coding, ploidy, labels
+    markers, nishio, min_MAF, coding, ploidy, labels, vitezica
         As in `A_mat` and `D_mat`.
     type : {"A#A", "A#D", "D#D"}
         Additive by additive, additive by dominance, or dominance by dominance.
@@ -169,6 +177,6 @@ def E_mat(
     if "A" in type:
         parts["A"] = G.block(np.arange(G.size))
     if "D" in type:
-        parts["D"] = _dominance(G, nishio, "E_mat")
+        parts["D"] = _dominance(G, nishio, vitezica, "E_mat")
     first, second = type.split("#")
     return GivenCovariance(G.labels, f"epistatic ({type}) {G.description}", parts[first] * parts[second])

@@ -58,3 +58,31 @@ def test_digenic_dominance_sums_over_pairs_of_alleles(ploidy):
     assert_allclose(E_mat(dosages, type="A#D", ploidy=ploidy).to_frame(), G * D, atol=1e-12)
     with pytest.raises(ValueError, match="for diploids"):
         D_mat(dosages, nishio=False, ploidy=ploidy)
+
+
+@pytest.mark.parametrize("missing", [np.nan, -127])
+def test_vitezica_dominance_follows_its_table_of_genotypes(missing):
+    rng = np.random.default_rng(3)
+    M = rng.binomial(2, rng.uniform(0.2, 0.8, 40), (30, 40))
+    gaps = rng.random(M.shape) < 0.05
+    p = np.nanmean(np.where(gaps, np.nan, M), axis=0) / 2
+    q = 1 - p
+    W = np.select([gaps, M == 0, M == 1, M == 2], [0, -2 * p**2, 2 * p * q, -2 * q**2])
+    expected = W @ W.T / np.sum((2 * p * q) ** 2)
+
+    markers = pd.DataFrame(np.where(gaps, missing, M))
+    assert_allclose(D_mat(markers, vitezica=True).to_frame(), expected, atol=1e-12)
+    assert_allclose(E_mat(markers, type="D#D", vitezica=True).to_frame(), expected**2, atol=1e-12)
+    with pytest.raises(ValueError, match="Give one of them"):
+        D_mat(markers, nishio=False, vitezica=True)
+
+
+@pytest.mark.parametrize("counts", [[9, 6, 1], [81, 108, 54, 12, 1]])
+def test_dominance_deviations_are_orthogonal_to_breeding_values_in_equilibrium(counts):
+    ploidy = len(counts) - 1
+    markers = pd.DataFrame(np.repeat(np.arange(ploidy + 1), counts))  # binomial proportions at p = 1/4
+    D = D_mat(markers, ploidy=ploidy, vitezica=True).to_frame().to_numpy()
+    G = A_mat(markers, ploidy=ploidy).to_frame().to_numpy()
+    assert_allclose(G @ D, 0, atol=1e-10)
+    assert_allclose(D.sum(axis=0), 0, atol=1e-10)
+    assert np.diag(D).mean() == pytest.approx(1)
