@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array
@@ -26,7 +27,13 @@ from sommerpy.relationship.given import GivenCovariance
 
 
 def A_mat(
-    markers: Any, min_MAF: float = 0, ploidy: int = 2, coding: str | None = None, *, labels: ArrayLike | None = None
+    markers: Any,
+    min_MAF: float = 0,
+    ploidy: int = 2,
+    coding: str | None = None,
+    *,
+    labels: ArrayLike | None = None,
+    frequencies: ArrayLike | None = None,
 ) -> Genomic:
     """VanRaden's additive genomic relationship, for use as `Gu`.
 
@@ -43,6 +50,9 @@ def A_mat(
         0/1/2 (0 to the ploidy), −1/0/1, or 0 and 1 for the two homozygotes. Needed only if the calls fit several.
     labels : sequence, optional
         The individuals' names, in place of a frame's index or a PLINK file's `iid`. With them, an array will do.
+    frequencies : Series, array or float, optional
+        Those of the counted alleles, in place of the table's own: by marker name, in the markers' order, or one
+        for all. `min_MAF` then applies to them, and a marker with any call is kept even if its calls do not vary.
 
     Returns
     -------
@@ -57,17 +67,50 @@ def A_mat(
     a  2.0 -2.0
     b -2.0  2.0
     """
-    return _additive(markers, min_MAF, ploidy, coding, labels, "A_mat")
+    return _additive(markers, min_MAF, ploidy, coding, labels, "A_mat", frequencies)
 
 
-def _additive(markers: Any, min_MAF: float, ploidy: int, coding: str | None, labels: Any, who: str) -> Genomic:
+def _additive(
+    markers: Any, min_MAF: float, ploidy: int, coding: str | None, labels: Any, who: str, frequencies: Any = None
+) -> Genomic:
     genotypes = read_dosages(as_table(markers, who, labels, autosomes_only=True), ploidy, coding, who)
     kept = genotypes.common(min_MAF, who)
+    centres = genotypes.tally.means
+    if frequencies is not None:
+        p = _given_frequencies(frequencies, genotypes.names)
+        kept = ~np.isnan(centres) & (np.minimum(p, 1 - p) > min_MAF)
+        centres = genotypes.ploidy * p
     if not kept.any():
         raise ValueError(f"{who}: none of the {len(kept):,} markers varies with a frequency above {min_MAF:g}.")
     used = genotypes if kept.all() else genotypes.take(np.flatnonzero(kept))
     used.require_calls(who)
-    return vanraden(used, used.tally.means, genotypes.names[~kept], omissions(markers, labels is not None), lazy=False)
+    return vanraden(used, centres[kept], genotypes.names[~kept], omissions(markers, labels is not None), lazy=False)
+
+
+def _given_frequencies(frequencies: Any, names: pd.Index) -> Array:
+    """One for each marker, in the markers' order."""
+    if isinstance(frequencies, pd.Series):
+        if not frequencies.index.is_unique:
+            raise ValueError("A_mat: frequencies names a marker more than once. Keep one value for each.")
+        frequencies = frequencies.reindex(names)
+    try:
+        p = np.asarray(frequencies, dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError("A_mat: frequencies must be a number, or a Series or an array of numbers.") from None
+    if p.ndim == 0:
+        p = np.full(len(names), p)
+    if p.shape != names.shape:
+        raise ValueError(
+            f"A_mat: frequencies has the shape {p.shape}, but {len(names):,} markers were read. "
+            "Give one for each, or a Series indexed by marker name."
+        )
+    wrong = names[~((p >= 0) & (p <= 1))]
+    if len(wrong):
+        raise ValueError(
+            f"A_mat: frequencies is missing or outside 0 to 1 for {len(wrong):,} markers, such as {wrong[0]!r}. "
+            "Give every marker the frequency of its counted allele."
+        )
+    return p
 
 
 def D_mat(

@@ -86,3 +86,21 @@ def test_dominance_deviations_are_orthogonal_to_breeding_values_in_equilibrium(c
     assert_allclose(G @ D, 0, atol=1e-10)
     assert_allclose(D.sum(axis=0), 0, atol=1e-10)
     assert np.diag(D).mean() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("ploidy", [2, 4])
+@pytest.mark.parametrize("count", [10, 60])
+def test_given_frequencies_centre_and_scale_the_markers(ploidy, count):
+    rng = np.random.default_rng(4)
+    p = pd.Series(rng.uniform(0.2, 0.8, count)).add_prefix("m")
+    M = pd.DataFrame(rng.binomial(ploidy, p, (30, count)), columns=p.index).astype(float)
+    M["m0"] = 0.0
+    M.iloc[2, 3] = np.nan
+    for given, used in [(p[::-1], p), (p.to_numpy(), p), (0.5, 0 * p + 0.5)]:
+        Z = (M.fillna(M.mean()) - ploidy * used).to_numpy()
+        G = A_mat(M, ploidy=ploidy, frequencies=given)
+        assert_allclose(G.to_frame(), Z @ Z.T / (ploidy * used @ (1 - used)), atol=1e-12)
+        assert_allclose(G.centre(M), Z, atol=1e-12)
+    for given, message in [(p[1:], "'m0'"), (100 * p, "outside 0 to 1"), ([0.5], "shape"), ("half", "a number")]:
+        with pytest.raises(ValueError, match=message):
+            A_mat(M, ploidy=ploidy, frequencies=given)
