@@ -8,6 +8,7 @@ import pytest
 from marker_tables import M, several_slabs, with_call  # noqa: F401
 from numpy.testing import assert_allclose
 
+import sommerpy as sp
 from sommerpy.relationship.markers import A_mat, D_mat, E_mat
 
 X = pd.DataFrame([[-1, 0, 1, 1], [0, 0, -1, 1], [1, -1, 0, 0]], index=list("abc"))
@@ -104,3 +105,26 @@ def test_given_frequencies_centre_and_scale_the_markers(ploidy, count):
     for given, message in [(p[1:], "'m0'"), (100 * p, "outside 0 to 1"), ([0.5], "shape"), ("half", "a number")]:
         with pytest.raises(ValueError, match=message):
             A_mat(M, ploidy=ploidy, frequencies=given)
+
+
+@pytest.mark.parametrize("route", ["henderson", "direct"])
+@pytest.mark.parametrize("count", [15, 60])
+@pytest.mark.parametrize(("build", "options"), [(A_mat, {"frequencies": 0.4}), (D_mat, {"vitezica": True})])
+def test_a_saved_fit_predicts_individuals_without_records(build, options, count, route, tmp_path):
+    rng = np.random.default_rng(5)
+    M = pd.DataFrame(rng.binomial(2, 0.3, (30, count))).add_prefix("m").add_prefix("g", axis=0)
+    known = build(M, **options)
+    K = known.to_frame().to_numpy()
+    rows = np.repeat(np.arange(25), 2)
+    data = pd.DataFrame({"id": M.index[rows], "y": rng.normal(size=50)})
+    V = 2 * K[np.ix_(rows, rows)] + np.eye(50)
+    weights = np.linalg.solve(V, np.ones(50))
+    mean = weights @ data["y"] / weights.sum()
+    u = 2 * K[:, rows] @ np.linalg.solve(V, data["y"] - mean)
+
+    model = sp.MixedModel.from_formula("y ~ 1", data, random="~ vsm(ism(id), Gu=known)")
+    model.fit(control={"formulation": route}, covPar=[2.0, 1.0]).save(tmp_path / "fit")
+    fit = sp.load(tmp_path / "fit")
+    assert_allclose(fit.predict(pd.DataFrame({"id": M.index})), mean + u, atol=1e-8)
+    if build is A_mat:
+        assert_allclose(sp.marker_effects(fit).score(M).squeeze(), u, atol=1e-8)
