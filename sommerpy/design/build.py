@@ -33,7 +33,8 @@ from sommerpy.design.terms.dispersion import Traits, with_dispersion
 from sommerpy.design.terms.encoder import Encoder, variables_of
 from sommerpy.design.terms.random import RandomTerm, random_terms
 from sommerpy.design.terms.reach import needless_rows
-from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe, read_terms
+from sommerpy.design.terms.reading import read_terms
+from sommerpy.design.terms.recipes import Product, RandomRecipe, Recipe
 from sommerpy.design.terms.residual import residual_terms
 from sommerpy.design.weights import read_weight_matrix, vector_column, weight_root, zero_weights
 
