@@ -94,6 +94,11 @@ class Coding(ABC):
         """The ways to ask for it as a term's main variable."""
         return (self.text,)
 
+    @property
+    def ingredients(self) -> tuple[Coding, ...]:
+        """The codings that it multiplies together, or else itself."""
+        return (self,)
+
     def trained(self, table: Table) -> Self:
         """With the levels or the range of these rows."""
         return self

@@ -72,8 +72,8 @@ class Encoder:
         return variables_of(member.main for member in self.members)
 
     @property
-    def codings(self) -> list[Coding]:
-        return [coding for member in self.members for coding in (*member.shaping, *member.slopes, member.main)]
+    def codings(self) -> tuple[Coding, ...]:
+        return ingredients_of(c for member in self.members for c in (*member.shaping, *member.slopes, member.main))
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -151,6 +151,10 @@ class Encoder:
     def _warn_of_near_misses(self, new: pd.Index, coding: Coding, consequence: str) -> None:
         if len(new) and (near := near_misses(new, coding.levels)):
             warnings.warn(f"{self.label}: {consequence}. {near}", ModelWarning, stacklevel=4)
+
+
+def ingredients_of(codings: Iterable[Coding]) -> tuple[Coding, ...]:
+    return tuple(ingredient for coding in codings for ingredient in coding.ingredients)
 
 
 def variables_of(codings: Iterable[Coding]) -> tuple[str, ...]:

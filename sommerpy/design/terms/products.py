@@ -8,12 +8,14 @@ from typing import Any
 
 from sommerpy.base.checks import flag
 from sommerpy.base.matrices import numbers
+from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.covariance.structure import Scale
 from sommerpy.design.codings import Coding, Groups
 from sommerpy.design.scope import Place, Scope
 from sommerpy.design.table import UNITS
+from sommerpy.design.terms.curves import Curves
 from sommerpy.design.terms.recipes import Product
-from sommerpy.design.terms.shaping import in_random_term, read_shaping
+from sommerpy.design.terms.shaping import Shaping, in_random_term, read_shaping
 from sommerpy.design.terms.variables import read_variable
 from sommerpy.formula.arguments import bind
 from sommerpy.formula.identity import split_name, text_key
@@ -40,7 +42,7 @@ def read_product(node: Node, scope: Scope, text: str) -> Product:
     given = scope.values(bound)
     check_main(main, Gu)
     rotation = flag("rotation", given.get("rotation", False))
-    return Product(text, tuple(shaping), main, read_scale(given), Gu, rotation, name=name)
+    return _by_level(Product(text, tuple(shaping), main, read_scale(given), Gu, rotation, name=name))
 
 
 def _bare(node: Node, scope: Scope, text: str) -> Product:
@@ -49,11 +51,21 @@ def _bare(node: Node, scope: Scope, text: str) -> Product:
     for formula in formulas:
         if isinstance(node, Call) and formula in scope.function(node.function).places:
             raise ValueError(f"{node.function} can only be a whole term of {formula}.")
-    return Product(text, (), read_variable(node, scope, or_else=formulas), Scale.create())
+    return _by_level(Product(text, (), read_variable(node, scope, or_else=formulas), Scale.create()))
+
+
+def _by_level(product: Product) -> Product:
+    """As a main effect, ``id:spl(x)`` is ``ism(spl(x)), ism(id)``, so that a level has one curve and `Gu` can apply."""
+    if not isinstance(product.main, Curves):
+        return product
+    basis = product.main.basis
+    coordinates = Shaping(f"ism({basis.text})", CONSTRUCTORS["ism"], basis, {})
+    return replace(product, shaping=(*product.shaping, coordinates), main=product.main.groups)
 
 
 def _has_units(coding: Coding | None) -> bool:
-    return isinstance(coding, Groups) and any(UNITS in member for member in coding.members)
+    parts = () if coding is None else coding.ingredients
+    return any(UNITS in member for part in parts if isinstance(part, Groups) for member in part.members)
 
 
 def check_main(main: Coding | None, Gu: Relationship | None) -> None:

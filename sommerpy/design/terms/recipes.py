@@ -10,7 +10,7 @@ import pandas as pd
 from sommerpy.covariance.structure import Scale
 from sommerpy.design.codings import Coding, Groups
 from sommerpy.design.problem import Origin
-from sommerpy.design.terms.encoder import variables_of
+from sommerpy.design.terms.encoder import ingredients_of, variables_of
 from sommerpy.design.terms.shaping import Shaping
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.relationship.base import Relationship
@@ -46,7 +46,7 @@ class Product:
     @property
     def codings(self) -> tuple[Coding, ...]:
         leading = (*(factor.coding for factor in self.shaping), *self.slopes)
-        return leading if self.main is None else (*leading, self.main)
+        return ingredients_of(leading if self.main is None else (*leading, self.main))
 
 
 @dataclass(frozen=True, eq=False)

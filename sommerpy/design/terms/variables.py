@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 
 import numpy as np
@@ -12,6 +13,7 @@ from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import vector
 from sommerpy.design.codings import Coding, Covariates, Given, Groups, Numeric
 from sommerpy.design.scope import Place, RowMatrix, Scope
+from sommerpy.design.terms.curves import Curves
 from sommerpy.formula.arguments import bind
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node, joined_by
 
@@ -62,6 +64,7 @@ def _interaction(chain: Node, scope: Scope, of_numbers: bool = False) -> Coding:
     names: list[str] = []
     slopes: list[str] = []
     undeclared: list[str] = []
+    basis = None
     for node in joined_by(":", chain):
         part = read_variable(node, scope)
         if isinstance(part, Groups) and of_numbers and not part.declared:
@@ -72,11 +75,20 @@ def _interaction(chain: Node, scope: Scope, of_numbers: bool = False) -> Coding:
                 undeclared += part.factors
         elif isinstance(part, Covariates) and len(part.parts) == 1 and isinstance(part.parts[0], tuple):
             slopes += part.parts[0]
+        elif isinstance(part, Numeric) and basis is None:
+            basis = part
         else:
-            raise ValueError(f"{node.text} cannot be part of an interaction. Write vsm(ism({node.text}), ism(group)).")
+            raise _no_interaction(part)
+    if not names and basis is not None:
+        raise _no_interaction(basis)
     if not names:
         return Covariates(chain.text, (tuple(slopes),), levels=pd.Index([":".join(slopes)]))
-    return Groups(chain.text, (tuple(names),), slopes=tuple(slopes), declared=True, undeclared=tuple(undeclared))
+    groups = Groups(chain.text, (tuple(names),), slopes=tuple(slopes), declared=True, undeclared=tuple(undeclared))
+    return groups if basis is None else Curves(chain.text, replace(groups, text=":".join(names)), basis)
+
+
+def _no_interaction(part: Coding) -> ValueError:
+    return ValueError(f"{part.text} cannot be part of this interaction. Write vsm(ism({part.text}), ism(group)).")
 
 
 def bare_kind(coding: Coding, scope: Scope) -> str | None:
