@@ -52,6 +52,10 @@ class Constructor(NamedTuple):
         return self.argument in ("serial", "coordinates")
 
     @property
+    def is_unstructured(self) -> bool:
+        return self.build is usm
+
+    @property
     def needs_only_levels(self) -> bool:
         return self.argument in ("levels", "serial")
 

@@ -60,7 +60,7 @@ def with_held_variances(structure: Structure, axis: int, held: Array) -> Structu
 
 def _with_fixed_ratios(held: Array, factor: Factor, ratios: Array, sigma2: Parameter) -> Array:
     """Also the variances that the formula fixes: as σ², or as a ratio to a first level whose variance is known."""
-    fixed = [p for p in factor.parameters if p.is_held and p.units]
+    fixed = [p for p in factor.parameters if p.is_held and p.units and p.start]
     if entries := [p.name for p in fixed if p.variance_of is None]:
         raise ValueError(f"{factor.name} cannot fix {few(entries)}, since it holds variances of traits. Drop fixed.")
     linked = np.array([0, *(p.variance_of for p in fixed)])

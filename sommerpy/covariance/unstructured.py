@@ -1,20 +1,22 @@
 """Any covariance matrix (`usm`).
 
-Constraints are stated on K = LL', with L lower triangular and L₁₁ = 1. Without them the parameters are the entries of
-K itself: the likelihood is then nearly quadratic, and a singular K lies on the edge of a cone at a finite distance.
+Fixed values and ties are stated on K = LL', with L lower triangular and L₁₁ = 1. Without them the parameters are the
+entries of K itself: the likelihood is then nearly quadratic, and a singular K lies on the edge of a cone at a finite
+distance. Covariances that are held at zero leave a slice of that cone.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array, Matrix
-from sommerpy.base.labels import label_text
+from sommerpy.base.labels import label_text, locate
 from sommerpy.base.matrices import square
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import (
     Flags,
     positive_definite,
@@ -81,6 +83,13 @@ class Unstructured(Factor):
         K = theta @ self._basis.reshape(len(theta), -1)
         return DenseShape(K.reshape(self.size, self.size), self._basis)
 
+    def can_release(self, held: Array) -> bool:
+        """A zero is the same on any scale."""
+        return super().can_release(held & (self.start != 0))
+
+    def in_variances(self) -> Factor:
+        return self.released()
+
     def _nearest(self, K: Array) -> Array:
         return K[np.triu_indices(self.size)]
 
@@ -133,8 +142,23 @@ def _root_entry(levels: pd.Index, i: int, j: int, start: float, given: bool) -> 
     return Parameter(name, "exp", start, lower=0.0, units=units, given=given, reference=i == 0)
 
 
-def usm(levels: pd.Index, theta: Matrix | None = None, fixed: Flags = None) -> Factor:
-    """A variance for each level and a covariance for each pair.
+def _zero_cells(zero: object, levels: pd.Index) -> Array:
+    """A mask over K."""
+    pairs = np.atleast_2d(np.array(list(zero) if isinstance(zero, set) else zero, dtype=object))
+    is_zero = np.zeros((len(levels), len(levels)), dtype=bool)
+    for labels in pairs if pairs.size else ():
+        at = locate(pd.Index(map(label_text, labels)), levels)
+        if len(at) != 2 or at.min() < 0 or at[0] == at[1]:
+            raise ValueError(
+                f'zero must list pairs of different levels, as in zero=[("a", "b")], but has ({few(labels)}). '
+                f"The levels are {few(levels, 12)}."
+            )
+        is_zero[at, at[::-1]] = True
+    return is_zero
+
+
+def usm(levels: pd.Index, theta: Matrix | None = None, fixed: Flags = None, zero: object = None) -> Factor:
+    """A variance for each level and a covariance for each pair, except those pairs of levels that `zero` lists.
 
     >>> usm(pd.Index(["a", "b"]), theta=[[2, 1], [1, 2]]).released().start
     array([1. , 0.5, 1. ])
@@ -143,7 +167,19 @@ def usm(levels: pd.Index, theta: Matrix | None = None, fixed: Flags = None) -> F
     given = theta is not None
     require_enough_levels(levels, 1)
     require_dense(q, q * (q + 1) // 2)
-    K = positive_definite("theta", square("theta", theta, levels)) if given else 0.9 * np.eye(q) + 0.1
+    is_zero = _zero_cells([] if zero is None else zero, levels)
+    correlation = min(0.1, 1 / q) if is_zero.any() else 0.1  # so that K is positive definite wherever the zeros are
+    K = np.where(np.eye(q), 1.0, correlation * ~is_zero)
+    if given:
+        K = positive_definite("theta", square("theta", theta, levels))
     L = np.linalg.cholesky(K / K[0, 0]).tolist()
     parameters = [_root_entry(levels, i, j, L[i][j], given) for i in range(q) for j in range(i + 1)]
-    return UnstructuredRoot(levels, with_fixed(parameters, fixed))
+    root = UnstructuredRoot(levels, with_fixed(parameters, fixed))
+    if not is_zero.any():
+        return root
+    if K[is_zero].any() or any(p.is_held for p in root.parameters):
+        raise ValueError("with zero, theta must be zero for those pairs too, and nothing else can be fixed.")
+    entries = Unstructured.starting_like(root)
+    is_held = is_zero[np.triu_indices(q)]
+    held = [replace(p, fixed=bool(flag) or p.reference) for p, flag in zip(entries.parameters, is_held)]
+    return Unstructured(levels, tuple(held)).starting_at((K / K[0, 0])[np.triu_indices(q)])

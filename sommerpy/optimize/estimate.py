@@ -15,6 +15,7 @@ from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
 from sommerpy.engines.planner import Plan, Route, plan, route_table
 from sommerpy.linalg.threads import blas_threads
+from sommerpy.optimize.completion import with_more_room
 from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
@@ -29,6 +30,7 @@ from sommerpy.optimize.uncertainty import Uncertainty
 from sommerpy.optimize.whitening import Whitening
 
 PILOT_ITERATIONS = 3
+COMPLETIONS = 20  # each halves the distance that held covariances keep the others from a correlation of one
 WORTH_A_SAMPLE = 1e11  # flops in an iteration
 
 
@@ -75,7 +77,7 @@ def prepare(likelihood: Likelihood, chosen: Plan, theta: Array | None) -> Outset
     space = _holding(whole, tuple(absorbed))
     refuse_constant_records(space)
     start = _completed(theta, whole.anchor, likelihood, chosen.route)
-    return Outset(space, start, is_guided=theta is not None, notes=tuple(absorbed.values()))
+    return Outset(space, start, is_guided=theta is not None, notes=tuple(dict.fromkeys(absorbed.values())))
 
 
 def ascend(
@@ -83,8 +85,15 @@ def ascend(
 ) -> tuple[Optimum, Ascent]:
     control = chosen.engine.control
     first = maximise(likelihood, outset.space, outset.start, control, exact)
+    space = outset.space
+    for _ in range(COMPLETIONS):
+        roomier = with_more_room(space, first.point.theta)
+        if roomier is None:
+            break
+        space = roomier
+        first = maximise(likelihood, space, space.anchor, control, exact)
     explore = not outset.is_guided and may_explore(first, control, chosen.route)
-    return best_of(first, outset.space, control, starts, explore)
+    return best_of(first, space, control, starts, explore)
 
 
 def summarised(optimum: Optimum, ascent: Ascent, uncertainty: Uncertainty, chosen: Plan, outset: Outset) -> Estimate:
@@ -154,11 +163,12 @@ def _completed(theta: Array | None, default: Array, likelihood: Likelihood, rout
 
 
 def _holding(space: Space, held: tuple[int, ...]) -> Space:
-    """Drop the random levels that the fixed effects absorb. Residual ones keep their starts, since R⁻¹ must exist."""
+    """Drop the random levels that the fixed effects absorb. Residual variances stay, since R⁻¹ must exist."""
     if not held:
         return space
     anchor = space.anchor.copy()
-    anchor[[i for i in held if not space.in_residual[i]]] = 0.0
+    is_covariance = [p.lower < 0 for p in space.problem.parameters]
+    anchor[[i for i in held if is_covariance[i] or not space.in_residual[i]]] = 0.0
     return replace(space, anchor=anchor, held=held)
 
 

@@ -40,7 +40,10 @@ class ProbedVariates(NamedTuple):
 
 
 def unestimable_levels(space: Space) -> dict[int, str]:
-    """Level variances that the fixed effects absorb, by position in θ, each with a warning. Anything worse raises."""
+    """Level variances that the fixed effects absorb, and residual covariances that no record shows.
+
+    They come by position in θ, each with a warning. Anything worse raises.
+    """
     if not len(space):
         return {}
     # The answer does not depend on the weights, but under very uneven ones the light records sink into rounding.
@@ -148,7 +151,7 @@ def _dependent(space: Space, theta: Array, products: Array, among: Array) -> Arr
 
 def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
     problem = space.problem
-    held = {}
+    held: dict[int, str] = {}
     for position, factor, at in problem.factors():
         lost = np.intersect1d(at, space.leaders[absorbed])
         if not lost.size:
@@ -161,11 +164,16 @@ def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
                 f"{term.label} lies wholly within the fixed effects, so the data say nothing about its variance. "
                 "Drop it, or drop the fixed term that it repeats."
             )
+        are_covariances = all(problem.parameters[i].variance_of is None for i in lost)
+        if factor.needs_cone and are_covariances and space.in_residual[lost].all():
+            note = f"No record has both levels of {_names(problem, lost)}, so that is not estimated."
+            held |= dict.fromkeys(lost.tolist(), note)
+            continue
         if not factor.at(space.anchor[at]).is_diagonal:
             raise ValueError(
                 f"The data say nothing about {_names(problem, lost)}: the levels involved share "
                 "no records or relatives, or the fixed effects absorb them. Use a structure with fewer parameters, "
-                "or fix these."
+                "or fix these, as usm does with zero."
             )
         for i in lost:
             held[int(i)] = f"The fixed effects absorb {_names(problem, [i])}, so it is not estimated."

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import compress
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -38,15 +39,22 @@ class Encoded(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One ``vsm``. `partial` marks the shaping factors outside whose levels the term simply has no effect."""
+    """One ``vsm``. `partial` marks the shaping factors outside whose levels the term simply has no effect.
+
+    In a ``strm``, the first `own` factors give coordinates that are this member's alone.
+    """
 
     shaping: tuple[Coding, ...]
     partial: tuple[bool, ...]
     main: Coding
-    slopes: tuple[Coding, ...] = ()  # single columns that multiply the design
+    own: int = 0
+
+    @property
+    def shared(self) -> tuple[Coding, ...]:
+        return self.shaping[self.own :]
 
     def leading(self, table: Table) -> list[Coded]:
-        return [coding.encode(table) for coding in (*self.shaping, *self.slopes)]
+        return [coding.encode(table) for coding in self.shaping]
 
     def outside(self, table: Table) -> Array:
         """Marks the rows that it does not reach, whatever they hold or lack."""
@@ -59,7 +67,7 @@ class Member(NamedTuple):
 class Encoder:
     """One member, or those of a ``strm`` side by side. A missing value in an `optional` variable gives no entry.
 
-    `shapes` are the members' shaping factors, which may define new levels.
+    `shapes` are the shaping factors that the members share, which may define new levels.
     """
 
     label: str
@@ -73,7 +81,7 @@ class Encoder:
 
     @property
     def codings(self) -> tuple[Coding, ...]:
-        return ingredients_of(c for member in self.members for c in (*member.shaping, *member.slopes, member.main))
+        return ingredients_of(coding for member in self.members for coding in (*member.shaping, member.main))
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -104,20 +112,23 @@ class Encoder:
             unseen, shaping = self._unseen(shaping, mains)
         missing = np.full(len(table), None, dtype=object)
         for member, coded in zip(self.members, shaping):
-            for coding, partial, (_, unseen_levels) in zip(member.shaping, member.partial, coded):
-                if partial:
-                    continue
-                for rows, labels, _ in unseen_levels:
-                    missing[rows] = [f"{coding.text} has no level {label} in {self.label}" for label in labels]
-        for name in self.variables:
-            if name not in self.optional:
-                missing[table.missing(name)] = f"{name} is missing"
-        missing[np.all([member.outside(table) for member in self.members], axis=0)] = None
+            missing = np.where(member.outside(table) | pd.notna(missing), missing, self._gaps(member, coded, table))
         return Encoded(Z, unseen, missing)
+
+    def _gaps(self, member: Member, shaping: list[Coded], table: Table) -> Array:
+        """For each row, None or what the member lacks there."""
+        gaps = np.full(len(table), None, dtype=object)
+        for coding, partial, (_, unseen_levels) in zip(member.shaping, member.partial, shaping):
+            for rows, labels, _ in () if partial else unseen_levels:
+                gaps[rows] = [f"{coding.text} has no level {label} in {self.label}" for label in labels]
+        for name in variables_of((*member.shaping, member.main)):
+            if name not in self.optional:
+                gaps[table.missing(name)] = f"{name} is missing"
+        return gaps
 
     def defines(self, name: str, labels: pd.Index) -> pd.Index:
         """Those of a variable's labels that are no level, but that a known kernel or a distance reaches."""
-        for coding, factor in zip(self.members[0].shaping, self.shapes):
+        for coding, factor in zip(self.members[0].shared, self.shapes):
             if coding.factors == (name,) and not factor.is_exchangeable:
                 return defined_labels(factor, labels[locate(labels, factor.levels) < 0])[0]
         return labels[:0]
@@ -125,10 +136,12 @@ class Encoder:
     def _unseen(self, shaping: list[list[Coded]], mains: list[Coded]) -> tuple[Unseen, list[list[Coded]]]:
         """And `shaping`, with a column for each new level that its factor defines."""
         shaping = [list(designs) for designs in shaping]
-        fitted = [len(self.members)] if len(self.members) > 1 else []  # strm leads with a factor over its members
+        widths = [prod(len(coding.levels) for coding in member.shaping[: member.own]) for member in self.members]
+        fitted = [sum(widths)] if len(widths) > 1 else []  # strm leads with a factor over its members' own coordinates
         added = [0] * len(fitted)
         places = {}
-        for i, coding in enumerate(self.members[0].shaping):
+        shared = self.members[0].shared
+        for i, coding in enumerate(shared, -len(shared)):  # counted from the end, where all the members have them
             new = pd.Index([])
             if self.shapes:
                 new, found = defined_labels(self.shapes[i], new_labels([designs[i] for designs in shaping]))

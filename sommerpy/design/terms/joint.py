@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from sommerpy.base.checks import flag
 from sommerpy.base.labels import keys
 from sommerpy.base.matrices import square
 from sommerpy.base.messages import few, suggestion
@@ -24,16 +25,17 @@ from sommerpy.formula.identity import split_name
 from sommerpy.formula.tree import Call, Name
 from sommerpy.relationship.base import Relationship
 
+STRM_OPTIONS = ("cov", "Gu", "labels", "sigma2", "fixedSigma2", "product", "zero")
+
 
 def read_strm(call: Call, scope: Scope) -> Joint:
-    options = ["cov", "Gu", "labels", "sigma2", "fixedSigma2"]
     # A name= that is not text in quotes is one of the terms.
-    named = {keyword: node for keyword, node in split_name(call)[1].keywords if keyword not in options}
+    named = {keyword: node for keyword, node in split_name(call)[1].keywords if keyword not in STRM_OPTIONS}
     if call.arguments and any(isinstance(node, Call) for node in named.values()):
         raise ValueError(f"only some of the terms are named ({few(named)}). Name all of them, or none.")
     terms = {f"t{i}": node for i, node in enumerate(call.arguments, 1)} or named
     settings = tuple((keyword, node) for keyword, node in call.keywords if keyword not in terms)
-    bound = bind(replace(call, keywords=settings), None, [*options, "name"])
+    bound = bind(replace(call, keywords=settings), None, [*STRM_OPTIONS, "name"])
     name = take_name(call, bound)
     cov = bound.pop("cov", Name("usm", "usm"))
     family = cov.name if isinstance(cov, Name) else str(scope.value(cov))
@@ -44,8 +46,12 @@ def read_strm(call: Call, scope: Scope) -> Joint:
     given = scope.values(bound)
     labels = list(terms) if given.get("labels") is None else given["labels"]
     members = tuple(_member(read_product(node, scope, call.text), scope) for node in terms.values())
-    between = _between(family, labels, len(members), {})
-    return Joint(call.text, members, between, read_scale(given), _shared_matrix(members, Gu), name)
+    options = {} if given.get("zero") is None else {"zero": given["zero"]}
+    if options and not CONSTRUCTORS[family].is_unstructured:
+        raise ValueError(f"zero holds covariances of usm, but cov is {family}. Drop one of them.")
+    between = _between(family, labels, len(members), options)
+    is_product = flag("product", given.get("product", False))
+    return Joint(call.text, members, between, read_scale(given), _shared_matrix(members, Gu), name, is_product)
 
 
 def read_covm(call: Call, scope: Scope) -> Joint:
@@ -58,10 +64,10 @@ def read_covm(call: Call, scope: Scope) -> Joint:
                 f"{factor.text} is over whole numbers. For a slope, write ism(cbind({factor.coding.text}))."
             )
     members = tuple(_member(product, scope) for product in products)
-    if any(member.shaping for member in members):
+    if not all(factor.is_slope for member in members for factor in member.shaping):
         raise ValueError(
-            "covm joins terms without shaping factors, other than a slope as in ism(cbind(x)). Use strm for terms that "
-            "have the same shaping factors, or else put the coordinates side by side, as in usm(cbind(1, x, z))."
+            "covm joins terms without shaping factors, other than a slope as in ism(cbind(x)). Use strm, or else put "
+            "the coordinates side by side, as in usm(cbind(1, x, z))."
         )
     given = scope.values(bound)
     options = {"theta": given.get("theta"), "fixed": given.get("fixed")}
@@ -76,10 +82,7 @@ def read_covm(call: Call, scope: Scope) -> Joint:
 def _member(product: Product, scope: Scope) -> Product:
     if product.name is not None:
         raise ValueError(f"name= belongs to the whole term, not to its part {product.name!r}. Name parts with labels=.")
-    product = with_slopes(product, scope)
-    slopes = [factor for factor in product.shaping if factor.is_slope]
-    shaping = tuple(factor for factor in product.shaping if factor not in slopes)
-    return replace(product, shaping=shaping, slopes=tuple(factor.coding for factor in slopes))
+    return with_slopes(product, scope)
 
 
 def _between(family: str, labels: object, count: int, options: Mapping[str, Any]) -> Shaping:

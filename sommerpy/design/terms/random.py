@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from sommerpy.base.labels import keys, require_levels
+from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.covariance.factor import Factor
@@ -19,7 +19,8 @@ from sommerpy.design.records import Records
 from sommerpy.design.table import Table, union
 from sommerpy.design.terms.encoder import Encoder, Member
 from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe, products_of
-from sommerpy.design.terms.shaping import Shaped, shape
+from sommerpy.design.terms.shaping import shape
+from sommerpy.design.terms.sharing import Part, divide
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.relationship.base import Independent, Relationship
 
@@ -58,28 +59,35 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     table = records.table
     products = products_of(recipe)
     shaped = [[shape(factor, table, records.wider) for factor in product.shaping] for product in products]
-    factors = [recipe.scale, *(part.factor for part in shaped[0])]
+    origin = recipe.origin
+    factors: list[Factor] = [recipe.scale]
+    parts = [Part([], shaped[0])]
     if isinstance(recipe, Joint):
-        _require_alike(shaped)
-        factors.insert(1, recipe.between.factor(recipe.between.coding.levels))
+        between, parts = divide(recipe, shaped)
+        factors.append(between)
+        origin = origin._replace(shaping=_labelling_columns(parts))
+    shared = tuple(part.factor for part in parts[0].shared)
+    factors += shared
     mains = [_trained(product.main or constant(), table) for product in products]
     relationship = _relationship(recipe, mains, records)
     require_room(factors, relationship.size)
-    members = tuple(
-        Member(
-            tuple(part.coding for part in parts),
-            tuple(part.partial for part in parts),
-            main if main.levels is relationship.labels else main.over(relationship.labels, table),
-            tuple(_trained(slope, table) for slope in product.slopes),
-        )
-        for product, parts, main in zip(products, shaped, mains)
-    )
+    mains = [main if main.levels is relationship.labels else main.over(relationship.labels, table) for main in mains]
+    members = tuple(map(_member, parts, mains))
     # A new coordinate would need effects of its own for any unknown-parent groups.
     has_groups = relationship.group_fractions is not None and not relationship.group_fractions.empty
-    shapes = () if has_groups else tuple(part.factor for part in shaped[0])
-    encoder = Encoder(recipe.label, members, records.optional, shapes)
-    term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=recipe.origin)
+    encoder = Encoder(recipe.label, members, records.optional, () if has_groups else shared)
+    term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=origin)
     return RandomTerm(term, encoder)
+
+
+def _member(part: Part, main: Coding) -> Member:
+    shaped = part.own + part.shared
+    return Member(tuple(s.coding for s in shaped), tuple(s.partial for s in shaped), main, len(part.own))
+
+
+def _labelling_columns(parts: Sequence[Part]) -> tuple[tuple[str, ...], ...]:
+    own = dict.fromkeys(name for part in parts for shaped in part.own for name in shaped.coding.factors)
+    return tuple(own), *(shaped.coding.factors for shaped in parts[0].shared)
 
 
 def _trained(coding: Coding, table: Table) -> Coding:
@@ -105,15 +113,3 @@ def _predicted_levels(main: Coding, wider: Table, table: Table) -> pd.Index:
     if isinstance(main, Groups) and len(wider) > len(table) and not main.is_by_record:
         return main.trained(wider).levels
     return main.levels
-
-
-def _require_alike(shaped: list[list[Shaped]]) -> None:
-    """The members of a ``strm`` share one set of shaping factors."""
-
-    def signature(factor: Factor) -> tuple[object, ...]:
-        return type(factor), list(keys(factor.levels)), factor.parameters
-
-    first, *others = ([signature(part.factor) for part in parts] for parts in shaped)
-    if any(other != first for other in others):
-        names = [" ⊗ ".join(part.factor.name for part in parts) or "none" for parts in shaped]
-        raise ValueError(f"the terms must have the same shaping factors, levels and starts, but have {few(names)}.")

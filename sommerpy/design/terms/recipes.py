@@ -18,10 +18,7 @@ from sommerpy.relationship.base import Relationship
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """``vsm``: σ² (K₁ ⊗ … ⊗ K_s) ⊗ A. `main` is None when the last argument has a shape.
-
-    Within a `Joint`, a lone covariate is no shaping factor but one of the `slopes`, which only scale the design.
-    """
+    """``vsm``: σ² (K₁ ⊗ … ⊗ K_s) ⊗ A. `main` is None when the last argument has a shape."""
 
     text: str
     shaping: tuple[Shaping, ...]
@@ -29,7 +26,6 @@ class Product:
     scale: Scale
     Gu: Relationship | None = None
     rotation: bool = False
-    slopes: tuple[Coding, ...] = ()
     name: str | None = None
 
     @property
@@ -45,13 +41,16 @@ class Product:
 
     @property
     def codings(self) -> tuple[Coding, ...]:
-        leading = (*(factor.coding for factor in self.shaping), *self.slopes)
+        leading = [factor.coding for factor in self.shaping]
         return ingredients_of(leading if self.main is None else (*leading, self.main))
 
 
 @dataclass(frozen=True, eq=False)
 class Joint:
-    """``strm`` and ``covm``: several terms on the same levels, with the covariance `between` them."""
+    """``strm`` and ``covm``: several terms on the same levels, with the covariance `between` them.
+
+    If it `is_product`, that is a matrix over the terms alone, even where they have unstructured coordinates.
+    """
 
     text: str
     members: tuple[Product, ...]
@@ -59,6 +58,7 @@ class Joint:
     scale: Scale
     Gu: Relationship | None
     name: str | None = None
+    is_product: bool = False
 
     @property
     def label(self) -> str:
@@ -69,7 +69,7 @@ class Joint:
         origins = [member.origin for member in self.members]
         main = tuple(spelling for origin in origins for spelling in origin.main)
         axes = dict.fromkeys(name for origin in origins for name in origin.axes)
-        return Origin(self.text, main, ((), *origins[0].shaping), axes=tuple(axes))
+        return Origin(self.text, main, axes=tuple(axes))
 
     @property
     def codings(self) -> tuple[Coding, ...]:

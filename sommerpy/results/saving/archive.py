@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory, size_text
 
-FORMAT = 4
+FORMAT = 5
 SIGNATURE = "sommerpy fit"
 DOCUMENT = "fit.json"
 PLAIN_KINDS = "biufmM"  # numbers and times: nothing that holds an object

@@ -55,11 +55,11 @@ class Slopes:
             return text
         call = parse(text)
         if not (isinstance(call, Call) and call.function in NAMEABLE):
-            return f"vsm(ism({text}), name={_quoted(node.text)})"
+            return f"vsm(ism({text}), name={quoted(node.text)})"
         name, call = split_name(call)
         keywords = [(keyword, value.text) for keyword, value in call.keywords]
-        keywords.append(("name", _quoted(name or node.text)))
-        return _call_text(call.function, [argument.text for argument in call.arguments], keywords)
+        keywords.append(("name", quoted(name or node.text)))
+        return call_text(call.function, [argument.text for argument in call.arguments], keywords)
 
     def _written(self, node: Node) -> str:
         match node:
@@ -88,7 +88,7 @@ class Slopes:
             return self._written(node) if any(node is variable for variable in variables) else node.text
 
         keywords = [(keyword, text(value)) for keyword, value in call.keywords]
-        return _call_text(call.function, [text(argument) for argument in call.arguments], keywords)
+        return call_text(call.function, [text(argument) for argument in call.arguments], keywords)
 
     def _is_still_slope(self, factor: Node) -> bool:
         """Left as it is, the term is still recognised when the fit is passed as `covPar` or `start`."""
@@ -124,10 +124,10 @@ def _factor_calls(node: Node) -> Iterator[str]:
                 yield from _factor_calls(child)
 
 
-def _call_text(function: str, arguments: Sequence[str], keywords: Sequence[tuple[str, str]]) -> str:
-    named = [f"{keyword if keyword.isidentifier() else _quoted(keyword)}={value}" for keyword, value in keywords]
+def call_text(function: str, arguments: Sequence[str], keywords: Sequence[tuple[str, str]]) -> str:
+    named = [f"{keyword if keyword.isidentifier() else quoted(keyword)}={value}" for keyword, value in keywords]
     return f"{function}({', '.join([*arguments, *named])})"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return '"' + re.sub(r'([\\"])', r"\\\1", text) + '"'

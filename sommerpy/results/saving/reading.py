@@ -20,7 +20,7 @@ from sommerpy.glmm.separation import find_separation
 from sommerpy.optimize.outcome import Ascent, Estimate, Maximum, Shifts
 from sommerpy.optimize.starts import default_start
 from sommerpy.optimize.uncertainty import Uncertainty
-from sommerpy.results.saving import archive, format1, format2
+from sommerpy.results.saving import archive, format1, format2, format4
 from sommerpy.results.saving.contents import Contents, Record, Tables, checks, names
 from sommerpy.results.saving.families import build_family
 from sommerpy.results.saving.natural import NaturalParameters, theta_of, uncertainty_of
@@ -35,6 +35,8 @@ def read(path: Path, callbacks: Mapping[str, Any], max_bytes: float) -> Contents
         record = {name: reader.decode(value) for name, value in document["fit"].items()}
         if document["format"] <= 2:
             record = format2.migrated(record)
+        if document["format"] <= 4:
+            record = format4.migrated(record)
         if document["format"] == 1:
             record = format1.migrated(record, callbacks)
         return restore(record, callbacks)

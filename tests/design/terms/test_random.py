@@ -34,6 +34,10 @@ def by_rows(A, B):
     return np.array([np.kron(a, b) for a, b in zip(A, B)])
 
 
+def line(data):
+    return np.c_[np.ones(len(data)), data.x]
+
+
 @pytest.mark.parametrize(
     "random, expected",
     [
@@ -50,6 +54,16 @@ def by_rows(A, B):
         ("vsm(ar1m(row))", lambda d: dummies(d.row, range(1, 6))),
         ("vsm(maternm(row, rep))", lambda d: dummies(list(zip(d.row, d.rep)), dict.fromkeys(zip(d.row, d.rep)))),
         ("overlay(id, dam, rlist=c(1, 0.5))", lambda d: dummies(d.id, "abcdef") + dummies(d.dam, "abcdef") / 2),
+        ("vsm(usm(cbind(1, x):env), ism(id))", lambda d: by_rows(by_rows(dummies(d.env), line(d)), dummies(d.id))),
+        ("id:cbind(1, x)", lambda d: by_rows(line(d), dummies(d.id))),
+        (
+            "vsm(atm(env:cbind(1, x), c('e3:x', 'e1:1')), ism(id))",
+            lambda d: by_rows(np.c_[(d.env == "e3") * d.x, d.env == "e1"], dummies(d.id)),
+        ),
+        (
+            "strm(vsm(dsm(rep), usm(env), ism(id)), vsm(atm(env, 'e2'), dsm(rep), ism(id)))",
+            lambda d: by_rows(by_rows(dummies(d.env, ["e1", "e2", "e3", "e2"]), dummies(d.rep)), dummies(d.id)),
+        ),
         ("strm(id, vsm(ism(dam)))", lambda d: np.c_[dummies(d.id, "abcdef"), dummies(d.dam, "abcdef")]),
         ("strm(id, vsm(ism(x), ism(id)))", lambda d: by_rows(np.c_[np.ones(24), d.x], dummies(d.id))),
         ("covm(id, dam)", lambda d: np.c_[dummies(d.id, "abcdef"), dummies(d.dam, "abcdef")]),
@@ -257,6 +271,14 @@ def test_joint_terms_take_labels_and_starts(data):
         ("dsumm(units, env)", "whole term of rcov"),
         ("strm(id)", "two or more"),
         ("strm(vsm(dsm(env), ism(id)), dam)", "same shaping factors"),
+        ("strm(vsm(usm(env), ism(id)), dam, product=TRUE)", "Drop product"),
+        ("strm(vsm(usm(env, zero=c('e1', 'e2')), ism(id)), dam)", "Give zero to strm"),
+        ("strm(id, dam, cov=dsm, zero=c('t1', 't2'))", "cov is dsm"),
+        ("vsm(usm(env, zero=[('e1', 'e9')]), ism(id))", "The levels are 'e1'"),
+        ("vsm(usm(env, zero=c('e1', 'e2', 'e3')), ism(id))", "pairs of different levels"),
+        ("vsm(usm(env, zero=[('e1', 'e2'), 'e3']), ism(id))", "pairs of different levels"),
+        ("vsm(usm(env, zero=c('e1', 'e2'), fixed=TRUE), ism(id))", "nothing else can be fixed"),
+        ("vsm(usm(env:leg(x):leg(z)), ism(id))", "cannot be part of this interaction"),
         ("strm(vsm(ism(id), Gu=K), dam)", "share one Gu"),
         ("spl2Dc(x, z, nestorder=3)", "must divide"),
     ],

@@ -120,3 +120,11 @@ def test_clumped_counts_with_a_separated_reference_level_in_format_4():
     assert [fit.llf, fit.params["x"], fit.bse["x"]] == close(-323.0979408, 0.6375203321, 0.1035801576)
     assert fit.alpha.loc["alpha"].tolist() == close(0.5145441979, 0.1010292076)
     assert fit.wald().loc["diet", ["Df", "Wald"]].tolist() == close(1, 17.40901546)
+
+
+def test_a_strm_of_format_4_stays_a_kronecker_product():
+    fit = sp.load(HERE / "format4_product.fit")
+    assert list(fit.blups) == ["strm(own=vsm(usm(env), ism(id)), product=vsm(usm(env), ism(mate)))"]
+    assert fit.blups[0].loc["L004", ["own:E2", "product:E2"]].tolist() == close(-0.03994372202, 0.000291083757)
+    assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-460.1906186, -460.1906186)
+    assert fit.model.vcParams["free"].sum() == 6
