@@ -261,8 +261,7 @@ def test_a_genetic_zero_is_tested_and_carried_to_other_records(tmp_path):
     zero = MATERNAL.replace("Gu=A", "Gu=A, zero=c('maternal:weight', 'direct:gain')")
     fit = maternal_fit(120, zero)
     assert fit.covariance(0).iloc[2, 1] == 0
-    print(sp.anova(fit, maternal_fit(120)) if hasattr(sp, "anova") else [n for n in dir(fit) if n[0] != "_"])
-    assert 0
+    assert sp.anova(fit, maternal_fit(120))["ChiDf"].iloc[1] == 1
     fit.save(tmp_path / "a.fit")
     assert_allclose(maternal_fit(40, zero, covPar=sp.load(tmp_path / "a.fit")).covariance(0), fit.covariance(0))
     with pytest.raises(ValueError, match="holds it at 0"):

@@ -15,7 +15,7 @@ from sommerpy.control import Control, Convergence, Diagnostics, Update
 from sommerpy.design.problem import Problem
 from sommerpy.engines.planner import Plan, Route, plan, route_table
 from sommerpy.linalg.threads import blas_threads
-from sommerpy.optimize.completion import with_more_room
+from sommerpy.optimize.completion import unbound
 from sommerpy.optimize.degenerate import exact_record_notes, refuse_constant_records
 from sommerpy.optimize.identify import unestimable_levels
 from sommerpy.optimize.likelihood import Likelihood, Point
@@ -30,7 +30,6 @@ from sommerpy.optimize.uncertainty import Uncertainty
 from sommerpy.optimize.whitening import Whitening
 
 PILOT_ITERATIONS = 3
-COMPLETIONS = 20  # each halves the distance that held covariances keep the others from a correlation of one
 WORTH_A_SAMPLE = 1e11  # flops in an iteration
 
 
@@ -84,14 +83,8 @@ def ascend(
     likelihood: Likelihood, chosen: Plan, outset: Outset, starts: int, exact: bool = True
 ) -> tuple[Optimum, Ascent]:
     control = chosen.engine.control
-    first = maximise(likelihood, outset.space, outset.start, control, exact)
-    space = outset.space
-    for _ in range(COMPLETIONS):
-        roomier = with_more_room(space, first.point.theta)
-        if roomier is None:
-            break
-        space = roomier
-        first = maximise(likelihood, space, space.anchor, control, exact)
+    climb_in = partial(maximise, likelihood, control=control, exact=exact)
+    first, space = unbound(climb_in(outset.space, outset.start), outset.space, climb_in)
     explore = not outset.is_guided and may_explore(first, control, chosen.route)
     return best_of(first, space, control, starts, explore)
 
