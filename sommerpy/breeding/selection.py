@@ -4,7 +4,8 @@ In a factor-analytic fit with loadings Λ on principal axes and scores f, candid
 
     performance_i = mean_j(λ_j1) f_i1,        rmsd_i² = mean_j (Σ_{r>1} λ_jr f_ir)².
 
-An index w'û_i over the coordinates of a term has the reliability 1 − Var(w'u_i − w'û_i) / (w'Σw A_ii).
+An index w'û_i over the coordinates of a term has the reliability 1 − Var(w'u_i − w'û_i) / (w'Σw A_ii). The sum of a
+random regression over some days is such an index, whose w is the sum of the days' rows of the basis.
 """
 
 from __future__ import annotations
@@ -17,11 +18,11 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.labels import distinct_labels, require_levels
+from sommerpy.base.labels import distinct_labels, label_text, require_levels
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
-from sommerpy.design.problem import Term
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.curves import At, TermCurve, covariates_of
 from sommerpy.inference.reliability import explained_share, pev_about_the_records
 from sommerpy.inference.terms import TermKey
 from sommerpy.results.mixed import MixedModelResults
@@ -70,19 +71,27 @@ def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.
 
 
 def selection_index(
-    fit: MixedModelResults, weights: Mapping[Hashable, float], term: TermKey | None = None, reliability: bool = True
+    fit: MixedModelResults,
+    weights: Mapping[Hashable, float] | None = None,
+    term: TermKey | None = None,
+    reliability: bool = True,
+    *,
+    at: At | None = None,
 ) -> pd.DataFrame:
-    """A weighted sum of each candidate's BLUPs over traits or environments, best first.
+    """A weighted sum of each candidate's BLUPs over traits, environments or days, best first.
 
     Parameters
     ----------
     fit : MixedModelResults
     weights : mapping or Series
         By trait, the worth of one of its units, negative if less is better. A trait that is left out has no weight.
+        With `at`, a single trait needs none.
     term : str or int, optional
         By default the only random term that has several coordinates.
     reliability : bool
         False leaves out `std_error` and `reliability`, which cost one solve for each candidate.
+    at : mapping, optional
+        The values over which to sum a random regression. ``{"day": range(5, 306)}`` gives a 305-day yield.
 
     Returns
     -------
@@ -99,8 +108,14 @@ def selection_index(
     ['index', 'std_error', 'reliability', 'rank']
     """
     require_fit(fit, "selection_index")
-    position = choose_term(fit, term, lambda term: term.shape[0] > 1, "selection_index")
-    w = _weights(fit.estimate.problem.random[position], weights)
+    terms = fit.estimate.problem.random
+    if at is None:
+        position = choose_term(fit, term, lambda term: term.shape[0] > 1, "selection_index")
+        w = _weights(terms[position].structure.coordinates(), terms[position].label, weights)
+    else:
+        regressions = [term for i, term in enumerate(terms) if covariates_of(fit.design, i)]
+        position = choose_term(fit, term, regressions.__contains__, "selection_index")
+        w = _summed(TermCurve.of(fit.design, position, at), weights)
     table = (fit.blups[position] @ w).to_frame("index")
     if reliability:
         require_solves(fit, len(table), "The reliability of the index")
@@ -108,12 +123,21 @@ def selection_index(
     return _ranked(table, "index")
 
 
-def _weights(term: Term, weights: Mapping[Hashable, float]) -> Array:
-    coordinates = term.structure.coordinates()
+def _summed(curve: TermCurve, weights: Mapping[Hashable, float] | None) -> Array:
+    """The weights on the coordinates. Those given are by effect and trait, and hold on every day."""
+    S = curve.S
+    summed = curve.named if weights is None else curve.covariates
+    cells = curve.labels.to_frame(index=False).drop(columns=list(summed))
+    codes, names = pd.factorize(pd.Index([":".join(map(label_text, cell)) or "effect" for cell in cells.to_numpy()]))
+    by_cell = np.ones(1) if weights is None and len(names) == 1 else _weights(names, curve.label, weights)
+    return np.asarray(by_cell[codes] @ S)
+
+
+def _weights(coordinates: pd.Index, label: str, weights: Mapping[Hashable, float] | None) -> Array:
     if not isinstance(weights, Mapping | pd.Series):
         raise ValueError(f"selection_index: give the weights by name, in a dict over {few(coordinates)}.")
     names = distinct_labels(list(weights.keys()), len(weights), "selection_index", "weights' names")
-    positions = require_levels(names, coordinates, "weights", f"the coordinates of {term.label}")
+    positions = require_levels(names, coordinates, "weights", f"the coordinates of {label}")
     w = np.zeros(len(coordinates))
     w[positions] = pd.to_numeric(pd.Series(dict(weights)), errors="coerce")
     if not (np.isfinite(w).all() and w.any()):

@@ -136,6 +136,11 @@ def covariance_table(estimate: Estimate, positions: Sequence[int]) -> pd.DataFra
     return pd.DataFrame(np.where(has_vanished(matrix), 0.0, matrix), labels, labels)
 
 
+def correlation_table(covariance: pd.DataFrame) -> pd.DataFrame:
+    deviations = np.sqrt(np.diag(covariance))
+    return (covariance / np.outer(deviations, deviations)).clip(-1, 1)
+
+
 def _coordinate_labels(terms: Sequence[Term]) -> pd.Index:
     if terms[0].section is None:
         return terms[0].structure.coordinates()

@@ -54,6 +54,16 @@ class TraitRecords:
         ratio = part[0] / whole[0]
         return ratio, self._error((part[1:] - ratio * whole[1:]) / whole[0])
 
+    def liability_variance(self) -> float:
+        """The residual on the link, at a dispersion of one. Other families' depends on the records' mean."""
+        self._require("link")
+        if not self._is_in_trials:
+            raise ValueError(
+                "Under this link the residual variance depends on the mean, so at gives no heritability. Leave it "
+                "out, or ask for covariance(term, at=...)."
+            )
+        return float(self.curve.part.liability_variance)
+
     @property
     def curve(self) -> Curve:
         return self.family.curves[self.trait]

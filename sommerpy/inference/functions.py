@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.inference.components import Components, covariance_table, jacobian
+from sommerpy.inference.curves import TermCurve
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.uncertainty import Uncertainty
 
@@ -128,8 +129,27 @@ def _block_errors(estimate: Estimate, position: int, correlations: bool) -> Arra
     def upper_triangle(theta: Array) -> Array:
         return term.structure.at(theta).matrix()[a, b]
 
-    sigma = upper_triangle(theta)
-    J = jacobian(estimate, position, upper_triangle)
+    return _entry_errors(
+        estimate, own, q, upper_triangle(theta), jacobian(estimate, position, upper_triangle), correlations
+    )
+
+
+def curve_errors(estimate: Estimate, curve: TermCurve, correlations: bool) -> pd.DataFrame:
+    """Those of S Σ S', whose derivatives are S ∂Σ S'."""
+    own = estimate.problem.slices[curve.position]
+    q, coordinates = curve.S.shape
+    size = (own.stop - own.start + 1) * q * (40.0 * q + 16.0 * coordinates)
+    require_memory(size, f"The errors of the covariance of {q:,} points", "Name fewer values or levels in at.")
+    a, b = np.triu_indices(q)
+    changes = estimate.point.covariances[curve.position].apply_derivatives(curve.S.T.toarray())
+    J = sparse.csr_array(np.column_stack([(curve.S @ change)[a, b] for change in changes]))
+    errors = _entry_errors(estimate, own, q, curve.covariance(estimate).to_numpy()[a, b], J, correlations)
+    return pd.DataFrame(errors, curve.labels, curve.labels)
+
+
+def _entry_errors(estimate: Estimate, own: slice, q: int, sigma: Array, J: Sparse, correlations: bool) -> Array:
+    """From the upper triangle of a covariance of order q, and its derivatives in θ[own]."""
+    a, b = np.triu_indices(q)
     vanished = has_vanished(sigma[a == b])
     if correlations:
         # r = σ_ab / √(σ_aa σ_bb), so dr = (dσ_ab − σ_ab (d log σ_aa + d log σ_bb) / 2) / √(σ_aa σ_bb).

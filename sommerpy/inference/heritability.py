@@ -24,6 +24,8 @@ from sommerpy.base.memory import require_memory
 from sommerpy.covariance.shape import has_vanished
 from sommerpy.design.build import Design
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.curve_variance import CurveVariance
+from sommerpy.inference.curves import At
 from sommerpy.inference.family_heritability import TraitRecords
 from sommerpy.inference.record_variance import RecordVariance
 from sommerpy.inference.response.family import FittedFamily
@@ -34,7 +36,13 @@ NEGLIGIBLE = 1e-8  # an eigenvalue, beside the largest
 
 
 def heritability(
-    design: Design, estimate: Estimate, position: int, method: str, scale: str, family: FittedFamily | None
+    design: Design,
+    estimate: Estimate,
+    position: int,
+    method: str,
+    scale: str,
+    family: FittedFamily | None,
+    at: At | None,
 ) -> pd.DataFrame:
     choice("method", method, ("ratio", "cullis", "oakey"))
     if choice("scale", scale, ("link", "observed")) == "observed" and method != "ratio" and family is not None:
@@ -47,6 +55,10 @@ def heritability(
     if term.origin.is_surface:
         raise ValueError(f"{term.label} is part of a surface, which is a trend and has no heritability.")
     variance = RecordVariance(design, estimate)
+    if at is not None:
+        if method != "ratio" or (scale == "observed" and family is not None):
+            raise ValueError("at gives the ratio of variances, on the scale of any link. Leave method and scale out.")
+        return CurveVariance(variance, family, position, at).heritability()
     if method == "ratio":
         return _ratios(variance, position, scale, family)
     return pd.DataFrame({"estimate": _of_predictions(variance, position, method)}, term.structure.coordinates())
@@ -87,14 +99,7 @@ def _ratio(
     if family is not None and not family.curves[trait := family.records.traits[records[0]]].is_identity:
         own = variance.by_record(position, records, coordinates)
         return TraitRecords(family, variance, trait, records).heritability(own, scale)
-    return _quotient(variance.estimate, variance.of_term(position, records, coordinates), variance.total(records))
-
-
-def _quotient(estimate: Estimate, part: Array, total: Array) -> tuple[float, float]:
-    """The ratio of two variances of a `RecordVariance`, and its standard error."""
-    ratio = part[0] / total[0]
-    gradient = (part[1:] - ratio * total[1:]) / total[0]
-    return ratio, float(estimate.uncertainty.errors(gradient[None])[0])
+    return variance.quotient(variance.of_term(position, records, coordinates), variance.total(records))
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ The residual is U⁻¹R₀U⁻ᵀ under weights W = U'U, so its design is U⁻¹
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -23,7 +24,7 @@ from scipy.sparse.csgraph import connected_components
 
 from sommerpy.base.arrays import Array, Sparse, indicators, number_rows, panels
 from sommerpy.design.build import Design
-from sommerpy.design.codings import Numeric, row_kronecker
+from sommerpy.design.codings import Coding, Covariates, Groups, Numeric, row_kronecker
 from sommerpy.design.table import Table
 from sommerpy.design.terms.encoder import Member
 from sommerpy.design.weights import inverse_root
@@ -32,6 +33,42 @@ from sommerpy.inference.response.priors import PriorRows, Products
 from sommerpy.linalg.operators import column_dots
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.base import Relationship
+
+
+class Split(NamedTuple):
+    """The codings of a member's s_i, and that of its m_i. A slope on the main levels is among the first."""
+
+    leading: tuple[Coding, ...]
+    main: Coding
+
+    @classmethod
+    def of(cls, member: Member) -> Split:
+        leading = (*member.shaping, *member.slopes)
+        main = member.main
+        if not (isinstance(main, Groups) and main.slopes):
+            return cls(leading, main)
+        slope = Covariates(main.text, (main.slopes,))
+        return cls((*leading, slope), replace(main, text=":".join(main.factors), slopes=()))
+
+
+def coordinate_rows(designs: Sequence[Sparse], count: int) -> Sparse:
+    """The rows s_i, from the designs of the leading codings."""
+    return reduce(row_kronecker, designs, sparse.csr_array(np.ones((count, 1))))
+
+
+def products(
+    S: Sequence[Sparse], weights: Mapping[tuple[int, int], Array], coordinates: Array | None
+) -> Iterator[Products]:
+    """What each row adds to T, at these coordinates or at all. The weights are m_ik' A m_ih, by pair of members."""
+    starts = np.cumsum([0, *(rows.shape[1] for rows in S)])
+    for (k, h), by_row in weights.items():
+        entries = row_kronecker(S[k], S[h]).tocoo()
+        a, b = np.divmod(entries.col.astype(np.int64), S[h].shape[1]) + starts[[k, h], None]
+        yield Products(entries.row, a, b, by_row[entries.row] * entries.data * _among(a, b, coordinates))
+
+
+def _among(a: Array, b: Array, coordinates: Array | None) -> Array | bool:
+    return coordinates is None or np.isin(a, coordinates) & np.isin(b, coordinates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +81,10 @@ class MemberRows:
 
     @classmethod
     def of(cls, member: Member, table: Table) -> MemberRows:
-        ones = sparse.csr_array(np.ones((len(table), 1)))
-        S = reduce(row_kronecker, [coded.Z for coded in member.leading(table)], ones)
-        M = member.main.encode(table).Z
-        holds_covariates = isinstance(member.main, Numeric) and not _is_incidence(M)
+        leading, main = Split.of(member)
+        S = coordinate_rows([coding.encode(table).Z for coding in leading], len(table))
+        M = main.encode(table).Z
+        holds_covariates = isinstance(main, Numeric) and not _is_incidence(M)
         if not holds_covariates:
             S = sparse.diags_array(np.sign(np.diff(M.indptr)), dtype=float) @ S
         return cls(sparse.csr_array(S), M, holds_covariates)
@@ -78,29 +115,26 @@ class RandomPart:
     members: tuple[MemberRows, ...]
     A: Relationship
 
-    def _pairs(self, records: Array) -> Iterator[tuple[int, int, Sparse, Sparse]]:
-        """For each pair of members: k, h, and the rows (m_ik' A m_ih) s_ik and s_ih."""
+    @cached_property
+    def owners(self) -> Array:
+        """For each coordinate, the number of its member."""
+        return np.repeat(np.arange(len(self.members)), [member.S.shape[1] for member in self.members])
+
+    def weights(self, records: Array) -> dict[tuple[int, int], Array]:
+        """m_ik' A m_ih, for each pair of members."""
         scales = [self.A.record_scale(member.levels(records)) for member in self.members]
-        for (k, h), (shared, rest) in self._products.items():
-            weights = np.sqrt(scales[k] * scales[h]) * shared[records] + rest[records]
-            left = sparse.diags_array(weights, format="csr") @ self.members[k].S[records]
-            yield k, h, left, self.members[h].S[records]
+        return {
+            (k, h): np.sqrt(scales[k] * scales[h]) * shared[records] + rest[records]
+            for (k, h), (shared, rest) in self._products.items()
+        }
 
     def moments(self, records: Array) -> Sparse:
         """T."""
+        S = [member.S[records] for member in self.members]
         blocks: list[list[Sparse]] = [[] for _ in self.members]
-        for k, _, left, right in self._pairs(records):
-            blocks[k].append(left.T @ right)
+        for (k, h), weights in self.weights(records).items():
+            blocks[k].append(S[k].T @ (sparse.diags_array(weights, format="csr") @ S[h]))
         return sparse.block_array(blocks, format="csr") / len(records)
-
-    def products(self, records: Array, coordinates: Array | None) -> Iterator[Products]:
-        """What each record adds to T, at these coordinates or at all."""
-        size = self.members[0].S.shape[1]
-        for k, h, left, right in self._pairs(records):
-            entries = row_kronecker(left, right).tocoo()
-            a, b = np.divmod(entries.col.astype(np.int64), size) + np.array([[k], [h]]) * size
-            is_own = True if coordinates is None else np.isin(a, coordinates) & np.isin(b, coordinates)
-            yield Products(entries.row, a, b, entries.data * is_own)
 
     @cached_property
     def _products(self) -> dict[tuple[int, int], tuple[Array, Array]]:
@@ -139,7 +173,7 @@ class RandomPart:
         """The coordinates of each effect. Those that act together on one level, as intercept and slope do, are one."""
         mains = [member.M for member in self.members]
         first_alike = [next(k for k, other in enumerate(mains) if not (other != M).nnz) for M in mains]
-        main = np.repeat(first_alike, self.members[0].S.shape[1])
+        main = np.array(first_alike)[self.owners]
         a, b = (self.acts_on.T @ self.acts_on).nonzero()
         together = main[a] == main[b]
         links = sparse.coo_array((np.ones(together.sum()), (a[together], b[together])), (len(main), len(main)))
@@ -147,7 +181,7 @@ class RandomPart:
         return [np.flatnonzero(effect == number) for number in range(count)]
 
     def member_of(self, coordinate: int) -> MemberRows:
-        return self.members[coordinate // self.members[0].S.shape[1]]
+        return self.members[self.owners[coordinate]]
 
     def records(self, coordinates: Array) -> Array:
         return np.unique(self.acts_on[:, coordinates].indices)
@@ -197,25 +231,37 @@ class RecordVariance:
     def of_term(self, position: int, records: Array, coordinates: Array | None = None) -> Array:
         """The variance that a term gives these records, or that some of its coordinates do."""
         part = self.random[position] if position in self.random else self.residual[position]
-        T = part.moments(records).tocoo()
-        weights = T.data
-        if coordinates is not None:
-            weights = weights * (np.isin(T.row, coordinates) & np.isin(T.col, coordinates))
-        gradient = np.zeros(len(self.estimate.theta))
-        if not T.nnz:
-            return np.append(0.0, gradient)
-        sigma = self.estimate.point.covariances[position]
-        gradient[self.estimate.problem.slices[position]] = sigma.contract(weights, T.row, T.col)
-        entries = reduce(np.multiply, sigma.sample(T.row, T.col))
-        return np.append(np.sum(weights * entries), gradient)
+        return self.with_gradient(self.mean_prior(position, part.moments(records), coordinates))[0]
+
+    def mean_prior(self, position: int, moments: Sparse, coordinates: Array | None = None) -> PriorRows:
+        """The one row that has the weights T."""
+        T = moments.tocoo()
+        entries = Products(np.zeros(T.nnz, dtype=int), T.row, T.col, T.data * _among(T.row, T.col, coordinates))
+        return PriorRows.of(self.estimate.problem, position, 1, [entries])
+
+    def with_gradient(self, prior: PriorRows) -> Array:
+        """The variance of each row."""
+        theta = self.estimate.theta
+        count = prior.weights.shape[0]
+        gradients = [prior.gradient(theta, np.eye(1, count, row)[0]) for row in range(count)]
+        return np.column_stack([prior.at(theta), gradients])
+
+    def quotient(self, part: Array, total: Array) -> tuple[float, float]:
+        """The ratio of two variances, and its standard error."""
+        if not total[0] > 0:
+            return np.nan, np.nan
+        ratio = part[0] / total[0]
+        gradient = (part[1:] - ratio * total[1:]) / total[0]
+        return ratio, float(self.estimate.uncertainty.errors(gradient[None])[0])
 
     def total(self, records: Array) -> Array:
         return np.sum([self.of_term(position, records) for position in [*self.random, *self.residual]], axis=0)
 
     def by_record(self, position: int, records: Array, coordinates: Array | None = None) -> PriorRows:
         """`of_term` for a random term, before the records are averaged."""
-        products = self.random[position].products(records, coordinates)
-        return PriorRows.of(self.estimate.problem, position, len(records), products)
+        part = self.random[position]
+        entries = products([member.S[records] for member in part.members], part.weights(records), coordinates)
+        return PriorRows.of(self.estimate.problem, position, len(records), entries)
 
     def are_unbounded(self, records: Array) -> bool:
         """Whether a term whose variance the data do not bound acts on any of them."""

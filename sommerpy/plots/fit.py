@@ -1,8 +1,9 @@
-"""`fit.plot`: what each plot takes from a fit. The drawing is in `residuals` and `effects`."""
+"""`fit.plot`: what each plot takes from a fit. The drawing is in `residuals`, `effects` and `curves`."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -13,10 +14,15 @@ from scipy import special
 from sommerpy.base.checks import choice, fraction, whole_number
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few, suggestion
+from sommerpy.inference.components import correlation_table
+from sommerpy.inference.curve_variance import CurveVariance
+from sommerpy.inference.curves import At, covariates_of
 from sommerpy.inference.diagnostics import outlier_limit
 from sommerpy.inference.factor_analytic import find_factor_analytic
 from sommerpy.inference.field import fields
+from sommerpy.inference.record_variance import RecordVariance
 from sommerpy.inference.terms import TermKey, find_random_term, find_term
+from sommerpy.plots import curves as curve_plots
 from sommerpy.plots import effects as effect_plots
 from sommerpy.plots import residuals as residual_plots
 from sommerpy.plots.canvas import MOST_PANELS, Target, text
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
 
 MOST_NAMED = 100  # levels in a panel of BLUPs
 MOST_CLUSTERED = 1000
+CURVE_POINTS = 101
 
 
 class Plots:
@@ -203,6 +210,48 @@ class Plots:
             raise ValueError(f"cluster orders up to {MOST_CLUSTERED:,} levels, and {label} has {len(table):,}.")
         return effect_plots.correlation(table, label, cluster, figure)
 
+    def curves(
+        self, term: TermKey | None = None, *, at: At | None = None, alpha: float = 0.05, figure: Target = None
+    ) -> Figure:
+        """A random regression along its covariate: the variances, the heritability with a band, and correlations.
+
+        Each trait has a row of panels.
+
+        Parameters
+        ----------
+        term : str or int, optional
+            By default the first random regression.
+        at : mapping, optional
+            As in `covariance`. By default the covariate runs over the range of the records. Any others need one value.
+        alpha : float
+            One less the coverage of the band, which is the estimate ± z standard errors at each point.
+        """
+        fraction("alpha", alpha)
+        fit = self._fit
+        design = fit.design
+        if term is None:
+            term = next((i for i in range(len(design.random)) if covariates_of(design, i)), None)
+            if term is None:
+                raise ValueError("This model has no random regression, such as vsm(usm(leg(day, 2)), ism(id)).")
+        position = find_random_term(fit.estimate.problem, term)
+        at = {} if at is None else at
+        if isinstance(at, Mapping):
+            unnamed = [name for name in covariates_of(design, position) if name not in at]
+            at = {name: _across(design.records[name]) for name in unnamed} | dict(at)
+        found = CurveVariance(RecordVariance(design, fit.estimate), fit._fitted_family, position, at)
+        along = [name for name, values in found.curve.covariates.items() if len(values) > 1]
+        if len(along) != 1:
+            raise ValueError(
+                f"The plot runs along one covariate, not {few(along) or 'none'}. In at, give any other a single value."
+            )
+        curve = replace(found.curve, named=frozenset())  # at may also name what only other terms depend on
+        correlations = correlation_table(curve.covariance(fit.estimate))
+        heritability = found.heritability()
+        labels = [term.label for term in design.random] + ["Residual"] * len(design.residual)
+        by_term = pd.DataFrame(found.variances.terms[:, :, 0], labels, heritability.index)
+        variances = by_term.groupby(level=0, sort=False).sum(min_count=1).T
+        return curve_plots.curves(variances, heritability, correlations, along[0], labels[position], alpha, figure)
+
     def loadings(
         self, term: TermKey | None = None, factors: Sequence[int] | None = None, *, figure: Target = None
     ) -> Figure:
@@ -237,6 +286,12 @@ class Plots:
         prefixes = tuple(f"{term.label}:" for term in fit.estimate.problem.terms)
         parameters = history.loc[:, history.columns.str.startswith(prefixes)]
         return effect_plots.convergence(objective, parameters, heading, figure)
+
+
+def _across(values: pd.Series) -> pd.Index:
+    """Evenly spaced numbers, dates or durations."""
+    low, high = values.min(), values.max()
+    return pd.Index([low + (high - low) * share for share in np.linspace(0, 1, CURVE_POINTS)[:-1]] + [high]).unique()
 
 
 def _standardised(table: pd.DataFrame) -> pd.Series:

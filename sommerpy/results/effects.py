@@ -14,9 +14,10 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
 from sommerpy.inference import components, inverse, predict
 from sommerpy.inference.combination import total_effects, total_pev
+from sommerpy.inference.curves import At, TermCurve
 from sommerpy.inference.reliability import explained_share, pev_about_the_records
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
-from sommerpy.inference.terms import TermKey, TermTables, find_term
+from sommerpy.inference.terms import TermKey, TermTables, find_random_term, find_term
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.saving.contents import Tables
 
@@ -151,15 +152,22 @@ class FittedEffects:
         """One row for each natural covariance parameter, with its `std_error` and `status`."""
         return (self._components.table if self._saved is None else self._saved.varcomp).copy()
 
-    def covariance(self, term: TermKey) -> pd.DataFrame:
-        """The term's covariance σ² K₁ ⊗ … over its coordinates, without `Gu`."""
+    def _curve(self, term: TermKey, at: At) -> TermCurve:
+        return TermCurve.of(self.design, find_random_term(self.estimate.problem, term), at)
+
+    def covariance(self, term: TermKey, *, at: At | None = None) -> pd.DataFrame:
+        """The term's covariance σ² K₁ ⊗ … over its coordinates, without `Gu`.
+
+        With ``at={"day": [5, 155, 305]}`` it is that of a random regression's curve at those days. Traits and the
+        term's other groupings run over all their levels, unless `at` names some.
+        """
+        if at is not None:
+            return self._curve(term, at).covariance(self.estimate)
         return components.covariance_table(self.estimate, find_term(self.estimate.problem, term))
 
-    def correlation(self, term: TermKey) -> pd.DataFrame:
-        """The correlations of `covariance(term)`. They are NaN beside a zero variance."""
-        covariance = self.covariance(term)
-        deviations = np.sqrt(np.diag(covariance))
-        return (covariance / np.outer(deviations, deviations)).clip(-1, 1)
+    def correlation(self, term: TermKey, *, at: At | None = None) -> pd.DataFrame:
+        """The correlations of `covariance(term, at=at)`. They are NaN beside a zero variance."""
+        return components.correlation_table(self.covariance(term, at=at))
 
     # Random effects
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from sommerpy.base.checks import choice, flag
 from sommerpy.inference import combination, contrasts, factor_analytic, functions, predict
+from sommerpy.inference.curves import At
 from sommerpy.inference.heritability import heritability
 from sommerpy.inference.likelihood_ratio import likelihood_ratios
 from sommerpy.inference.means.grid import MeansGrid
@@ -198,15 +199,22 @@ class InferenceMethods(FittedEffects):
         """
         return functions.vpredict(self._components, self.estimate.uncertainty, text)
 
-    def covariance_se(self, term: TermKey) -> pd.DataFrame:
-        """Standard errors of `covariance(term)`. As in `varcomp`, what the boundary holds has none."""
-        return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=False)
+    def _matrix_errors(self, term: TermKey, at: At | None, correlations: bool) -> pd.DataFrame:
+        if at is not None:
+            return functions.curve_errors(self.estimate, self._curve(term, at), correlations)
+        return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations)
 
-    def correlation_se(self, term: TermKey) -> pd.DataFrame:
-        """Standard errors of `correlation(term)`. They are NaN beside a zero variance, and for a correlation of ±1."""
-        return functions.matrix_errors(self.estimate, find_term(self.estimate.problem, term), correlations=True)
+    def covariance_se(self, term: TermKey, *, at: At | None = None) -> pd.DataFrame:
+        """Standard errors of `covariance(term, at=at)`. As in `varcomp`, what the boundary holds has none."""
+        return self._matrix_errors(term, at, correlations=False)
 
-    def heritability(self, term: TermKey, method: str = "ratio", scale: str = "link") -> pd.DataFrame:
+    def correlation_se(self, term: TermKey, *, at: At | None = None) -> pd.DataFrame:
+        """Standard errors of `correlation(term, at=at)`. They are NaN beside a zero variance, and at ±1."""
+        return self._matrix_errors(term, at, correlations=True)
+
+    def heritability(
+        self, term: TermKey, method: str = "ratio", scale: str = "link", *, at: At | None = None
+    ) -> pd.DataFrame:
         """The heritability of a random term, with a row for each of its coordinates.
 
         It does not depend on the units, nor on the scale of the weights or of `Gu`. A pedigree keeps its base.
@@ -222,9 +230,12 @@ class InferenceMethods(FittedEffects):
             π²/3 under the logit and π²/6 under the cloglog. Under the log it is log(1 + CV²) of a record at the mean
             (Nakagawa, Johnson and Schielzeth 2017). "observed" is the additive share in the variance of one record
             or trial, given its fixed effects (de Villemereuil et al. 2016).
+        at : mapping, optional
+            Values of a covariate, as in ``{"day": [5, 155, 305]}``, for the ratio at each of them and in each trait.
+            The variance of a record there has every random term, and the residual of that day or its class.
         """
         position = find_random_term(self.estimate.problem, term)
-        return heritability(self.design, self.estimate, position, method, scale, self._fitted_family)
+        return heritability(self.design, self.estimate, position, method, scale, self._fitted_family, at)
 
     # Factor-analytic terms
 

@@ -67,6 +67,10 @@ class PriorRows:
     def averaged(self, mix: Sparse) -> PriorRows:
         return replace(self, weights=mix @ self.weights)
 
+    def products(self) -> Products:
+        entries = self.weights.tocoo()
+        return Products(entries.row, self.a[entries.col], self.b[entries.col], entries.data)
+
     def take(self, rows: Array) -> PriorRows:
         return replace(self, weights=self.weights[rows])
 
