@@ -22,8 +22,10 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice
 from sommerpy.genotypes.reading import as_table, omissions, read_dosages
 from sommerpy.genotypes.storage import is_missing
+from sommerpy.relationship.dominance import PedigreeDominance
 from sommerpy.relationship.genomic import Genomic, gram, vanraden
 from sommerpy.relationship.given import GivenCovariance
+from sommerpy.relationship.pedigree import Pedigree
 
 
 def A_mat(
@@ -122,12 +124,15 @@ def D_mat(
     ploidy: int = 2,
     labels: ArrayLike | None = None,
     vitezica: bool = False,
-) -> GivenCovariance:
-    """The dominance relationship, for use as `Gu`. That of polyploids is Endelman's digenic dominance.
+) -> GivenCovariance | PedigreeDominance:
+    """The dominance relationship, from markers or a pedigree, for use as `Gu`. That of polyploids is digenic.
 
     Parameters
     ----------
-    markers, min_MAF, coding, ploidy, labels
+    markers : as in `A_mat`, or the result of `pedigree`
+        A pedigree takes no other argument. Its matrix is exact among individuals that are not inbred. An inbred one
+        has the variance 1 − F, and approximate covariances.
+    min_MAF, coding, ploidy, labels
         As in `A_mat`.
     nishio : bool
         For diploids, False gives Su's (H − h)(H − h)'/Σ h(1 − h), which centres heterozygosity by its expectation.
@@ -141,6 +146,12 @@ def D_mat(
     >>> D_mat(pd.DataFrame([[0], [1], [1], [2]], index=list("abcd"))).to_frame().loc["a"].tolist()
     [1.0, -1.0, -1.0, 1.0]
     """
+    if isinstance(markers, Pedigree):
+        if (nishio, min_MAF, coding, ploidy, vitezica) != (True, 0, None, 2, False) or labels is not None:
+            raise ValueError("D_mat: a pedigree is diploid, and the other arguments are for markers. Drop them.")
+        return PedigreeDominance(markers.labels, f"dominance in a {markers.description}", markers)
+    if isinstance(markers, pd.DataFrame) and {"sire", "dam"} <= set(markers.columns):
+        raise ValueError("D_mat: this table has sires and dams, not markers. Write D_mat(pedigree(frame)).")
     G = _additive(markers, min_MAF, ploidy, coding, labels, "D_mat")
     return GivenCovariance(G.labels, f"dominance {G.description}", _dominance(G, nishio, vitezica, "D_mat"))
 

@@ -20,7 +20,7 @@ from sommerpy.relationship.base import Independent
 from sommerpy.relationship.given import covariance, precision
 from sommerpy.relationship.implicit import as_covariance
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
-from sommerpy.relationship.markers import A_mat
+from sommerpy.relationship.markers import A_mat, D_mat
 from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.single_step import H_mat
 
@@ -34,6 +34,15 @@ def tabular():
         A[i, :i] = A[:i, i] = (A[at[sire], :i] + A[at[dam], :i]) / 2
         A[i, i] = 1 + A[at[sire], at[dam]] / 2
     return A
+
+
+def pedigree_dominance():
+    A = np.pad(tabular(), (0, 1))
+    s, d = (pd.Index(FAMILY["id"]).get_indexer(FAMILY[parent]) for parent in ("sire", "dam"))
+    outbred = 2 - A.diagonal()[:-1]
+    D = (A[s][:, s] * A[d][:, d] + A[s][:, d] * A[d][:, s]) / 4 * np.outer(outbred, outbred)
+    np.fill_diagonal(D, outbred)
+    return D_mat(pedigree(FAMILY)), D
 
 
 def vanraden(markers):
@@ -82,6 +91,7 @@ CASES = {
     "sparse precision": lambda: tagged(precision, inv(tabular()), tabular()),
     "pedigree": lambda: (pedigree(FAMILY), tabular()),
     "reversed pedigree": lambda: (pedigree(FAMILY[::-1]), tabular()[::-1, ::-1]),
+    "pedigree dominance": pedigree_dominance,
     "many markers": lambda: (A_mat(MARKERS), vanraden(MARKERS)),
     "few markers": lambda: (A_mat(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
     "lazy, many markers": lambda: (grm_matrix(MARKERS), vanraden(MARKERS)),

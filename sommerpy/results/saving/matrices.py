@@ -16,6 +16,7 @@ from sommerpy.genotypes.genotypes import Genotypes
 from sommerpy.genotypes.storage import Calls
 from sommerpy.relationship.apy import ProvenAndYoung
 from sommerpy.relationship.base import Relationship
+from sommerpy.relationship.dominance import PedigreeDominance
 from sommerpy.relationship.genomic import Genomic
 from sommerpy.relationship.given import GivenCovariance, GivenPrecision, SparseCovariance
 from sommerpy.relationship.lazy import KernelMatrix
@@ -64,6 +65,7 @@ KINDS = {
         _same("parents", "order") | {"variances": "self_relationships"} | _same("groups", "group_links", "notes"),
         {"parents": "pn", "order": "n", "variances": "n", "groups": "g", "group_links": "ng"},
     ),
+    "pedigree_dominance": Kind(PedigreeDominance, _same("pedigree"), {}),
     "genomic": Kind(
         Genomic,
         {name: f"genotypes.{name}" for name in ("calls", "names", "alleles", "ploidy", "coding")}
