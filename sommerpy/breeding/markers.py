@@ -1,6 +1,7 @@
-"""Marker effects from a genomic term. If its relationship is A = s MM' + dI, with M the centred markers, then
+"""Marker effects from a genomic term. If its relationship is A = MSM' + dI, with M the centred markers and S
+the diagonal matrix of their shares, then
 
-    â = s (Σ ⊗ M') Z'Py,        Var(â) = s² (Σ ⊗ M') Z'PZ (Σ ⊗ M),
+    â = (Σ ⊗ SM') Z'Py,        Var(â) = (Σ ⊗ SM') Z'PZ (Σ ⊗ MS),
 
 and Mâ is the BLUP, less the share of d. A is never inverted, so it may be singular.
 """
@@ -39,7 +40,7 @@ class MarkerEffects:
     position: int
     genomic: Genomic
     rows: Array  # of the term's levels among the genotyped
-    scale: float  # s
+    shares: Array  # the diagonal of S, as a column
     values: Array
 
     def __repr__(self) -> str:
@@ -68,7 +69,7 @@ class MarkerEffects:
             for markers, M in self.genomic.Z.slabs(height, self.rows):
                 for coordinate, design in enumerate(designs):
                     variances[markers, coordinate] = point.evaluation.quadratic_forms(design @ M)
-        return self.scale * np.sqrt(np.maximum(variances, 0.0))
+        return self.shares * np.sqrt(np.maximum(variances, 0.0))
 
     @property
     def bse(self) -> pd.DataFrame:
@@ -132,11 +133,11 @@ def marker_effects(fit: MixedModelResults, markers: Any = None, term: TermKey | 
     chosen = fit.estimate.problem.random[position]
     point = fit.estimate.point
     rows = require_levels(chosen.relationship.labels, genomic, chosen.label, "the marker table")
-    scale = 1 / genomic.scale if genomic is chosen.relationship else _marker_scale(chosen, genomic, rows)
+    shares = genomic.shares * (1.0 if genomic is chosen.relationship else _multiple_of_G(chosen, genomic, rows))
     ZtPy = (chosen.Z.T @ point.r).reshape(chosen.shape)
     duals = point.covariances[position].apply(ZtPy).T
-    values = scale * genomic.Z.transposed_times(_over_genotyped(duals, rows, genomic))
-    return MarkerEffects(fit, position, genomic, rows, scale, values)
+    values = shares * genomic.Z.transposed_times(_over_genotyped(duals, rows, genomic))
+    return MarkerEffects(fit, position, genomic, rows, shares, values)
 
 
 def genomic_term(fit: MixedModelResults, markers: Any, key: TermKey | None, who: str) -> tuple[int, Genomic]:
@@ -169,21 +170,21 @@ def _over_genotyped(V: Array, rows: Array, genomic: Genomic) -> Array:
     return padded
 
 
-def _marker_scale(term: Term, genomic: Genomic, rows: Array) -> float:
-    """s in A = s MM' + dI, from products with a few random vectors, which also show whether A has that form."""
+def _multiple_of_G(term: Term, genomic: Genomic, rows: Array) -> float:
+    """s in A = sG + dI, from products with a few random vectors, which also show whether A has that form."""
     V = np.random.default_rng(0).standard_normal((len(rows), 3))
     AV = term.relationship.multiply(V).ravel()
     MtV = genomic.Z.transposed_times(_over_genotyped(V, rows, genomic))
-    GV = genomic.Z.times(MtV)[rows].ravel() / genomic.scale
+    GV = genomic.Z.times(genomic.shares * MtV)[rows].ravel()
     basis = np.column_stack([GV, V.ravel()])
-    shares = np.linalg.lstsq(basis, AV)[0]
+    multiples = np.linalg.lstsq(basis, AV)[0]
     negligible = MISMATCH * np.linalg.norm(AV)
-    misfit = np.linalg.norm(AV - basis @ shares)
-    genomic_part = shares[0] * np.linalg.norm(GV)
+    misfit = np.linalg.norm(AV - basis @ multiples)
+    genomic_part = multiples[0] * np.linalg.norm(GV)
     if misfit > negligible or genomic_part < negligible:
         raise ValueError(
             f"marker_effects: the Gu of {term.label} is not the additive relationship of these markers, even if scaled "
             "and blended with the identity. Give the individuals and markers that it was made from, as "
-            "A_mat(markers, min_MAF=...) if they were filtered."
+            "A_mat(markers, ...) with the same min_MAF, frequencies and standardise."
         )
-    return float(shares[0]) / genomic.scale
+    return float(multiples[0])

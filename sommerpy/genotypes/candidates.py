@@ -83,7 +83,7 @@ def _require_unswapped(training: Genotypes, new: Genotypes, is_named: Array) -> 
     q = new.frequencies[varies]
     q = np.where(np.isnan(q), p, q)
     # 0.1.0 saved the first allele of a PLINK file as the counted one, even if the file was read by the second.
-    if training.alleles is not None and training.alleles.other is None and _all_turned(p, q).any():
+    if training.alleles is not None and training.alleles.other is None and all_turned(p, q).any():
         raise ValueError(
             f"{WHO}: the markers evidently count other alleles than those that the saved fit names. "
             "Build G again from the training markers, and fit again."
@@ -96,7 +96,7 @@ def _require_unswapped(training: Genotypes, new: Genotypes, is_named: Array) -> 
         )
 
 
-def _all_turned(p: Array, q: Array) -> Array:
+def all_turned(p: Array, q: Array) -> Array:
     """The markers whose rare allele has turned common, if that has happened all over."""
     rare = np.abs(p - 0.5) > 0.25
     minor = np.where(p < 0.5, q, 1 - q)
@@ -110,7 +110,7 @@ def _mirrored(p: Array, q: Array) -> Array:
     One family or one line may be fixed for a rare allele, so a single marker proves nothing unless the new
     individuals resemble the training set at the others.
     """
-    turned = _all_turned(p, q)
+    turned = all_turned(p, q)
     if turned.any():
         return turned
     common = np.abs(p - 0.5) < 0.35

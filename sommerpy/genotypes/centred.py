@@ -65,11 +65,11 @@ class CentredCalls:
             MtV[markers] += part
         return MtV - np.outer(self.centres, V.sum(axis=0))
 
-    def row_squares(self) -> Array:
-        """The diagonal of ZZ'."""
+    def row_squares(self, weights: Array) -> Array:
+        """The diagonal of Z diag(weights) Z'."""
 
         def task_for(_: slice, markers: slice) -> Task:
-            return partial(_row_squares, self.centres[markers], self._fill(markers))
+            return partial(_row_squares, self.centres[markers], weights[markers], self._fill(markers))
 
         squares = np.zeros(self.calls.shape[0])
         for individuals, _, part in self.calls.visit(task_for):
@@ -94,11 +94,11 @@ def _transposed_times(V: Array, fill: Array | None, block: Array) -> Array:
     return total
 
 
-def _row_squares(centres: Array, fill: Array | None, block: Array) -> Array:
+def _row_squares(centres: Array, weights: Array, fill: Array | None, block: Array) -> Array:
     total = np.zeros(len(block))
     for i, j, tile in _tiles(block, fill):
         tile -= centres[j]
-        total[i] += np.einsum("ij,ij->i", tile, tile)
+        total[i] += np.square(tile, out=tile) @ weights[j]
     return total
 
 

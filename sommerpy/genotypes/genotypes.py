@@ -38,6 +38,11 @@ def is_outside(values: Array, least: float, most: float) -> Array:
     return (values < least - SLACK) | (values > most + SLACK)
 
 
+def exceeds_MAF(p: Array, min_MAF: float) -> Array:
+    """The margin makes a frequency of exactly min_MAF go the same way whichever allele is counted."""
+    return np.minimum(p, 1 - p) > min_MAF + 1e-12
+
+
 @dataclass(frozen=True, eq=False)
 class Genotypes:
     """Individuals × markers: the copies of each marker's counted allele, from 0 to the ploidy."""
@@ -73,9 +78,7 @@ class Genotypes:
         """Whether each marker varies, with a minor allele frequency above `min_MAF`."""
         if not 0 <= min_MAF < 0.5:
             raise ValueError(f"{who}: min_MAF must be at least 0 and below 0.5, not {min_MAF!r}.")
-        p = self.frequencies
-        # The margin makes a frequency of exactly min_MAF go the same way whichever allele is counted.
-        return self.tally.varies & (np.minimum(p, 1 - p) > min_MAF + 1e-12)
+        return self.tally.varies & exceeds_MAF(self.frequencies, min_MAF)
 
     def take(self, markers: Array) -> Genotypes:
         """The markers at these positions, in memory."""

@@ -1,6 +1,8 @@
 """VanRaden's (2008) genomic relationship. With dosages M from 0 to the ploidy k, and allele frequencies p:
 
-    G = ZZ'/c,        Z = M − 1 kp',        c = k Σ p_j (1 − p_j)
+    G = Z diag(w) Z'/c,        Z = M − 1 kp',        c = Σ w_j k p_j (1 − p_j)
+
+The weights w are one. To standardise each marker, as GCTA does, w_j = 1/(k p_j (1 − p_j)), and c counts the markers.
 
 With the sample's own frequencies the columns of Z sum to zero, so G is singular. It is fitted as it is.
 """
@@ -21,6 +23,7 @@ from sommerpy.genotypes.candidates import read_candidates
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.genotypes import Genotypes
 from sommerpy.genotypes.reading import Omissions
+from sommerpy.genotypes.storage import ALL
 from sommerpy.linalg.operators import take
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.roots import CovarianceRoot, Latent
@@ -36,6 +39,7 @@ class Genomic(Relationship):
     centres: Array  # kp
     dropped: pd.Index  # markers that were left out as empty, constant, too rare or not on an autosome
     lazy: bool  # G is never kept. Otherwise it is formed on first use, unless Z is the smaller matrix
+    standardised: bool = False
 
     @property
     def marker_names(self) -> pd.Index:
@@ -54,9 +58,23 @@ class Genomic(Relationship):
         return pd.Series(self.genotypes.alleles.counted, self.marker_names, name="allele")
 
     @property
+    def _marker_variances(self) -> Array:
+        return self.centres * (1 - self.centres / self.genotypes.ploidy)
+
+    @cached_property
+    def weights(self) -> Array:
+        """w in G = Z diag(w) Z'/c: ones, unless the markers are standardised."""
+        return 1 / self._marker_variances if self.standardised else np.ones(len(self.centres))
+
+    @property
     def scale(self) -> float:
-        """The divisor c = k Σ p(1 − p) in G = ZZ'/c."""
-        return float(self.centres @ (1 - self.centres / self.genotypes.ploidy))
+        """The divisor c: k Σ p(1 − p), or the number of markers if they are standardised."""
+        return float(self.weights @ self._marker_variances)
+
+    @cached_property
+    def shares(self) -> Array:
+        """w/c, as a column: the variance of each marker's effect, when the genetic values have the covariance G."""
+        return self.weights[:, None] / self.scale
 
     @cached_property
     def means(self) -> Array:
@@ -96,28 +114,32 @@ class Genomic(Relationship):
 
     @cached_property
     def _G(self) -> Array:
-        return gram((Z for _, Z in self.Z.slabs(self.size)), self.size, self.scale)
+        return self._gram(self.size, ALL)
+
+    def _gram(self, count: int, individuals: Array | slice) -> Array:
+        slabs = self.Z.slabs(count, individuals)
+        weighted = (np.multiply(Z, np.sqrt(self.weights[markers]), out=Z) for markers, Z in slabs)
+        return gram(weighted, count, self.scale)
 
     @cached_property
     def variances(self) -> Array:
-        return self.Z.row_squares() / self.scale
+        return self.Z.row_squares(self.weights) / self.scale
 
     def multiply(self, V: Array) -> Array:
         if self._keeps_G:
             return self._G @ V
-        return self.Z.times(self.Z.transposed_times(V) / self.scale)
+        return self.Z.times(self.shares * self.Z.transposed_times(V))
 
     def rows(self, index: Array) -> Array:
         if self._keeps_G:
             return self._G[index]
-        return self.Z.times(self.Z.read(index).T / self.scale).T
+        return self.Z.times(self.shares * self.Z.read(index).T).T
 
     def block(self, index: Array) -> Array:
         if self._keeps_G:
             return take(self._G, index)
         distinct, positions = np.unique(index, return_inverse=True)
-        columns = (Z for _, Z in self.Z.slabs(len(distinct), distinct))
-        return take(gram(columns, len(distinct), self.scale), positions)
+        return take(self._gram(len(distinct), distinct), positions)
 
     def _frame(self, index: Array) -> pd.DataFrame:
         if self._keeps_G and len(index) < self.size:  # a fit wants all of G sooner or later, but a look-up does not
@@ -130,7 +152,7 @@ class Genomic(Relationship):
             return super().latent()
         require_room(*self.genotypes.calls.shape, copies=2)
         B = self.Z.read()
-        B /= np.sqrt(self.scale)
+        B *= np.sqrt(self.shares.T)
         return Latent(B, None, 0.0)
 
     def latent(self) -> Latent:
@@ -142,7 +164,7 @@ class Genomic(Relationship):
     def root(self) -> CovarianceRoot:
         if not self._few_markers:
             return super().root()
-        return CovarianceRoot(len(self.centres), lambda z: self.Z.times(z / np.sqrt(self.scale)))
+        return CovarianceRoot(len(self.centres), lambda z: self.Z.times(np.sqrt(self.shares) * z))
 
 
 def vanraden(genotypes: Genotypes, centres: Array, dropped: pd.Index, omitted: Omissions, lazy: bool) -> Genomic:

@@ -12,6 +12,7 @@ For diploids −2Q is Vitezica's coding, −2p², 2pq and −2q² with q = 1 −
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import choice
+from sommerpy.base.checks import choice, flag
+from sommerpy.base.labels import locate
+from sommerpy.genotypes.candidates import all_turned
+from sommerpy.genotypes.genotypes import Genotypes, exceeds_MAF
 from sommerpy.genotypes.reading import as_table, omissions, read_dosages
 from sommerpy.genotypes.storage import is_missing
 from sommerpy.relationship.dominance import PedigreeDominance
@@ -36,6 +40,7 @@ def A_mat(
     *,
     labels: ArrayLike | None = None,
     frequencies: ArrayLike | None = None,
+    standardise: bool = False,
 ) -> Genomic:
     """VanRaden's additive genomic relationship, for use as `Gu`.
 
@@ -55,11 +60,14 @@ def A_mat(
     frequencies : Series, array or float, optional
         Those of the counted alleles, in place of the table's own: by marker name, in the markers' order, or one
         for all. `min_MAF` then applies to them, and a marker with any call is kept even if its calls do not vary.
+    standardise : bool
+        True divides each marker by its standard deviation √(kp(1 − p)) and averages over the markers, as GCTA does.
+        Rare alleles then weigh more. Marker effects are still those of one copy of an allele.
 
     Returns
     -------
     Genomic
-        It has `labels`, `frequencies`, `scale`, `to_frame()`, and `centre(new_markers)`.
+        It has `labels`, `frequencies`, `weights`, `scale`, `to_frame()`, and `centre(new_markers)`.
 
     Examples
     --------
@@ -69,7 +77,12 @@ def A_mat(
     a  2.0 -2.0
     b -2.0  2.0
     """
-    return _additive(markers, min_MAF, ploidy, coding, labels, "A_mat", frequencies)
+    standardise = flag("standardise", standardise)
+    G = _additive(markers, min_MAF, ploidy, coding, labels, "A_mat", frequencies)
+    remarks = "" if frequencies is None else ", at given frequencies"
+    if standardise:
+        remarks += ", each marker standardised"
+    return replace(G, description=G.description + remarks, standardised=standardise)
 
 
 def _additive(
@@ -79,8 +92,8 @@ def _additive(
     kept = genotypes.common(min_MAF, who)
     centres = genotypes.tally.means
     if frequencies is not None:
-        p = _given_frequencies(frequencies, genotypes.names)
-        kept = ~np.isnan(centres) & (np.minimum(p, 1 - p) > min_MAF)
+        p = _given_frequencies(frequencies, genotypes)
+        kept = ~np.isnan(centres) & exceeds_MAF(p, min_MAF)
         centres = genotypes.ploidy * p
     if not kept.any():
         raise ValueError(f"{who}: none of the {len(kept):,} markers varies with a frequency above {min_MAF:g}.")
@@ -89,12 +102,13 @@ def _additive(
     return vanraden(used, centres[kept], genotypes.names[~kept], omissions(markers, labels is not None), lazy=False)
 
 
-def _given_frequencies(frequencies: Any, names: pd.Index) -> Array:
+def _given_frequencies(frequencies: Any, genotypes: Genotypes) -> Array:
     """One for each marker, in the markers' order."""
+    names = genotypes.names
     if isinstance(frequencies, pd.Series):
         if not frequencies.index.is_unique:
             raise ValueError("A_mat: frequencies names a marker more than once. Keep one value for each.")
-        frequencies = frequencies.reindex(names)
+        frequencies = frequencies.reset_index(drop=True).reindex(locate(names, frequencies.index))
     try:
         p = np.asarray(frequencies, dtype=float)
     except (TypeError, ValueError):
@@ -110,8 +124,11 @@ def _given_frequencies(frequencies: Any, names: pd.Index) -> Array:
     if len(wrong):
         raise ValueError(
             f"A_mat: frequencies is missing or outside 0 to 1 for {len(wrong):,} markers, such as {wrong[0]!r}. "
-            "Give every marker the frequency of its counted allele."
+            "Give every marker the frequency of its counted allele, or drop those markers from the table."
         )
+    varies = genotypes.tally.varies
+    if all_turned(p[varies], genotypes.frequencies[varies]).any():
+        raise ValueError("A_mat: frequencies are evidently not those of the alleles that the table counts. Give 1 − p.")
     return p
 
 

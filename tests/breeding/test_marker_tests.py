@@ -255,3 +255,28 @@ def test_plots_show_every_tested_marker():
     assert len(found.manhattan().axes[0].collections[0].get_offsets()) == 60
     with pytest.raises(ValueError, match="'m0'"):
         found.manhattan(positions[1:])
+
+
+@pytest.mark.parametrize("count", [15, 60])
+@pytest.mark.parametrize(("given", "standardise"), [(True, False), (False, True), (True, True)])
+def test_given_frequencies_and_standardised_markers_keep_effects_per_allele(given, standardise, count, tmp_path):
+    markers, data = population(lines=46, count=count)
+    training, data = markers[:40], data[data["id"].isin(markers.index[:40])]
+    p = markers.mean() / 2.2 if given else training.mean() / 2
+    G = sp.A_mat(training, frequencies=p if given else None, standardise=standardise)
+    gblup(G, data, covPar=[1.5, 0.8]).save(tmp_path / "fit")
+    fit = sp.load(tmp_path / "fit")
+
+    h = (2 * p * (1 - p)).to_numpy()
+    prior = 1.5 / (count * h if standardise else h.sum())
+    M, y = (markers - 2 * p).loc[data["id"]].to_numpy(), data["y"].to_numpy()
+    P = textbook.projection(prior * M @ M.T + 0.8 * np.eye(len(y)), textbook.indicators(data["env"]))
+    effects, xPx = prior * (M.T @ P @ y), np.diag(M.T @ P @ M)
+    halved = gblup(sp.covariance(G.to_frame() / 2), data, covPar=[3.0, 0.8])
+    for found in (sp.marker_effects(fit), sp.marker_effects(halved, G)):
+        assert_allclose(found.effects["effect"], effects, atol=1e-9)
+        assert_allclose(found.bse["effect"], prior * np.sqrt(xPx), atol=1e-9)
+        assert_allclose(found.score(markers[40:])["effect"], (markers[40:] - 2 * p) @ effects, atol=1e-9)
+    assert_allclose(sp.gwas(fit, min_MAF=0).table["effect"], M.T @ P @ y / xPx, atol=1e-9)
+    with pytest.raises(ValueError, match="frequencies and standardise"):
+        sp.marker_effects(fit, training)

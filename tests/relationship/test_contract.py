@@ -51,6 +51,13 @@ def vanraden(markers):
     return (markers - 2 * p) @ (markers - 2 * p).T / (2 * p @ (1 - p))
 
 
+def standardised(markers):
+    markers = markers.loc[:, markers.nunique() > 1]
+    p = markers.mean() / 2
+    W = ((markers - 2 * p) / np.sqrt(2 * p * (1 - p))).to_numpy()
+    return A_mat(markers, standardise=True), W @ W.T / len(p)
+
+
 def tagged(tag, matrix, A):
     return tag(matrix, labels=range(len(A))), A
 
@@ -94,6 +101,8 @@ CASES = {
     "pedigree dominance": pedigree_dominance,
     "many markers": lambda: (A_mat(MARKERS), vanraden(MARKERS)),
     "few markers": lambda: (A_mat(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
+    "many standardised markers": lambda: standardised(MARKERS),
+    "few standardised markers": lambda: standardised(MARKERS.iloc[:, :40]),
     "lazy, many markers": lambda: (grm_matrix(MARKERS), vanraden(MARKERS)),
     "lazy, few markers": lambda: (grm_matrix(MARKERS.iloc[:, :40]), vanraden(MARKERS.iloc[:, :40])),
     "kernel": lambda: (kernel_matrix(np.arange(150), "laplace", 1.0, block=64), toeplitz(np.exp(-np.arange(150)))),

@@ -109,7 +109,9 @@ def test_given_frequencies_centre_and_scale_the_markers(ploidy, count):
 
 @pytest.mark.parametrize("route", ["henderson", "direct"])
 @pytest.mark.parametrize("count", [15, 60])
-@pytest.mark.parametrize(("build", "options"), [(A_mat, {"frequencies": 0.4}), (D_mat, {"vitezica": True})])
+@pytest.mark.parametrize(
+    ("build", "options"), [(A_mat, {"frequencies": 0.4}), (A_mat, {"standardise": True}), (D_mat, {"vitezica": True})]
+)
 def test_a_saved_fit_predicts_individuals_without_records(build, options, count, route, tmp_path):
     rng = np.random.default_rng(5)
     M = pd.DataFrame(rng.binomial(2, 0.3, (30, count))).add_prefix("m").add_prefix("g", axis=0)
@@ -128,3 +130,15 @@ def test_a_saved_fit_predicts_individuals_without_records(build, options, count,
     assert_allclose(fit.predict(pd.DataFrame({"id": M.index})), mean + u, atol=1e-8)
     if build is A_mat:
         assert_allclose(sp.marker_effects(fit).score(M).squeeze(), u, atol=1e-8)
+
+
+def test_given_frequencies_are_matched_and_filtered_like_the_table_s_own():
+    markers = pd.DataFrame(np.random.default_rng(6).binomial(2, 0.5, (20, 3)), columns=[1, 2, 3])
+    G = A_mat(markers, min_MAF=0.05, frequencies=pd.Series({"3": 0.95, "2": 0.05, "1": 0.3}))
+    assert G.frequencies.to_dict() == {1: 0.3}
+
+
+def test_frequencies_of_the_other_allele_are_refused():
+    markers = pd.DataFrame(np.random.default_rng(7).binomial(2, 0.85, (50, 40)))
+    with pytest.raises(ValueError, match="Give 1 − p"):
+        A_mat(markers, frequencies=1 - markers.mean() / 2)

@@ -47,9 +47,10 @@ def _genomic(
     centres: Array,
     dropped: pd.Index,
     lazy: bool,
+    standardised: bool,
 ) -> Genomic:
     genotypes = Genotypes(Calls(calls), labels, names, alleles, ploidy, coding)
-    return Genomic(labels, description, genotypes, centres, dropped, lazy)
+    return Genomic(labels, description, genotypes, centres, dropped, lazy, standardised)
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -69,7 +70,7 @@ KINDS = {
     "genomic": Kind(
         Genomic,
         {name: f"genotypes.{name}" for name in ("calls", "names", "alleles", "ploidy", "coding")}
-        | _same("centres", "dropped", "lazy"),
+        | _same("centres", "dropped", "lazy", "standardised"),
         {"calls": "nm", "names": "m", "centres": "m"},
         _genomic,
     ),
@@ -125,6 +126,7 @@ def build(tag: str, found: Parts) -> Relationship:
         return build("genomic", GENOMIC_IN_FORMAT_1[tag](found))
     if found.get("alleles") is not None:
         found = found | {"alleles": Alleles(found["alleles"], found.get("other_alleles"))}
+    found = {"standardised": False} | found  # earlier files do not say
     kind = KINDS[tag]
     lengths = {"n": len(found["labels"]), "p": 2}
     for name, axes in kind.shapes.items():
