@@ -1,4 +1,7 @@
-"""The user's own covariance (`ownm`): a known matrix, or a function of parameters. Either is divided by its corner.
+"""The user's own covariance (`ownm`): a known matrix, or a function of parameters.
+
+Either is divided by its corner, unless it is a `Relationship`. That keeps its scale, as it does as `Gu`, so that the
+variance of a product of two does not depend on which is written first, or on which line is.
 
 Labels that have no record stay outside the fit, and are reached when they are to be predicted.
 """
@@ -39,6 +42,10 @@ class OwnMatrix(Factor):
     K: Array
     divisor: float
     whole: Relationship | pd.DataFrame | None  # None without labels
+
+    @property
+    def first_variance(self) -> float:
+        return _corner(self.K)
 
     @cached_property
     def _shape(self) -> Shape:
@@ -118,6 +125,11 @@ def _without_rounding(matrix: Array) -> Array:
     return np.asarray(root @ root.T)
 
 
+def _corner(matrix: Array) -> float:
+    variances = matrix.diagonal()
+    return float(variances[np.argmax(variances > 1e-24 * variances.max())])  # a linear kernel is zero at the origin
+
+
 def _known(levels: pd.Index, K: Relationship | Matrix) -> OwnMatrix:
     whole: Relationship | pd.DataFrame | None
     if isinstance(K, Relationship):
@@ -130,9 +142,8 @@ def _known(levels: pd.Index, K: Relationship | Matrix) -> OwnMatrix:
         matrix = square("K", K, levels, allow_extra=True)
         whole = _labelled(K)
     matrix = _without_rounding(_checked("K", matrix))
-    variances = matrix.diagonal()
-    corner = variances[np.argmax(variances > 1e-24 * variances.max())]  # a linear kernel is zero at the origin
-    return OwnMatrix(levels, (), matrix / corner, corner, whole)
+    divisor = 1.0 if isinstance(K, Relationship) else _corner(matrix)
+    return OwnMatrix(levels, (), matrix / divisor, divisor, whole)
 
 
 @dataclass(frozen=True, eq=False)
