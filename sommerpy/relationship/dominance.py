@@ -24,7 +24,7 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
-from sommerpy.base.memory import require_room
+from sommerpy.base.memory import available_bytes, require_room
 from sommerpy.linalg.operators import PRODUCT_BYTES
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.pedigree import Pedigree
@@ -80,18 +80,29 @@ class PedigreeDominance(Relationship):
     def _C(self) -> Array:
         return self._among(np.arange(self._families.W.shape[1]))
 
+    def _rows_of_C(self, families: Array) -> Array:
+        pairs = self._families.parents
+        rows = np.empty((len(families), pairs.shape[1]))
+        for run in panels(len(families), self.size, PRODUCT_BYTES):
+            parents, positions = np.unique(pairs[:, families[run]], return_inverse=True)
+            rows[run] = _cockerham(self.pedigree.rows(parents), positions.reshape(2, -1), pairs)
+        return rows
+
     def _C_times(self, U: Array) -> Array:
-        """Families whose row of U is zero cost nothing, and in a BLUP those are all without a record."""
+        """In a fit, U is zero but for the families with records. Their rows of C are kept for the next iteration."""
         if self._keeps_C:
             return self._C @ U
-        pairs = self._families.parents
         used = np.flatnonzero(U.any(axis=1))
-        product = np.zeros(U.shape)
-        for run in panels(len(used), self.size, PRODUCT_BYTES):
-            parents, positions = np.unique(pairs[:, used[run]], return_inverse=True)
-            rows = _cockerham(self.pedigree.rows(parents), positions.reshape(2, -1), pairs)
-            product += rows.T @ U[used[run]]
-        return product
+        kept, rows = vars(self).get("_kept_rows", (used[:0], U[:, :0].T))
+        if not np.isin(used, kept).all():
+            if 8 * len(used) * len(U) > available_bytes() / 3:
+                return np.asarray(sum(self._rows_of_C(used[run]).T @ U[used[run]] for run in panels(len(used), len(U))))
+            kept, rows = vars(self)["_kept_rows"] = used, self._rows_of_C(used)
+        return np.asarray(rows.T @ U[kept])
+
+    def rows(self, index: Array) -> Array:
+        require_room(len(index), self.size, copies=3)
+        return super().rows(index)
 
     def multiply(self, V: Array) -> Array:
         _, W, m = self._families

@@ -75,6 +75,15 @@ def test_the_inbred_count_by_their_share_of_loci_that_differ_by_descent():
     assert_allclose(sp.D_mat(known).toarray(), expected, atol=1e-14)
 
 
+@pytest.mark.parametrize("free", [0, 2**30])
+def test_products_do_not_depend_on_those_before_or_on_the_memory(free, monkeypatch):
+    monkeypatch.setattr(dominance, "available_bytes", lambda: free)
+    D = sp.D_mat(sp.pedigree(herd()))
+    expected = D.toarray()
+    for index in ([0], [70, 40], [40], [20, 70], range(80)):
+        assert_allclose(D.rows(np.array(index)), expected[list(index)], atol=1e-14)
+
+
 def inbred_lines_and_their_hybrids():
     rows = [(f"{line}{t + 1}", f"{line}{t}", f"{line}{t}") for line in "abc" for t in range(60)]
     crosses = [("ab", "a60", "b60"), ("ba", "b60", "a60"), ("ac", "a60", "c60"), ("sib", "a5", "a5")]
