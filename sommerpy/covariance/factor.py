@@ -142,6 +142,11 @@ class Factor(ABC):
         """Whether a level has parameters of its own, of which the other levels' records say nothing."""
         return any(parameter.units for parameter in self.parameters)
 
+    @property
+    def first_variance(self) -> float:
+        """K₁₁ of a known matrix that keeps its own scale. The natural parameters take it in."""
+        return 1.0
+
     def starting_at(self, theta: Array) -> Self:
         return replace(self, parameters=tuple(replace(p, start=float(x)) for p, x in zip(self.parameters, theta)))
 

@@ -150,11 +150,12 @@ class Structure:
 
         The first factor that has parameters absorbs the whole scale, and the others are relative to one level.
         """
+        sigma2 = theta[0] if reported else theta[0] * prod(factor.first_variance for factor in self.factors)
         if not self._shaping:
-            return theta[:1]
+            return np.array([sigma2])
         first, *others = ((factor, theta[part]) for factor, part in self._shaping)
         corners = [_reference_variance(*other) for other in others]
-        scale = theta[0] * prod(corners)
+        scale = sigma2 * prod(corners)
         degrees = self._degrees[reported]
         parts = [first[0].values(first[1], reported) * scale ** degrees[0]]
         if not degrees[0].any():
