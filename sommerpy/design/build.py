@@ -141,18 +141,23 @@ class Design:
         ties = self.parameters.working_ties([term.structure for term in self.random + self.residual])
         return Problem(y, self.fixed.X, self.random, self.residual, ties)
 
+    @property
+    def offset_variables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(_and_column(tuple(self.fixed.offset_variables), self.arguments["offset"])))
+
     def offset_of(self, newdata: pd.DataFrame) -> Array | float:
         """The offset of new records, which is NaN where they lack it."""
+        in_formula = self.fixed.offset_of(newdata) if self.fixed.offsets else 0.0
         name = self.arguments["offset"]
         if name is None:
-            return 0.0
+            return in_formula
         if name not in newdata.columns:
             raise ValueError(f"The model has an offset, so the new data need the column {name!r}. It may be zero.")
-        return Table(newdata).numbers(name)
+        return in_formula + Table(newdata).numbers(name)
 
     def rebuild(self, data: pd.DataFrame, **changes: Any) -> Design:
         """The same model on `data`, which is `self.data` with rows left out or values changed."""
-        return build_design(data=data, **{"context": self.context, **self.arguments, **changes})
+        return build_design(data=data, is_rebuilt=True, **{"context": self.context, **self.arguments, **changes})
 
 
 def build_design(
@@ -173,6 +178,7 @@ def build_design(
     spans: Spans | None = None,
     beside: Sequence[str] = (),
     scores: bool = False,
+    is_rebuilt: bool = False,
     context: Mapping[str, Any],
 ) -> Design:
     """Bind the formulas to the data. `MixedModel.from_formula` describes the arguments.
@@ -180,7 +186,8 @@ def build_design(
     `spans` are the ranges of `leg` and of splines that are not to be found from these records. `beside` names
     the columns that a family reads beside the response. They are kept in `data`, and no row is dropped for them.
     With `scores`, the response may be an ordered categorical. `dispersion` may be
-    ``{"by": "trait", "held": {"ease": 1.0}}``, which gives each trait a residual variance and holds some.
+    ``{"by": "trait", "held": {"ease": 1.0}}``, which gives each trait a residual variance and holds some. Data that
+    a model `is_rebuilt` on may have lost levels that `at` names.
 
     >>> data = pd.DataFrame({"y": [3.1, 4.0, 2.2, 5.9], "env": list("abab"), "id": [7, 7, 9, 9]})
     >>> design = build_design("y ~ 1", data, random="~ vsm(dsm(env), ism(id))", context={})
@@ -206,9 +213,10 @@ def build_design(
     needless = needless_rows([residual], scope.table)
     of_every_record = [name for name in (weights, traits.by if traits else None) if name is not None]
     needless = {name: rows for name, rows in needless.items() if name not in of_every_record}
+    unread = {name: rows for name, rows in formula.needless_rows(scope.table).items() if name != offset}
     rules = [
         MissingRule("naMethodY", naMethodY, formula.response_columns),
-        MissingRule("naMethodX", naMethodX, _and_column(formula.predictor_columns, offset)),
+        MissingRule("naMethodX", naMethodX, _and_column(formula.predictor_columns, offset), needless=unread),
         MissingRule(
             "naMethodRandom",
             naMethodRandom,
@@ -224,7 +232,9 @@ def build_design(
     kept = _private_copy(scope.table, [*(name for rule in rules for name in rule.variables), *beside])
     frame = (kept if records.used.all() else kept[records.used]).reset_index(drop=True)
     response = formula.response(frame, scores)
-    fixed_design = formula.design(frame)
+    if not is_rebuilt:
+        formula.require_reach(records.table)
+    fixed_design = formula.reaching(records.table).design(frame)
     roles = Roles(fixed_design, recipes, residual)
     roles.refuse_ambiguous(records.table)
 
@@ -270,7 +280,7 @@ def build_design(
         reasons=records.reasons,
         notes=tuple(dict.fromkeys([*notes, *matrix_notes])),
         response=response,
-        offset=None if offset is None else records.table.numbers(offset).copy(),
+        offset=_total_offset(fixed_design.offset, offset, records.table),
         fixed=fixed_design,
         weights=diagonal,
         weight_root=U,
@@ -293,6 +303,12 @@ def _weights_and_root(weights: str | None, W: RowMatrix | None, table: Table) ->
         return None, None
     diagonal = table.numbers(weights).copy()
     return diagonal, _diagonal(np.sqrt(diagonal))
+
+
+def _total_offset(in_formula: Array | None, column: str | None, table: Table) -> Array | None:
+    if column is None:
+        return in_formula
+    return table.numbers(column) + (0.0 if in_formula is None else in_formula)
 
 
 def _and_column(names: tuple[str, ...], column: str | None) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The functions that formulas may call, in one table for the fixed formula and for `random` and `rcov`.
 
-A function with a `compute` works in the fixed formula, and one with `places` in the other two.
+A function with a `compute` or a `read_fixed` works in the fixed formula, and one with `places` in the other two.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike
 from sommerpy.covariance.catalogue import CONSTRUCTORS
 from sommerpy.design.scope import Function, Scope
 from sommerpy.design.table import Table
-from sommerpy.design.terms.legendre import fixed_leg, read_leg
+from sommerpy.design.terms.legendre import read_leg
+from sommerpy.design.terms.reach import read_at
 from sommerpy.design.terms.variables import read_cbind, read_factor, read_overlay
 
 # Q is read as a quoted name, and the other two would give a record the values of another, or merge levels.
@@ -55,6 +56,10 @@ def _as_numeric(values: pd.Series) -> pd.Series:
     return values.astype(float)
 
 
+def _offset(values: ArrayLike, /) -> ArrayLike:
+    return values
+
+
 @cache
 def functions() -> dict[str, Function]:
     """It also holds the constants and modules that the fixed formula may name within a call."""
@@ -70,7 +75,8 @@ def functions() -> dict[str, Function]:
         "as.numeric": Function(_as_numeric),
         "as.factor": Function(_factor),
         "binm": Function(Binomial),
-        "offset": Function(advice="Pass the offset as offset=, a column name or a vector."),
+        "offset": Function(_offset, yields=True),
+        "at": Function(read_fixed=read_at, yields=True),
         "c": Function(_combine, places=("value",)),
         "list": Function(places=("value",), advice="Write c(a, b)."),
         "rep": Function(places=("value",)),
@@ -81,8 +87,8 @@ def functions() -> dict[str, Function]:
             read=read_cbind,
             advice="For several traits, stack them with stackTraits(). For counts of successes, use binm().",
         ),
-        "leg": Function(fixed_leg, places=("variable",), read=read_leg, is_basis=True),
-        "overlay": Function(places=("variable",), read=read_overlay),
+        "leg": Function(places=("variable",), read=read_leg, read_fixed=read_leg, yields=True),
+        "overlay": Function(places=("variable",), read=read_overlay, read_fixed=read_overlay, yields=True),
         **dict.fromkeys(CONSTRUCTORS, Function(places=("structure",), advice=in_random)),
         "vsm": Function(places=("random", "rcov"), advice=in_random),
         **dict.fromkeys(["strm", "covm", "spl2Dc"], Function(places=("random",), advice=in_random)),

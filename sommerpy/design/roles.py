@@ -33,7 +33,7 @@ class Roles:
 
     @property
     def codings(self) -> list[Coding]:
-        return [*self.random_codings, *self.residual.codings]
+        return [*self.random_codings, *self.residual.codings, *self.fixed.overlays]
 
     @property
     def factors(self) -> list[str]:
@@ -77,7 +77,7 @@ class Roles:
             _refuse_measurements(label, coding, table)
 
     def _settled_factors(self) -> set[str]:
-        settled = {name for coding in self.residual.codings for name in coding.factors}
+        settled = {name for coding in (*self.residual.codings, *self.fixed.overlays) for name in coding.factors}
         for coding in self.random_codings:
             settled |= set(coding.factors) - set(coding.undeclared)
         for factor in self.fixed.encoder.factors:

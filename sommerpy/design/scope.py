@@ -47,15 +47,18 @@ class Function(NamedTuple):
         Where it may stand in `random` and `rcov`, and how it is read as a variable there.
     advice
         What to write instead, in the fixed formula.
-    is_basis
-        Whether it lies over the range of a column. `compute` then takes the model's `Spans` first.
+    read_fixed
+        How the fixed formula reads a call whose arguments are, as in `random`, parsed and never run.
+    yields
+        Whether a function of the caller's with this name comes first, since users write such ones for themselves.
     """
 
     compute: Any = None
     places: tuple[Place, ...] = ()
     read: Callable[[Call, Scope], Coding] | None = None
     advice: str = ""
-    is_basis: bool = False
+    read_fixed: Callable[[Call, Scope], Coding] | None = None
+    yields: bool = False
 
 
 @contextmanager
@@ -107,9 +110,7 @@ class Scope:
             return ValueError(
                 f"{name} works only in random or rcov, not in the fixed formula. {function.advice}".strip()
             )
-        if function.advice:
-            return ValueError(f"there is no function {name!r}. {function.advice}")
-        ours = [other for other, entry in self.functions.items() if entry.compute is not None]
+        ours = [other for other, entry in self.functions.items() if entry.compute is not None or entry.read_fixed]
         theirs = [other for other, value in self.outside.items() if callable(value)]
         advice = suggestion(name, ours + theirs) or " Define it, or pass it in context."
         return ValueError(f"there is no function {name!r}.{advice}")
@@ -117,6 +118,8 @@ class Scope:
     def misplaced(self, call: Call, places: Sequence[Place]) -> ValueError:
         """The error for a call in `random` or `rcov` that belongs in none of these places."""
         name = call.function
+        if name == "[":
+            return ValueError(f"{call.text} is a value, not a variable. Name a column.")
         if name in RESPELLINGS:
             return ValueError(f"there is no function {name!r}. Write {RESPELLINGS[name]}.")
         function = self.functions.get(name) or self.function(name.partition(".")[0])  # as in np.log

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
 
 from sommerpy.base.messages import few, suggestion
 from sommerpy.formula.tree import Call, Chain, Constant, Name, Node
@@ -48,7 +51,7 @@ def bind(call: Call, positional: Sequence[str] | None, named: Sequence[str] = ()
 
 
 def evaluate(node: Node, lookup: Lookup) -> Any:
-    """The value of a constant, a name, a vector (``c``, ``rep``, ``1:3``) or arithmetic on single numbers.
+    """The value of a constant, a name, a vector (``c``, ``rep``, ``1:3``, ``v[2]``) or arithmetic on single numbers.
 
     >>> from sommerpy.formula.parser import parse
     >>> evaluate(parse("c(-1 / 2, rep(TRUE, 2), 1:2, k)"), {"k": 7}.get)
@@ -60,7 +63,9 @@ def evaluate(node: Node, lookup: Lookup) -> Any:
         case Name():
             return lookup(node.name)
         case Call(function="-"):
-            return -_number(node.arguments[0], lookup)
+            return _negated(node.arguments[0], lookup)
+        case Call(function="["):
+            return _indexed(node, lookup)
         case Call(function="c" | "list", arguments=(), keywords=(_, *_)):
             return {name: evaluate(item, lookup) for name, item in node.keywords}
         case Call(function="c" | "list", keywords=()):
@@ -98,6 +103,49 @@ def _vector(call: Call, lookup: Lookup) -> list[Any]:
     return items
 
 
+def _negated(node: Node, lookup: Lookup) -> Any:
+    value = evaluate(node, lookup)
+    if np.ndim(value) == 1:
+        return [-_finite(item, node) for item in value]
+    return -_finite(value, node)
+
+
+def _indexed(call: Call, lookup: Lookup) -> Any:
+    """As in R, positions count from 1 and negative ones are left out. A Series keeps its labels."""
+    vector = evaluate(call.arguments[0], lookup)
+    is_vector = not isinstance(vector, Mapping | Set) and getattr(vector, "ndim", 1) <= 1
+    if not is_vector or len(call.arguments) != 2 or call.keywords:
+        raise ValueError(
+            f"{call.text}: only a vector can be indexed, as in v[2] or v[c(1, 3)]. Put the value in a variable, and "
+            "name that."
+        )
+    items = as_list(vector)
+    chosen = _positions(as_list(evaluate(call.arguments[1], lookup)), len(items), call)
+    if len(chosen) == 1:
+        return items[chosen[0]]
+    return vector.iloc[chosen] if isinstance(vector, pd.Series) else [items[position] for position in chosen]
+
+
+def _positions(index: list[Any], size: int, call: Call) -> list[int]:
+    """From 0, as Python counts."""
+    owner = call.arguments[0].text
+    if any(isinstance(item, bool | np.bool_) for item in index):
+        if len(index) != size or not all(isinstance(item, bool | np.bool_) for item in index):
+            raise ValueError(f"{call.text} needs a TRUE or FALSE for each of the {size:,} values of {owner}.")
+        return [position for position, is_kept in enumerate(index) if is_kept]
+    valid = range(1, size + 1)
+    if wrong := [item for item in index if not isinstance(item, Real) or abs(item) not in valid]:
+        raise ValueError(
+            f"{call.text}: {owner} has no position {few(wrong)}. As in R, its positions run from 1 to {size:,}."
+        )
+    if all(item > 0 for item in index):
+        return [int(item) - 1 for item in index]
+    if any(item > 0 for item in index):
+        raise ValueError(f"{call.text} mixes positions to keep and to leave out. To leave out a run, write -(1:3).")
+    left_out = {-item for item in index}
+    return [position - 1 for position in valid if position not in left_out]
+
+
 def _count(value: object) -> int:
     return sum(map(_count, value)) if isinstance(value, list) else 1
 
@@ -113,7 +161,10 @@ def _arithmetic(chain: Chain, lookup: Lookup) -> float:
 
 
 def _number(node: Node, lookup: Lookup) -> Any:
-    value = evaluate(node, lookup)
+    return _finite(evaluate(node, lookup), node)
+
+
+def _finite(value: Any, node: Node) -> Any:
     if not isinstance(value, Real) or not math.isfinite(value):
         raise ValueError(f"{node.text} must be a single finite number here.")
     return value

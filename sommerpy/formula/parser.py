@@ -2,7 +2,7 @@
 
 formula  = ["~"] chain
 chain    = signed {operator signed}          by rising precedence:  |   + -   * /   :   ^
-signed   = {"-" | "+"} atom
+signed   = {"-" | "+"} atom ["[" items "]"]
 atom     = number | string | name | name "(" items ")" | "(" items ")" | "[" items "]"
 items    = [[name "="] chain {"," [name "="] chain} [","]]
 """
@@ -50,6 +50,24 @@ def parse(text: str, what: str = "the formula") -> Node:
             "Put long vectors in variables, and name them in the formula."
         )
     return _Parser(text, what).formula()
+
+
+def leading_call(text: str) -> Call:
+    """The call with which the text begins. What follows it may be in another language.
+
+    >>> leading_call("at(site, ')'):I(x > 0)").text
+    "at(site, ')')"
+    """
+    depth = 0
+    for token in TOKEN.finditer(text):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if token[0] == ")" and not depth:
+            text = text[: token.end()]
+            break
+    call = parse(text, "this call")
+    if not isinstance(call, Call):
+        raise ValueError(f"{text} is not a call.")
+    return call
 
 
 class _Parser:
@@ -123,7 +141,11 @@ class _Parser:
         negative = False
         while sign := self.accept("-", "+"):
             negative ^= sign == "-"
+        start = self.peek()
         node = self.atom()
+        if self.peek().text == "[":
+            positions, keywords = self.items()
+            node = Call(self.since(start), "[", (node, *positions), keywords)
         return Call(self.since(first), "-", (node,)) if negative else node
 
     def atom(self) -> Node:

@@ -20,7 +20,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Call:
-    """A function call. Lists and tuples are calls of ``c``, and a sign is a call of ``-``."""
+    """A function call. Lists and tuples are calls of ``c``, a sign is a call of ``-``, and an index one of ``[``."""
 
     text: str
     function: str

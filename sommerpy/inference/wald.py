@@ -134,6 +134,8 @@ class _Tests:
 
     def _contains(self, outer: int, inner: int) -> bool:
         terms = self.design.fixed.terms
+        if terms[outer].is_apart_from(terms[inner]):
+            return False
         if terms[outer].variables >= terms[inner].variables:
             return True
         if not self._reorders_aliases or not terms[outer].variables:

@@ -1,6 +1,8 @@
+import numpy as np
+import pandas as pd
 import pytest
 
-from sommerpy.formula.arguments import bind, evaluate
+from sommerpy.formula.arguments import as_list, bind, evaluate
 from sommerpy.formula.parser import MAX_DEPTH, MAX_LENGTH, parse
 from sommerpy.formula.terms import parse_terms
 
@@ -92,6 +94,49 @@ def test_long_flat_input_does_not_recurse():
 def test_values_that_are_refused(text):
     with pytest.raises(ValueError, match="a formula may make|divides by zero|cannot be computed"):
         evaluate(parse(text), {}.get)
+
+
+@pytest.mark.parametrize(
+    "kind", [list, tuple, np.array, pd.Index, pd.Categorical, lambda v: pd.Series(v, [3, 2, 1, 0])]
+)
+@pytest.mark.parametrize(
+    "text, letters",
+    [
+        ("v[2]", "b"),
+        ("v[[2]]", "b"),
+        ("v[1:3]", "abc"),
+        ("v[c(4, 1, 1)]", "daa"),
+        ("v[-1]", "bcd"),
+        ("v[-c(1, 3)]", "bd"),
+        ("v[-(1:3)]", "d"),
+        ("v[(k + 1):4]", "cd"),
+        ("v[c(TRUE, FALSE, FALSE, TRUE)]", "ad"),
+        ("c(v[4], v[1:2])[-2]", "db"),
+    ],
+)
+def test_indexing_is_that_of_r(kind, text, letters):
+    assert as_list(evaluate(parse(text), {"v": kind(list("abcd")), "k": 2}.get)) == list(letters)
+
+
+def test_an_indexed_number_is_single_and_a_series_keeps_its_labels():
+    lookup = {"v": pd.Series({"a": 1.0, "b": 4.0})}.get
+    assert evaluate(parse("-v[2] / 2"), lookup) == -2
+    assert evaluate(parse("v[2:1]"), lookup).to_dict() == {"b": 4, "a": 1}
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        *((text, "from 1 to 3") for text in ["v[0]", "v[0:2]", "v[4]", "v[-4]", "v[1.5]", "v['a']", "v[NULL]"]),
+        ("v[c(-1, 2)]", "mixes"),
+        ("v[TRUE]", "for each of the 3"),
+        *((text, "only a vector") for text in ["v[]", "v[1, 2]", "M[1]", "c(a=1)[1]"]),
+        ("v[:2]", "Cannot read"),
+    ],
+)
+def test_indices_that_are_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(parse(text), {"v": list("abc"), "M": np.eye(2)}.get)
 
 
 def test_binding_follows_r_and_ignores_nothing():

@@ -3,43 +3,54 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
+from sommerpy.design.codings import Coding, Groups, Numeric
 from sommerpy.design.fixed.names import ALIAS, Meaning
 from sommerpy.design.functions import Binomial, Categorised
-from sommerpy.design.table import Column, as_column, holds_numbers, not_numbers, recode, text_among
+from sommerpy.design.table import Column, Table, as_column, holds_numbers, not_numbers, recode, text_among
+from sommerpy.design.terms.reach import At, unread_rows
 
 PLAIN_SPELLING = re.compile(r"[^\W\d][\w.]*(\[.*\])?")
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """Python `code` over aliases, with what each means. `label` is how the user wrote it."""
+    """Python `code` over aliases, with what each means. `label` is how the user wrote it.
+
+    It is read only within its `limits`, which are the other `at` of its term.
+    """
 
     code: str
     label: str
     meanings: Mapping[str, Meaning]
+    limits: tuple[At, ...] = ()
 
     @classmethod
-    def of(cls, code: str, meanings: Mapping[str, Meaning], caret: bool) -> Expression:
+    def of(cls, code: str, meanings: Mapping[str, Meaning], caret: bool, limits: tuple[At, ...] = ()) -> Expression:
         def spelling(alias: re.Match[str]) -> str:
             meaning = meanings[alias[0]]
-            is_inner_column = alias[0] != code and meaning.columns
+            is_inner_column = alias[0] != code and meaning.columns and meaning.coding is None
             needs_quotes = is_inner_column and not PLAIN_SPELLING.fullmatch(meaning.spelling)
             return f"`{meaning.spelling}`" if needs_quotes else meaning.spelling
 
         label = ALIAS.sub(spelling, code.replace(" ** ", "^") if caret else code)
-        return cls(code, label, {alias: meanings[alias] for alias in ALIAS.findall(code)})
+        return cls(code, label, {alias: meanings[alias] for alias in ALIAS.findall(code)}, limits)
+
+    @property
+    def coding(self) -> Coding | None:
+        """That of a whole call of `at`, `overlay` or `leg`."""
+        return self.meanings[self.code].coding if self.code in self.meanings else None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -48,7 +59,7 @@ class Expression:
     @property
     def is_column(self) -> bool:
         """Whether this is a single column, with nothing done to it."""
-        return self.code in self.meanings and self.meanings[self.code].labels is None
+        return self.code in self.meanings and self.meanings[self.code].labels is None and self.coding is None
 
     @property
     def categorises(self) -> bool:
@@ -57,7 +68,9 @@ class Expression:
         return call is not None and self.meanings[call[1]].spelling in ("C", "factor", "as.factor")
 
     def holds_labels_of(self, name: str) -> bool:
-        """Whether this is the column itself, or C() of it."""
+        """Whether this is the column itself, or C() or at() of it."""
+        if self.coding is not None:
+            return isinstance(self.coding, At) and name in self.columns
         direct = re.match(rf"\w+\(({ALIAS.pattern})[,)]" if self.categorises else f"({ALIAS.pattern})$", self.code)
         return direct is not None and self.meanings[direct[1]].columns == (name,)
 
@@ -71,6 +84,9 @@ class Expression:
         from formulaic.utils.stateful_transforms import stateful_eval
 
         def value(meaning: Meaning) -> Any:
+            if isinstance(meaning.coding, Numeric):
+                matrix = meaning.coding.matrix(Table(frame, spans=meaning.spans))
+                return pd.DataFrame(matrix, columns=meaning.coding.levels)
             series = [_floats(frame[name]) if name in numeric else frame[name] for name in meaning.columns]
             if meaning.labels is None:
                 return series[0] if series else meaning.constant()
@@ -90,6 +106,11 @@ class Expression:
             if text and not self.categorises:
                 note = f" Note that {text[0]!r} does not hold numbers, but {few(text_among(frame[text[0]]), 3)}."
             raise ValueError(f"{self.label} cannot be evaluated: {cause.rstrip('.')}.{note}") from error
+
+
+def needless_rows(expressions: Iterable[Expression], table: Table) -> dict[str, Array]:
+    """For each of their columns, a mask of the rows in which none of them reads it."""
+    return unread_rows(((expression.columns, expression.limits) for expression in expressions), table)
 
 
 def _floats(series: pd.Series) -> pd.Series:
@@ -134,8 +155,10 @@ class ContrastCoding:
     names: list[str]
     contrasts: Sparse | None = None
 
-    def rows(self, values: Array) -> Sparse:
-        return sparse.csr_array(values) if self.contrasts is None else self.contrasts[values]
+    def rows(self, values: Matrix) -> Sparse:
+        if self.contrasts is None:
+            return sparse.csr_array(values)
+        return values @ self.contrasts if sparse.issparse(values) else self.contrasts[values]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +181,11 @@ class FixedFactor:
     fields: list[Hashable] | None
     portable: bool = True
 
+    @property
+    def spans_constant(self) -> bool:
+        """Whether its columns add up to a constant, so that it may lose a level."""
+        return self.levels is not None
+
     def coding(self, reduced: bool) -> ContrastCoding:
         label = self.expression.label
         if self.levels is None:
@@ -175,7 +203,7 @@ class FixedFactor:
         pattern = self.contrasts.get_factor_format(levels, reduced)
         return ContrastCoding([pattern.format(name=label, field=field) for field in fields], matrix)
 
-    def values(self, frame: pd.DataFrame) -> tuple[Array, Array]:
+    def values(self, frame: pd.DataFrame) -> tuple[Matrix, Array]:
         """The values at new records, and for each None or the reason why it has none (it then holds zeros)."""
         label = self.expression.label
         value = self.expression.evaluate(frame, self.numeric, deepcopy(self.state))
@@ -195,10 +223,39 @@ class FixedFactor:
         return np.maximum(recode(column.codes, positions), 0), reasons[column.codes]
 
 
-def learn(expression: Expression, frame: pd.DataFrame) -> tuple[FixedFactor, Array]:
+@dataclass(frozen=True, eq=False)
+class IndicatorFactor(FixedFactor):
+    """`at` or `overlay`. Its values are the design of `groups`, since a record may have no level, or several."""
+
+    groups: Groups = field(kw_only=True)
+
+    @property
+    def spans_constant(self) -> bool:
+        return not isinstance(self.groups, At) and not np.isclose(sum(self.groups.weights), 0)
+
+    def values(self, frame: pd.DataFrame) -> tuple[Matrix, Array]:
+        Z, unseen_levels = self.groups.encode(Table(frame))
+        reasons = np.full(len(frame), None)
+        if not is_limit(self.groups):
+            for rows, labels, _ in unseen_levels:
+                reasons[rows] = [f"unseen level {few([level])} of {self.expression.label}" for level in labels]
+        return Z, reasons
+
+
+def is_limit(coding: Coding | None) -> TypeGuard[At]:
+    return isinstance(coding, At) and coding.is_limit
+
+
+def learn(expression: Expression, frame: pd.DataFrame) -> tuple[FixedFactor, Matrix]:
     """The factor, and its values at the records."""
     state: dict[str, Any] = {}
     label = expression.label
+    if isinstance(groups := expression.coding, Groups):
+        table = Table(frame)
+        groups = groups if is_limit(groups) else groups.trained(table)
+        plain = _contrasts(None, label)
+        indicator = IndicatorFactor(expression, frozenset(), state, groups.levels, plain, None, groups=groups)
+        return indicator, groups.encode(table).Z
     numeric = expression.numeric_columns(frame)
     value = expression.evaluate(frame, numeric, state)
     if not isinstance(value, Categorised | dict) and np.ndim(value) != 2:

@@ -12,13 +12,16 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
-from sommerpy.design.fixed.factors import Expression, per_record, require_finite
+from sommerpy.design.codings import Groups, Legendre
+from sommerpy.design.fixed.factors import Expression, is_limit, needless_rows, per_record, require_finite
 from sommerpy.design.fixed.matrix import FixedDesign, build_fixed
 from sommerpy.design.fixed.names import ALIAS, Names
 from sommerpy.design.functions import Binomial
 from sommerpy.design.scope import Scope, naming
-from sommerpy.design.table import ROW, holds_numbers, not_numbers, text_among
+from sommerpy.design.table import ROW, Table, holds_numbers, not_numbers, text_among
+from sommerpy.design.terms.reach import At, outside
 from sommerpy.formula.terms import from_bar
 
 QUOTED = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'""")
@@ -40,11 +43,15 @@ class Response:
 
 @dataclass(frozen=True, eq=False)
 class FixedFormula:
-    """A parsed formula. Its methods take the retained records, with the columns that it added to its scope."""
+    """A parsed formula. Its methods take the retained records, with the columns that it added to its scope.
+
+    The `terms` and the `offsets` hold positions among the `expressions`.
+    """
 
     left: Expression
     expressions: tuple[Expression, ...]
     terms: tuple[tuple[int, ...], ...]
+    offsets: tuple[int, ...]
 
     @property
     def response_columns(self) -> tuple[str, ...]:
@@ -53,6 +60,9 @@ class FixedFormula:
     @property
     def predictor_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for expression in self.expressions for name in expression.columns))
+
+    def needless_rows(self, table: Table) -> dict[str, Array]:
+        return needless_rows(self.expressions, table)
 
     def response(self, frame: pd.DataFrame, scores: bool = False) -> Response:
         """With `scores`, it may be an ordered categorical."""
@@ -71,7 +81,37 @@ class FixedFormula:
         return response
 
     def design(self, frame: pd.DataFrame) -> FixedDesign:
-        return build_fixed(self.expressions, self.terms, frame)
+        for meaning in (meaning for expression in self.expressions for meaning in expression.meanings.values()):
+            if isinstance(meaning.coding, Legendre):  # its range is the whole model's, whatever its term reaches
+                meaning.coding.trained(Table(frame, spans=meaning.spans).complete(meaning.columns))
+        return build_fixed(self.expressions, self.terms, self.offsets, frame)
+
+    def require_reach(self, table: Table) -> None:
+        """Each level that `at` names must have a record, and so must each term."""
+        for limit in filter(is_limit, (expression.coding for expression in self.expressions)):
+            levels = limit.columns(table)[0].levels()
+            if len(absent := limit.levels[locate(limit.levels, levels) < 0]):
+                raise ValueError(
+                    f"{limit.text} names levels without a record ({few(absent)}). There are {few(levels)}."
+                )
+        for term in self.terms:
+            if not self._reaches(term, table):
+                label = ":".join(self.expressions[i].label for i in term)
+                raise ValueError(f"No record is at all the levels that {label} names. Leave the term out.")
+
+    def reaching(self, table: Table) -> FixedFormula:
+        """Without the terms that reach none of these records."""
+        terms = [term for term in self.terms if self._reaches(term, table)]
+        kept = sorted({*self.offsets}.union(*terms))
+        return FixedFormula(
+            self.left,
+            tuple(self.expressions[i] for i in kept),
+            tuple(tuple(map(kept.index, term)) for term in terms),
+            tuple(map(kept.index, self.offsets)),
+        )
+
+    def _reaches(self, term: tuple[int, ...], table: Table) -> bool:
+        return not outside(filter(is_limit, (self.expressions[i].coding for i in term)), table).all()
 
     def _numbers(self, value: object, frame: pd.DataFrame) -> Array:
         series = per_record(value, len(frame), f"The response {self.left.label}")
@@ -154,14 +194,48 @@ def parse_fixed(text: str, scope: Scope, beside: Sequence[str] = ()) -> FixedFor
         left = Expression.of(_response_code(names.aliased(text[:tilde].strip())), names.meanings, caret)
         right = _without_dot(names.aliased(text[tilde + 1 :]), names, (*left.columns, *beside))
         terms = _terms(right, names)
-    codes = list(dict.fromkeys(code for term in terms for code in term))
-    if left.code in codes:
+        offsets = _offsets(right, terms, names)
+        _refuse_nested_codings(left.code, terms, names)
+    if any(left.code in term for term in terms):
         raise ValueError(f"{left.label} is on both sides of {text!r}. Remove it from the right.")
+    # Under another at(), the same code is another factor, with the levels of other records.
+    keyed = [[(code, _limits(code, term, names)) for code in term] for term in terms]
+    keys = list(dict.fromkeys(key for term in keyed for key in term))
     return FixedFormula(
         left,
-        tuple(Expression.of(code, names.meanings, caret) for code in codes),
-        tuple(tuple(map(codes.index, term)) for term in terms),
+        tuple(Expression.of(code, names.meanings, caret, limits) for code, limits in keys),
+        tuple(tuple(map(keys.index, own)) for own, term in zip(keyed, terms) if term not in offsets),
+        tuple(keys.index((code, ())) for (code,) in offsets),
     )
+
+
+def _limits(code: str, term: list[str], names: Names) -> tuple[At, ...]:
+    others = [names.meanings[other].coding for other in sorted(term) if other != code and other in names.meanings]
+    return tuple(filter(is_limit, others))
+
+
+def _offsets(right: str, terms: list[list[str]], names: Names) -> list[list[str]]:
+    """The terms that are a call of offset()."""
+    for alias, meaning in names.meanings.items():
+        if meaning.spelling == "offset" and meaning.value is None and not meaning.columns:
+            offsets = [term for term in terms if alias in ALIAS.findall(" ".join(term))]
+            is_added = not re.search(rf"-[\s(]*{alias}", right)
+            if not (offsets and is_added and all(_is_call_of(alias, term) for term in offsets)):
+                raise ValueError("offset() must be a term of its own, added as in y ~ a + offset(-log(x)).")
+            return offsets
+    return []
+
+
+def _is_call_of(alias: str, term: list[str]) -> bool:
+    tree = ast.parse(term[0], mode="eval").body
+    return len(term) == 1 and isinstance(tree, ast.Call) and ast.unparse(tree.func) == alias
+
+
+def _refuse_nested_codings(response: str, terms: list[list[str]], names: Names) -> None:
+    computed = [response, *(code for term in terms for code in term if code not in names.meanings)]
+    for alias in ALIAS.findall(" ".join(computed)):
+        if isinstance(coding := names.meanings[alias].coding, Groups):
+            raise ValueError(f"{coding.text} must be a term or a factor of one, and cannot be computed with.")
 
 
 def _refuse_random_terms(text: str, masked: str) -> None:

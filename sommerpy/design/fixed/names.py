@@ -2,8 +2,8 @@
 
 Each is swapped for a plain alias before formulaic or Python sees the text, so that `yield`, `plant.height` or a column
 called `C` mean what they would in R. A name is a column, else a variable of the caller's. A name that is called is
-never a column, and is one of the formula language's own functions before it is the caller's, but for `leg`, which
-users write for themselves.
+never a column, and is one of the formula language's own functions before it is the caller's, but for those that users
+write for themselves. A whole call of `at`, `overlay` or `leg` has one alias, and is read as it would be in `random`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,12 +21,14 @@ import pandas as pd
 
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.messages import suggestion
+from sommerpy.design.codings import Coding
 from sommerpy.design.functions import built_in
 from sommerpy.design.scope import Scope
 from sommerpy.design.table import Spans
+from sommerpy.formula.identity import tree_key
+from sommerpy.formula.parser import leading_call
 
 ALIAS = re.compile(r"_v\d+_")
-ONE_NAME = re.compile(r"\s*(x\s*=\s*)?(`[^`]+`|[^\W\d][\w.]*)\s*[,)]")
 TOKEN = re.compile(
     r"""(?P<plain>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|%in%|\^|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?<=[)\]`])\.[\w.]+)
       | `(?P<quoted>[^`]+)` | Q\(\s*(?P<mark>["'])(?P<patsy>.+?)(?P=mark)\s*\)
@@ -38,18 +39,18 @@ TOKEN = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Meaning:
-    """A column, a matrix that is held as several columns under `labels`, or else a `value`."""
+    """A column, a matrix that is held as several columns under `labels`, a `coding` of columns, or else a `value`."""
 
     spelling: str
     columns: tuple[str, ...] = ()
     labels: pd.Index | None = None
     value: Any = None
-    spans: Spans | None = None  # for a basis
+    coding: Coding | None = None
+    spans: Spans = field(default_factory=dict)  # the model's, for a coding
 
     def constant(self) -> Any:
         """The language's own functions are held by name alone, since some of them do not pickle."""
-        found = _find(self.spelling, built_in()) if self.value is None else self.value
-        return found if self.spans is None else partial(found, self.spans)
+        return _find(self.spelling, built_in()) if self.value is None else self.value
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,19 @@ class Names:
 
     def aliased(self, text: str) -> str:
         """The text with an alias for each name, and with ^ as a power."""
-        return TOKEN.sub(self._swap, text)
+        pieces = []
+        done = 0
+        while token := TOKEN.search(text, done):
+            pieces.append(text[done : token.start()])
+            is_call = (token["next"] or "").endswith("(")
+            if is_call and not self._is_callers(token["name"]) and self.scope.function(token["name"]).read_fixed:
+                alias, length = self._coding(text[token.start() :])
+                pieces.append(alias)
+                done = token.start() + length
+            else:
+                pieces.append(self._swap(token))
+                done = token.end()
+        return "".join(pieces) + text[done:]
 
     def column(self, name: str) -> str:
         self.scope.table.series(name)  # refuses a name that is absent or repeated
@@ -74,6 +87,24 @@ class Names:
         alias = self._aliases.setdefault(key, f"_v{len(self._aliases)}_")
         self.meanings[alias] = meaning
         return alias
+
+    def _is_callers(self, name: str) -> bool:
+        return self.scope.function(name).yields and callable(self.scope.outside.get(name))
+
+    def _coding(self, text: str) -> tuple[str, int]:
+        """The alias of the call with which the text begins, and its length. Its first spelling stands for all."""
+        call = leading_call(text)
+        read = self.scope.function(call.function).read_fixed
+        assert read is not None
+        coding = read(call, self.scope)
+        if coding.is_by_record:
+            raise ValueError(f"{call.text}: units has a level for each record. Write a column of that name as `units`.")
+        alias = self._aliases.setdefault((tree_key(call, keep_order=True), (), False), f"_v{len(self._aliases)}_")
+        meaning = Meaning(
+            " ".join(call.text.splitlines()), coding.variables, coding=coding, spans=self.scope.table.spans
+        )
+        self.meanings.setdefault(alias, meaning)
+        return alias, len(call.text)
 
     def _swap(self, token: re.Match[str]) -> str:
         if token["plain"]:
@@ -99,13 +130,8 @@ class Names:
         return token["name"] != "yield" and bool(re.search(r"\w\s*\(|\{", token.string[: token.start()]))
 
     def _function(self, name: str, token: re.Match[str]) -> str:
-        if not self.scope.function(name).is_basis:
-            if callable(_find(name, built_in())):
-                return self._alias(Meaning(name))
-        elif not callable(self.scope.outside.get(name)):
-            if not ONE_NAME.match(token.string, token.end()):
-                raise ValueError(f"{name} takes the name of a column first. Compute new ones in the data.")
-            return self._alias(Meaning(name, spans=self.scope.table.spans))
+        if callable(_find(name, built_in())) and not self._is_callers(name):
+            return self._alias(Meaning(name))
         if method := self._attribute_of_column(name):
             return method
         value = _find(name, self.scope.outside)

@@ -233,15 +233,16 @@ def _fixed_parts(
     """In the order of the columns: each term's cells, its averaged rows, and what is wrong with any cell."""
     fixed = grid.design.fixed
     variables = [*fixed.factors, *fixed.covariates]
-    anywhere = {name: grid.values(name, False)[0] for name in variables}
     if not fixed.formula_terms:
         yield grid.cells([], (), False), sparse.csr_array((1, 0)), np.array([None])
     for term, rule in zip(fixed.formula_terms, rules):
-        own = [name for name in variables if name in term.variables and any(rule)]
+        if not any(rule):
+            yield grid.cells([], (), False), sparse.csr_array((1, len(term.full_columns))), np.array([None])
+            continue
+        own = [name for name in variables if name in term.variables]
         cells = _require_one_cell(grid.cells(own, (), rule.include), rule, term.label)
-        frame = pd.DataFrame(anywhere | dict(cells.frame.items()), cells.frame.index)
-        rows, why = fixed.formula_rows(frame)
-        yield cells, cells.weights @ rows[:, term.full_columns] * float(any(rule)), why
+        rows, why = fixed.formula_rows(cells.frame, term)
+        yield cells, cells.weights @ rows, why
     for implied in fixed.implied:
         cells = random[implied.term] if implied.term in random else _implied_cells(grid, implied)
         encoded = implied.encoder.rows(cells.frame)

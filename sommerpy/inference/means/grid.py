@@ -90,6 +90,7 @@ class MeansGrid:
         averaged = [name for name in names if name in self.given and name not in self.classify]
         recorded = codes[self.design.used]
         free = [name for name in averaged if not np.isin(range(len(self.chosen[name])), recorded[name]).all()]
+        free += [name for name in averaged if name in self._unread]
         return find_nesting(self.design, codes, [name for name in self.classify if name in names], self.chosen, free)
 
     def _is_indicator(self, name: str) -> bool:
@@ -107,7 +108,24 @@ class MeansGrid:
     @cached_property
     def factors(self) -> set[str]:
         """The variables that some term treats as groupings."""
-        return set(self.design.fixed.factors).union(*(encoder.factors for encoder in self.design.encoders))
+        return set(self.design.fixed.factors) | self._random_factors
+
+    @cached_property
+    def _random_factors(self) -> set[str]:
+        return {name for encoder in self.design.encoders for name in encoder.factors}
+
+    @cached_property
+    def _unread(self) -> dict[str, Array]:
+        """For each factor that the fixed formula has only under `at`, the rows of the data that it does not reach."""
+        needless = self.design.fixed.needless_rows(Table(self.design.data))
+        return {name: needless[name] for name in self.design.fixed.factors if needless[name].any()}
+
+    @cached_property
+    def _fixed_levels(self) -> dict[str, pd.Index]:
+        """Those of the fixed factors that can have no others."""
+        fixed = self.design.fixed
+        shared = self._random_factors.intersection(self._unread).union(*(coding.factors for coding in fixed.overlays))
+        return {name: levels for name, levels in fixed.factors.items() if name not in shared}
 
     @cached_property
     def chosen(self) -> dict[str, pd.Index]:
@@ -124,12 +142,14 @@ class MeansGrid:
         if wanted.empty or wanted.has_duplicates:
             raise ValueError(f"levels[{name!r}] must name at least one level, and none twice.")
         if name in self.factors:
-            fixed = self.design.fixed.factors
+            fixed = self._fixed_levels
             defined = [encoder.defines(name, wanted) for encoder in self.design.encoders]
             random = [*self._predicted_levels(name), *filter(len, defined)]
             known = fixed[name] if name in fixed else union([self._levels(name), *random])
             return known[require_levels(wanted, known, "levels", f"the fit's {name!r}")]
-        if self.observed and name != self.design.arguments["offset"]:
+        in_terms = any(name in term.variables for term in self.design.fixed.terms)
+        only_in_offset = name in self.design.offset_variables and not in_terms
+        if self.observed and name != self.design.arguments["offset"] and not only_in_offset:
             raise ValueError(f"observed=True takes {name!r} from the records, so levels cannot set it.")
         numbers = as_days(wanted.to_series())
         if numbers.dtype.kind not in "iuf" or not np.isfinite(numbers).all():
@@ -137,14 +157,15 @@ class MeansGrid:
         return wanted
 
     def _predicted_levels(self, name: str) -> list[pd.Index]:
-        """Those of the random terms, which include the levels that only `Gu` has."""
-        codings = (coding for encoder in self.design.encoders for coding in encoder.codings)
+        """Those of overlays and random terms, which include the levels that only another column or `Gu` has."""
+        codings = [coding for encoder in self.design.encoders for coding in encoder.codings]
+        codings += self.design.fixed.overlays
         return [c.levels for c in codings if isinstance(c, Groups) and (name,) in c.members and not c.prefix]
 
     def _levels(self, name: str) -> pd.Index:
         """Those in the data, and for a random factor also those whose responses are all missing."""
-        if name in self.design.fixed.factors:
-            return self.design.fixed.factors[name]
+        if name in self._fixed_levels:
+            return self._fixed_levels[name]
         levels = as_column(self.design.data[name]).levels()
         known = [as_column(self.records[name]).levels(), *self._predicted_levels(name)]
         return levels[np.any([locate(levels, labels) >= 0 for labels in known], axis=0)]
@@ -155,6 +176,8 @@ class MeansGrid:
             return self.chosen[name]
         if is_factor or name in self.design.fixed.factors:
             return self._levels(name)
+        if name in self.design.fixed.covariates:
+            return pd.Index([self.design.fixed.covariates[name]])
         return pd.Index([np.nanmean(Table(self.records).numbers(name))])
 
     def _labels(self, name: str) -> pd.Index:
@@ -167,9 +190,17 @@ class MeansGrid:
         return values.append(others) if len(others) else values
 
     def _codes(self, name: str) -> Array:
-        """For each row of the data, its position among the `_labels`, or −1."""
+        """For each row of the data, its position among the `_labels`, or −1.
+
+        Where `at` does not reach, a factor that is averaged out has one further level, which stands for none.
+        """
         column = as_column(self.design.data[name])
-        return recode(column.codes, locate(column.values, self._labels(name)))
+        labels = self._labels(name)
+        codes = recode(column.codes, locate(column.values, labels))
+        if name not in self._unread:
+            return codes
+        has_none = self._unread[name] & (codes < 0) if name in self._random_factors else self._unread[name]
+        return np.where(has_none, -1 if name in self.chosen else len(labels), codes)
 
     def _as_chosen(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Without the cells at levels that were not chosen."""
@@ -265,7 +296,7 @@ class MeansGrid:
 
     def _decode(self, name: str, codes: Array) -> pd.Index:
         labels = self._labels(name)
-        if (codes < 0).any():
+        if ((codes < 0) | (codes == len(labels))).any():
             labels = labels.astype(object).insert(len(labels), None)
         return labels.take(codes)
 

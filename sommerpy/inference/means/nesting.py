@@ -184,6 +184,8 @@ class _Search:
 
     def _only_counts_cells(self, name: str) -> bool:
         """Whether the factor has a term of unrelated cells, in which a label means nothing by itself."""
+        if any(name in overlay.factors for overlay in self.design.fixed.overlays):
+            return False
         for term, encoder in zip(self.design.random, self.design.encoders):
             is_overlay = any(isinstance(coding, Groups) and len(coding.members) > 1 for coding in encoder.codings)
             is_plain = len(encoder.members) == 1 and not is_overlay

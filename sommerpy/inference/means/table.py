@@ -321,14 +321,17 @@ def classified_means(
 
 
 def _offset(grid: MeansGrid) -> Array | float:
-    """It is held like a covariate."""
-    name = grid.design.arguments["offset"]
-    if name is None:
+    """Its variables are held like covariates."""
+    design = grid.design
+    if design.offset is None:
         return 0.0
-    if grid.observed and name not in grid.given:
-        return np.asarray(grid.record_weights() @ grid.design.offset)
-    cells = grid.cells([name], (), True)
-    return np.asarray(cells.weights @ cells.frame[name].to_numpy(dtype=float))[cells.keys]
+    if grid.observed and not set(design.offset_variables) & (set(grid.given) - grid.factors):
+        return np.asarray(grid.record_weights() @ design.offset)
+    cells = grid.cells(design.offset_variables, (), True)
+    offsets = design.offset_of(cells.frame)
+    if np.isnan(offsets).any():
+        raise ValueError(f"The offset is undefined at these values of {few(design.offset_variables)}. Set levels=.")
+    return np.asarray(cells.weights @ offsets)[cells.keys]
 
 
 def contrast_means(design: Design, denominators: Denominators, D: Any) -> Means:

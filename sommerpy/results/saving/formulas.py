@@ -24,7 +24,7 @@ from sommerpy.results.saving.archive import Refusal
 MATHEMATICS = """log log2 log10 log1p exp exp2 expm1 sqrt cbrt square power abs sign sin cos tan asin arcsin arccos
     arctan sinh cosh tanh arcsinh arctanh floor ceil round minimum maximum clip where mean median std pi e"""
 LANGUAGE = """I C factor as.factor as.numeric binm c ifelse TRUE FALSE exp10 center scale standardize poly bs cc cr cs
-    leg Treatment Poly Sum Helmert Diff contr.treatment contr.SAS contr.sum contr.helmert contr.diff contr.poly
+    offset Treatment Poly Sum Helmert Diff contr.treatment contr.SAS contr.sum contr.helmert contr.diff contr.poly
     contr.custom"""
 METHODS = """mean median std var min max sum abs round clip astype isin between rank values to_numpy cat codes
     dt year quarter month day dayofyear dayofweek hour days str lower upper strip startswith endswith"""
