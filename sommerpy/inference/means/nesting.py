@@ -23,7 +23,7 @@ from scipy.sparse.csgraph import connected_components
 from sommerpy.base.arrays import Array
 from sommerpy.design.build import Design
 from sommerpy.design.codings import Groups
-from sommerpy.design.table import recode
+from sommerpy.design.table import Table, recode
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +220,10 @@ class _Search:
     def add_controls(self) -> frozenset[str]:
         """Add a factor for the parts of each pair that has them, unless one is there. Return their names."""
         added = []
-        labels = [name for name in self.complete if name in self.labels]
+        # Where `at` does not reach, a factor has a level that stands for none, and that is no control.
+        needless = self.design.fixed.needless_rows(Table(self.design.data))
+        confined = {name for name, rows in needless.items() if rows.any()}
+        labels = [name for name in self.complete if name in self.labels - confined]
         for a, b in combinations(labels, 2):
             if a not in self.design.fixed.factors or self.determines(a, b) or self.determines(b, a):
                 continue

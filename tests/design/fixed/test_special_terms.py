@@ -5,12 +5,13 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import textbook
 from numpy.polynomial.legendre import legvander
 from numpy.testing import assert_allclose
 from statsmodels.genmod import families
+from textbook import indicators
 
 import sommerpy as sp
-from tests import textbook
 
 pytestmark = pytest.mark.filterwarnings("error::sommerpy.ModelWarning")
 SITES = ["S1", "S2", "S3"]
@@ -38,11 +39,7 @@ def fit(fixed, data, random="id", covPar=(0.7, 1.3), **options):
     return sp.mmes(fixed, random, data=data, context={"sites": SITES, "ends": [0, 5, 305]}, covPar=covPar, **options)
 
 
-def dummies(values):
-    return textbook.indicators(values)
-
-
-def at(data, *sites, of):
+def within(data, *sites, of):
     return np.column_stack([data[["site"]].eq(site).to_numpy() * np.c_[of] for site in sites])
 
 
@@ -63,38 +60,38 @@ def independent(X):
 
 
 def covariance(data):
-    Z = dummies(data["id"])
+    Z = indicators(data["id"])
     return 0.7 * Z @ Z.T + 1.3 * np.eye(len(data))
 
 
 # What follows "y ~ site + ", and its columns.
 TERMS = {
-    "at(site, c('S1', 'S2')):farm": lambda d: at(d, "S1", "S2", of=dummies(d["farm"])),
-    "C(farm, Sum):at(site, sites[-1])": lambda d: at(d, "S2", "S3", of=dummies(d["farm"])),
-    "at(site):farm": lambda d: at(d, *SITES, of=dummies(d["farm"])),
-    "at(site, 'S1'):x": lambda d: at(d, "S1", of=d["x"]),
-    "x + at(site, levs=sites[1:2]):x": lambda d: np.c_[d["x"], at(d, "S1", "S2", of=d["x"])],
-    "farm + at(site, 'S2'):farm": lambda d: np.c_[dummies(d["farm"]), at(d, "S2", of=dummies(d["farm"]))],
-    "at(site, 'S1'):farm + at(site, 'S3'):farm": lambda d: at(d, "S1", "S3", of=dummies(d["farm"])),
-    "at(site, 'S1'):(farm * sex)": lambda d: at(d, "S1", of=dummies(d["farm"] + d["sex"])),
-    "at(site, 'S1'):at(sex, 'm'):x": lambda d: at(d, "S1", of=d["x"] * (d["sex"] == "m")),
-    "at(site:sex, 'S1:m'):x": lambda d: at(d, "S1", of=d["x"] * (d["sex"] == "m")),
-    "at(sex, 'm')": lambda d: dummies(d["sex"]),
-    "at(site, 'S2'):poly(x, 2)": lambda d: at(d, "S2", of=np.c_[d["x"], d["x"] ** 2]),
+    "at(site, c('S1', 'S2')):farm": lambda d: within(d, "S1", "S2", of=indicators(d["farm"])),
+    "C(farm, Sum):at(site, sites[-1])": lambda d: within(d, "S2", "S3", of=indicators(d["farm"])),
+    "at(site):farm": lambda d: within(d, *SITES, of=indicators(d["farm"])),
+    "at(site, 'S1'):x": lambda d: within(d, "S1", of=d["x"]),
+    "x + at(site, levs=sites[1:2]):x": lambda d: np.c_[d["x"], within(d, "S1", "S2", of=d["x"])],
+    "farm + at(site, 'S2'):farm": lambda d: np.c_[indicators(d["farm"]), within(d, "S2", of=indicators(d["farm"]))],
+    "at(site, 'S1'):farm + at(site, 'S3'):farm": lambda d: within(d, "S1", "S3", of=indicators(d["farm"])),
+    "at(site, 'S1'):(farm * sex)": lambda d: within(d, "S1", of=indicators(d["farm"] + d["sex"])),
+    "at(site, 'S1'):at(sex, 'm'):x": lambda d: within(d, "S1", of=d["x"] * (d["sex"] == "m")),
+    "at(site:sex, 'S1:m'):x": lambda d: within(d, "S1", of=d["x"] * (d["sex"] == "m")),
+    "at(sex, 'm')": lambda d: indicators(d["sex"]),
+    "at(site, 'S2'):poly(x, 2)": lambda d: within(d, "S2", of=np.c_[d["x"], d["x"] ** 2]),
     "overlay(female, male)": parents,
     "overlay(female, male, rlist=c(1, -1))": lambda d: parents(d, (1, -1)),
-    "site:overlay(female, male)": lambda d: at(d, *SITES, of=parents(d)),
-    "at(site, 'S3'):overlay(female, male)": lambda d: at(d, "S3", of=parents(d)),
+    "site:overlay(female, male)": lambda d: within(d, *SITES, of=parents(d)),
+    "at(site, 'S3'):overlay(female, male)": lambda d: within(d, "S3", of=parents(d)),
     "leg(day, 2, range=c(5, 305))": lambda d: legendre(d["day"], 2),
-    "site:leg(day, 2, range=ends[2:3])": lambda d: at(d, *SITES, of=legendre(d["day"], 2)),
-    "at(site, 'S1'):leg(day, 2)": lambda d: at(d, "S1", of=legendre(d["day"], 2)),
+    "site:leg(day, 2, range=ends[2:3])": lambda d: within(d, *SITES, of=legendre(d["day"], 2)),
+    "at(site, 'S1'):leg(day, 2)": lambda d: within(d, "S1", of=legendre(d["day"], 2)),
 }
 
 
 @pytest.mark.parametrize("term", TERMS)
 def test_a_term_is_its_columns_in_every_use(data, term, tmp_path):
     found = fit(f"y ~ site + {term} + offset(log(area))", data, reml=False)
-    sites = dummies(data["site"])
+    sites = indicators(data["site"])
     X = independent(np.c_[sites, TERMS[term](data)])
     V = covariance(data)
     y = (data["y"] - np.log(data["area"])).to_numpy()
@@ -253,7 +250,7 @@ def test_leg_keeps_one_range_in_both_formulas(data, tmp_path):
         basis = f"leg(day, 1{setting})"
         found = fit(f"y ~ 0 + at(site, 'S1'):{basis}", data, f"vsm(ism({basis}), ism(id))")
         B = legendre(data["day"], 1, *span)
-        X = at(data, "S1", of=B)
+        X = within(data, "S1", of=B)
         V = 0.7 * (B @ B.T) * (data[["id"]].to_numpy() == data["id"].to_numpy()) + 1.3 * np.eye(150)
         assert found.llf == pytest.approx(textbook.log_likelihood(data["y"].to_numpy(), X, V))
         found.save(tmp_path / "fit")
