@@ -56,7 +56,7 @@ MODELS = [
     ("reset_index()", {"data": DATA.set_index("env")}, {"data": DATA.set_index("env").reset_index()}),
     (".to_numpy()", {"weights": DATA["w"].rename(str)}, {"weights": DATA["w"].rename(str).to_numpy()}),
     ("For a vector, use weights", {"W": DATA["w"].to_numpy()}, {"weights": DATA["w"].to_numpy()}),
-    ("offset=", {"fixed": "y ~ env + offset(w)"}, {"offset": "w"}),
+    ("offset(-log(x))", {"fixed": "y ~ env - offset(log(w))"}, {"fixed": "y ~ env + offset(-log(w))"}),
     ("I(2 * x)", {"fixed": "y ~ 2:x"}, {"fixed": "y ~ I(2 * x)"}),
     ("Treatment('b')", {"fixed": "y ~ C(env, 'b')"}, {"fixed": "y ~ C(env, Treatment('b'))"}),
     ("Write C(when)", {"fixed": "y ~ when"}, {"fixed": "y ~ C(when)"}),

@@ -98,7 +98,7 @@ class Separation:
         for names in _classifications(design):
             column = table.column(*names)
             for end in (-1, 1):
-                is_mixed = np.zeros(len(column.values), dtype=bool)
+                is_mixed = np.append(np.zeros(len(column.values), dtype=bool), True)  # the last is for no level
                 is_mixed[column.codes[~self.rows | (self.ends != end)]] = True
                 rows = unexplained & ~is_mixed[column.codes]
                 if rows.any():

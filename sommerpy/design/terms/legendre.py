@@ -12,7 +12,7 @@ from sommerpy.base.checks import flag, whole_number
 from sommerpy.covariance.arguments import scalar
 from sommerpy.design.codings import Legendre
 from sommerpy.design.scope import Scope
-from sommerpy.design.table import Spans, Table
+from sommerpy.design.table import Table
 from sommerpy.design.terms.variables import column_name
 from sommerpy.formula.arguments import as_list, bind
 from sommerpy.formula.tree import Call
@@ -25,14 +25,6 @@ def read_leg(call: Call, scope: Scope) -> Legendre:
     bound = bind(call, ["x", *SETTINGS], required=1)
     name = column_name(bound.pop("x"), scope)
     return _legendre(call.text, name, scope.values(bound))
-
-
-def fixed_leg(spans: Spans, /, x: pd.Series, *in_order: Any, **by_name: Any) -> pd.DataFrame:
-    given = dict(zip(SETTINGS, in_order), **by_name)
-    if len(given) < len(in_order) + len(by_name) or given.keys() - SETTINGS:
-        raise ValueError(f"after the column, leg takes each of {', '.join(SETTINGS)} at most once.")
-    coding = _legendre("leg", str(x.name), given)
-    return pd.DataFrame(coding.matrix(Table(x.to_frame(coding.name), spans=spans)), columns=coding.levels)
 
 
 def _legendre(text: str, name: str, given: Mapping[str, Any]) -> Legendre:
