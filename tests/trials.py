@@ -88,6 +88,19 @@ def _residual(factor):
     return f"vsm({factor}, ism({OTHER_AXIS[axis]}))"
 
 
+OF_TRENDS_AND_SECTIONS = [
+    ("spl(x, knots=6) + id", "vsm(varm(w), ism(units))"),
+    ("vsm(dsm(env), ism(spl(north)))", "vsm(dsm(env), varm(north), ism(units))"),
+    ("vsm(ism(spl(x, knots=4)), ism(id), Gu=ped)", "vsm(usm(env), varm(north), ism(plot))"),
+    ("vsm(varm(north), ism(id), Gu=ped)", "dsumm(vsm(varm(w), ism(units)), by=env, levels=['b', 'c'])"),
+    ("vsm(bandm(row, 2), ism(id), Gu=ped)", "vsm(bandm(row, 2), ism(env:col))"),
+    (
+        "id",
+        "dsumm(vsm(ar1m(col), ar1m(row)), by=env, levels=['b', 'e'])"
+        " + dsumm(vsm(ism(col), bandm(row)), by=env, levels='c')",
+    ),
+]
+
 # (random, rcov)
 MODELS = [
     (None, None),
@@ -116,4 +129,5 @@ MODELS = [
     ("id", "vsm(usm(env), ar1m(col), ar1m(row))"),
     *((f"vsm({factor}, ism(id), Gu=ped)", None) for factor in FACTORS),
     *(("id", _residual(factor)) for factor in FACTORS),
+    *OF_TRENDS_AND_SECTIONS,
 ]

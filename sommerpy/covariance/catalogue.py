@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 from sommerpy.covariance.antedependence import antem
 from sommerpy.covariance.compound import csm
 from sommerpy.covariance.correlation import corgm
-from sommerpy.covariance.diagonal import atm, dsm, ism
+from sommerpy.covariance.diagonal import atm, dsm, ism, varm
 from sommerpy.covariance.distance import maternm, metricm
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.factor_analytic import fam, rrm
 from sommerpy.covariance.neighbours import car, sar
 from sommerpy.covariance.own import ownm
-from sommerpy.covariance.serial import ar1m, ar2m, ar3m, mam, toeplitzm
+from sommerpy.covariance.serial import ar1m, ar2m, ar3m, bandm, mam, toeplitzm
 from sommerpy.covariance.unstructured import usm
 
 
@@ -28,7 +28,8 @@ class Constructor(NamedTuple):
         - "chosen": those that `levs` names, outside which the term has no effect;
         - "neighbours": the rows of `W`, with or without records;
         - "serial": the levels in order, with their gaps kept;
-        - "coordinates": the distinct rows, in order of first appearance.
+        - "coordinates": the distinct rows, in order of first appearance;
+        - "covariate": the distinct values of one column, in increasing order.
     is_identity
         It has no shape, so it can give a term's main levels, or a slope.
     is_singular
@@ -40,7 +41,7 @@ class Constructor(NamedTuple):
     """
 
     build: Callable[..., Factor]
-    argument: Literal["levels", "chosen", "neighbours", "serial", "coordinates"]
+    argument: Literal["levels", "chosen", "neighbours", "serial", "coordinates", "covariate"]
     is_identity: bool = False
     is_singular: bool = False
     is_diagonal: bool = False
@@ -64,6 +65,7 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "ism": Constructor(ism, "levels", is_identity=True, is_diagonal=True),
     "dsm": Constructor(dsm, "levels", is_diagonal=True, has_level_parameters=True),
     "atm": Constructor(atm, "chosen", is_diagonal=True),
+    "varm": Constructor(varm, "covariate", is_diagonal=True),
     "usm": Constructor(usm, "levels", has_level_parameters=True),
     "csm": Constructor(csm, "levels"),
     "corgm": Constructor(corgm, "levels", has_level_parameters=True),
@@ -71,6 +73,7 @@ CONSTRUCTORS: dict[str, Constructor] = {
     "ar2m": Constructor(ar2m, "serial"),
     "ar3m": Constructor(ar3m, "serial"),
     "toeplitzm": Constructor(toeplitzm, "serial"),
+    "bandm": Constructor(bandm, "serial"),
     "mam": Constructor(mam, "serial"),
     "antem": Constructor(antem, "serial"),
     "fam": Constructor(fam, "levels", has_level_parameters=True),

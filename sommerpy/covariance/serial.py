@@ -1,4 +1,4 @@
-"""Stationary series over equally spaced levels: `ar1m`, `ar2m`, `ar3m`, `toeplitzm` and `mam`.
+"""Stationary series over equally spaced levels: `ar1m`, `ar2m`, `ar3m`, `toeplitzm`, `bandm` and `mam`.
 
 Autoregressions are held as partial autocorrelations κ, which may be anything in (−1, 1). The Durbin–Levinson recursion
 gives the regression φ on the last h values, its residual variance v, and the autocorrelations:
@@ -19,6 +19,7 @@ from scipy.linalg import lapack
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import keys
+from sommerpy.base.messages import few
 from sommerpy.covariance.arguments import (
     Flags,
     Values,
@@ -192,6 +193,40 @@ class Toeplitz(Autoregression):
 
 
 @dataclass(frozen=True, eq=False)
+class Banded(Stationary):
+    """The correlations at the first lags, and zero beyond. Over finitely many levels, more than a moving average."""
+
+    needs_cone = True
+
+    def autocorrelations(self, theta: Array, count: int) -> Array:
+        return np.pad(np.append(1.0, theta), (0, count))[:count]
+
+    def at(self, theta: Array) -> Shape:
+        lags = linalg.toeplitz(np.arange(self.size))
+        bands = np.equal.outer(np.arange(1, len(theta) + 1), lags)
+        return DenseShape(self.autocorrelations(theta, self.size)[lags], bands.astype(float))
+
+    def least_eigenvalue(self, theta: Array) -> float:
+        band = np.outer(np.append(1.0, theta), np.ones(self.size))
+        return float(linalg.eigvals_banded(band, lower=True, select="i", select_range=(0, 0))[0])
+
+    def from_natural(self, values: Array) -> Array:
+        """Correlations that suit a short series may not suit a longer one."""
+        if self.least_eigenvalue(values) < -MARGIN:
+            raise ValueError(f"the correlations {few(values.round(3))} are no covariance over {self.size:,} positions.")
+        return values
+
+    def _nearest(self, K: Array) -> Array:
+        rho = _mean_correlations(K, len(self.parameters))
+        least = self.least_eigenvalue(rho)
+        return rho if least >= 0 else 0.9 * rho / (1 - least)
+
+    def places(self, new: pd.Index) -> Array:
+        """With a new position, K might be indefinite."""
+        return Factor.places(self, new)
+
+
+@dataclass(frozen=True, eq=False)
 class MovingAverage(Stationary):
     """x_t ∝ e_t + Σ_h θ_h e_(t−h): the root is a band of the weights (1, θ), scaled to unit length."""
 
@@ -261,6 +296,25 @@ def toeplitzm(levels: pd.Index, pacf: Values = None, fixed: Flags = None) -> Fac
     require_dense(len(levels), order)
     parameters = _correlations(levels, "pacf", pacf, 0.1, order)
     return Toeplitz(levels, with_fixed(parameters, fixed))
+
+
+def bandm(levels: pd.Index, order: int = 1, rho: Values = None, fixed: Flags = None) -> Factor:
+    """A correlation for each lag up to `order`, and none beyond.
+
+    >>> factor = bandm(pd.RangeIndex(4), 2, rho=[0.5, 0.2])
+    >>> factor.at(factor.start).matrix()[0]
+    array([1. , 0.5, 0.2, 0. ])
+    """
+    require_enough_levels(levels, 2)
+    order = whole_number("order", order, most=len(levels) - 1, reason="the longest lag")
+    require_dense(len(levels), order)
+    names = [f"rho[{h + 1}]" for h in range(order)]
+    starts = vector("rho", rho, 0.2 / 2 ** np.arange(order, dtype=float), names).tolist()
+    parameters = [Parameter(name, "identity", x, -1.0, 1.0, given=rho is not None) for name, x in zip(names, starts)]
+    factor = Banded(levels, with_fixed(parameters, fixed))
+    if factor.least_eigenvalue(factor.start) <= 0:
+        raise ValueError(f"rho ({few(starts)}) is not positive definite over {len(levels):,} positions. Lower it.")
+    return factor
 
 
 def mam(levels: pd.Index, order: int = 1, theta: Values = None, fixed: Flags = None) -> Factor:

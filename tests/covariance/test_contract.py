@@ -23,6 +23,7 @@ COVARIANCE = np.cov(RNG.normal(size=(Q, 12)))
 VALUES = np.array([2.0, 0.5, 3.0, 1.0, 4.0])
 LOADINGS = np.tril(RNG.normal(size=(Q, 2)), -1) + 0.8 * np.eye(Q, 2)
 POINTS = np.array([[0, 0], [1, 0], [0, 1.5], [2, 2], [3, 0.5]])
+COVARIATE = np.array([3.0, 3.5, 5, 5.2, 9])
 DX, DY = (np.subtract.outer(axis, axis) for axis in POINTS.T)
 D = np.hypot(DX, DY)
 LAG = toeplitz(np.arange(Q))
@@ -74,6 +75,7 @@ CASES = {
     "dsm": ({"values": VALUES}, np.diag(VALUES)),
     "dsm theta": ({"theta": np.diag(VALUES)}, np.diag(VALUES)),
     "atm": ({"levs": list(LEVELS), "values": VALUES}, np.diag(VALUES)),
+    "varm": ({"slope": -0.4}, np.diag(np.exp(-0.4 * COVARIATE))),
     "usm": ({"theta": COVARIANCE}, COVARIANCE),
     "usm default": ({}, 0.1 + 0.9 * np.eye(Q)),
     "csm": ({"rho": 0.4}, 0.4 + 0.6 * np.eye(Q)),
@@ -89,6 +91,8 @@ CASES = {
     "ar3m": ({"pacf": [0.5, -0.3, 0.4]}, from_partials([0.5, -0.3, 0.4])),
     "ar3m het": (HET, scaled(from_partials([0.2, 0.1, 0.05]))),
     "toeplitzm": ({"pacf": [0.5, -0.3, 0.4, 0.2]}, from_partials([0.5, -0.3, 0.4, 0.2])),
+    "bandm": ({"rho": 0.52}, toeplitz([1, 0.52, 0, 0, 0])),
+    "bandm second": ({"order": 2, "rho": [0.4, -0.2]}, toeplitz([1, 0.4, -0.2, 0, 0])),
     "mam": ({"theta": 2.0}, toeplitz([5, 2, 0, 0, 0])),
     "mam second": ({"order": 2, "theta": [0.5, -0.2]}, toeplitz([1.29, 0.4, -0.2, 0, 0])),
     "antem": ({"innovations": VALUES}, antedependence([0.1] * 4, 1)),
@@ -124,7 +128,8 @@ CASES = {
 
 def build(case):
     constructor = CONSTRUCTORS[case.split()[0]]
-    return constructor.build(POINTS if constructor.argument == "coordinates" else LEVELS, **CASES[case][0])
+    first = {"coordinates": POINTS, "covariate": COVARIATE}.get(constructor.argument, LEVELS)
+    return constructor.build(first, **CASES[case][0])
 
 
 def differences(function, theta, step=1e-5):
@@ -195,7 +200,8 @@ def test_every_form_of_the_shape_agrees(case, factor, route, monkeypatch):
     theta = factor.start * rng.uniform(0.9, 1.1, len(factor.start))
     shape, V, T = factor.at(theta), rng.normal(size=(Q, 3)), np.cov(rng.normal(size=(Q, 4))) - np.eye(Q)
     K, dK = shape.matrix(), differences(lambda x: factor.at(x).matrix(), theta)
-    assert (shape.size, shape.count, shape.is_diagonal) == (Q, len(theta), case.split()[0] in ("ism", "dsm", "atm"))
+    assert (shape.size, shape.count) == (Q, len(theta))
+    assert shape.is_diagonal == (case.split()[0] in ("ism", "dsm", "atm", "varm"))
     for form in filter(None, [shape, shape.latent, shape.low_rank()]):
         close(form.diagonal(), np.diag(K))
         close(form.apply(V), K @ V)
@@ -219,7 +225,7 @@ def test_every_form_of_the_shape_agrees(case, factor, route, monkeypatch):
 def test_low_rank_is_loadings_beside_a_diagonal(case, factor):
     form = factor.at(factor.start).low_rank()
     assert (form is not None) == (
-        case.split()[0] in ["ism", "dsm", "atm", "fam", "rrm", "csm"] and case != "csm negative"
+        case.split()[0] in ["ism", "dsm", "atm", "varm", "fam", "rrm", "csm"] and case != "csm negative"
     )
     if form:
         specific = dense(form.root.matrix)[:, -Q:]

@@ -18,6 +18,7 @@ from sommerpy.design.slips.codes import missing_codes
 from sommerpy.design.slips.levels import alike_levels, missing_levels, stray_text, unknown_parents
 from sommerpy.design.table import Column, Table, holds_numbers
 from sommerpy.design.terms.recipes import Joint, products_of
+from sommerpy.design.terms.smoothing import SmoothingSpline
 from sommerpy.relationship.base import Independent
 
 LEAST_GROUP = 10  # records in the average trait or trial, for it to be searched on its own
@@ -31,6 +32,7 @@ def likely_slips(
     Nor is any response that a flag among the columns `beside` it marks as a limit.
     """
     yield from _fixed_slopes(roles, table)
+    yield from _splines_without_lines(roles)
     yield from _in_factors(roles, terms, table)
 
     groupings = _groupings(roles, table)
@@ -74,13 +76,29 @@ def _matrix_columns(roles: Roles) -> set[str]:
 
 
 def _fixed_slopes(roles: Roles, table: Table) -> Iterator[str]:
-    """Over two values, a slope and a factor are one model."""
-    groupings = roles.plain_groupings
+    """Over two values, a slope and a factor are one model. Beside a spline, the factor is its lack of fit."""
+    groupings = set(roles.plain_groupings) - {spline.name for spline in _splines(roles)}
     for name in _bare_columns(roles):
         if name in roles.fixed.covariates and name in groupings and table.column(name).present().sum() > 2:
             yield (
                 f"The fixed formula fits a slope on {name!r}, which is a factor elsewhere in the model. For an effect "
                 f"of each level, write C({name}); if the slope is meant, I({name})."
+            )
+
+
+def _splines(roles: Roles) -> list[SmoothingSpline]:
+    return [coding for coding in roles.random_codings if isinstance(coding, SmoothingSpline)]
+
+
+def _splines_without_lines(roles: Roles) -> Iterator[str]:
+    splines = _splines(roles)
+    in_random = (name for coding in roles.random_codings if coding not in splines for name in coding.covariates)
+    with_a_line = {*roles.fixed.covariates, *roles.fixed.factors, *in_random}
+    for spline in splines:
+        if spline.name not in with_a_line:
+            yield (
+                f"{spline.text} is a curve without its straight line, and no other term has a slope on "
+                f"{spline.name!r}. Add it to the fixed formula."
             )
 
 

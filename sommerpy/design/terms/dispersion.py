@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from scipy.sparse.csgraph import connected_components
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
+from sommerpy.covariance.diagonal import LogLinear
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.held import with_held_variances
 from sommerpy.covariance.structure import Scale, Structure
@@ -29,7 +30,11 @@ from sommerpy.design.terms.recipes import Product, Sections
 def with_dispersion(residual: Product | Sections, dispersion: float) -> Product | Sections:
     """The residual with its σ² held at the dispersion."""
     if isinstance(residual, Sections):
-        return replace(residual, term=cast(Product, with_dispersion(residual.term, dispersion)))
+        return Sections(tuple(replace(member, term=_held_at(member.term, dispersion)) for member in residual.members))
+    return _held_at(residual, dispersion)
+
+
+def _held_at(residual: Product, dispersion: float) -> Product:
     sigma2 = residual.scale.parameters[0]
     if sigma2.fixed and sigma2.start != dispersion:
         raise ValueError(
@@ -106,11 +111,14 @@ class Traits:
         return Structure((Scale.create(values[0], fixed=True), *structure.factors[1:]))
 
     def _refuse_other_scales(self, term: Term, own: int | None, codes: Array, held: Array, labels: pd.Index) -> None:
-        """Another factor may scale a held trait only if records link the trait to its first level, where K is one."""
+        """Another factor may scale a held trait only if records link the trait to its first level, where K is one.
+
+        The one slope of `varm` links all its levels.
+        """
         structure = term.structure
         levels = np.unravel_index(term.Z.indices // term.shape[1], structure.sizes)
         for axis, factor in enumerate(structure.factors):
-            if axis in (0, own) or _is_correlation(factor):
+            if axis in (0, own) or isinstance(factor, LogLinear) or _is_correlation(factor):
                 continue
             size = factor.size + len(labels)
             links = sparse.coo_array((np.ones(len(codes)), (levels[axis], factor.size + codes)), (size, size))

@@ -19,7 +19,7 @@ from sommerpy.covariance.factor import Factor
 from sommerpy.design.codings import Coding, Covariates, Groups, Points
 from sommerpy.design.scope import Scope
 from sommerpy.design.table import Column, Table, not_numbers, text_among
-from sommerpy.design.terms.variables import bare_kind, read_variable, side_by_side
+from sommerpy.design.terms.variables import bare_kind, column_name, read_variable, side_by_side
 from sommerpy.formula.arguments import as_list, bind
 from sommerpy.formula.tree import Call, Node
 
@@ -67,7 +67,11 @@ def read_shaping(node: Node, scope: Scope) -> Shaping:
     else:
         required = [parameter for parameter in parameters if parameter.default is parameter.empty]
         bound = bind(node, ["x", *names], required=1 + len(required))
-        coding = read_variable(bound.pop("x"), scope)
+        x = bound.pop("x")
+        if constructor.argument == "covariate":
+            coding = Points(node.text, Covariates(x.text, ((column_name(x, scope),),)))
+        else:
+            coding = read_variable(x, scope)
     return Shaping(node.text, constructor, coding, scope.values(bound))
 
 
@@ -93,6 +97,8 @@ def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
     argument = shaping.constructor.argument
     if isinstance(coding, Points):
         coding = _measured(coding, shaping.options.get("distance"), table)
+        if argument == "covariate":
+            coding = replace(coding, points=np.sort(coding.points, axis=0))
         factor = shaping.factor(coding.points)
         return Shaped(coding.over(factor.levels, table), factor)
     if argument == "chosen":
