@@ -90,7 +90,7 @@ def _residual(factor):
 
 OF_TRENDS_AND_SECTIONS = [
     ("spl(x, knots=6) + id", "vsm(varm(w), ism(units))"),
-    ("vsm(dsm(env), ism(spl(north)))", "vsm(dsm(env), varm(north), ism(units))"),
+    ("vsm(dsm(env), ism(spl(x, knots=4)))", "vsm(dsm(env), varm(north), ism(units))"),
     ("vsm(ism(spl(x, knots=4)), ism(id), Gu=ped)", "vsm(usm(env), varm(north), ism(plot))"),
     ("vsm(varm(north), ism(id), Gu=ped)", "dsumm(vsm(varm(w), ism(units)), by=env, levels=['b', 'c'])"),
     ("vsm(bandm(row, 2), ism(id), Gu=ped)", "vsm(bandm(row, 2), ism(env:col))"),

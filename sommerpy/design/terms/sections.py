@@ -43,12 +43,13 @@ def _read_dsumm(call: Call, scope: Scope) -> SectionSet:
 def _summed(members: Sequence[SectionSet]) -> Sections:
     """The sum is one term to the user, so its members share a text and a name."""
     text = " + ".join(member.term.text for member in members)
-    name, *other_names = list(dict.fromkeys(member.term.name for member in members if member.term.name)) or [None]
+    names = sorted({member.term.name for member in members if member.term.name})
     with naming(text):
         if len({member.by.members for member in members}) > 1:
             raise ValueError(f"the terms must have the same by, but have {few(member.by.text for member in members)}.")
-        if other_names:
-            raise ValueError(f"the residual has one name, but is given {few([name, *other_names])}. Keep one.")
+        if len(names) > 1:
+            raise ValueError(f"the residual has one name, but is given {few(names)}. Keep one.")
         if sum(member.term.scale.parameters[0].fixed for member in members) > 1:
             raise ValueError("fixedSigma2 holds the variance of the first section alone. Give it in one term only.")
+    name = names[0] if names else None
     return Sections(tuple(replace(member, term=replace(member.term, text=text, name=name)) for member in members))
