@@ -13,7 +13,7 @@ from scipy import linalg
 from sommerpy.base.arrays import Array, indicators
 from sommerpy.base.labels import locate
 from sommerpy.base.messages import few
-from sommerpy.covariance.diagonal import Diagonal
+from sommerpy.covariance.diagonal import Diagonal, LogLinear
 from sommerpy.covariance.distance import Distance
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.factor_analytic import FactorAnalytic
@@ -35,6 +35,9 @@ def carried(structure: Structure, source: Structure, theta: Array, fill: bool = 
     for factor, part, (old, values) in zip(structure.factors[1:], structure.slices[1:], sources, strict=True):
         if factor.has_level_parameters:
             result[part], ratio = _by_level(factor, old, values, fill)
+        elif isinstance(factor, LogLinear) and isinstance(old, LogLinear):
+            result[part] = _shared(factor, old, values, fill)
+            ratio = old.variances(values, factor.x[:1]).item()
         else:
             result[part] = _shared(factor, old, values, fill)
             ratio = factor.corner(result[part]) / old.corner(values)

@@ -19,6 +19,7 @@ from sommerpy.design.scope import Function, Scope
 from sommerpy.design.table import Table
 from sommerpy.design.terms.legendre import read_leg
 from sommerpy.design.terms.reach import read_at
+from sommerpy.design.terms.smoothing import read_spl
 from sommerpy.design.terms.variables import read_cbind, read_factor, read_overlay
 
 # Q is read as a quoted name, and the other two would give a record the values of another, or merge levels.
@@ -89,6 +90,7 @@ def functions() -> dict[str, Function]:
         ),
         "leg": Function(places=("variable",), read=read_leg, read_fixed=read_leg, yields=True),
         "overlay": Function(places=("variable",), read=read_overlay, read_fixed=read_overlay, yields=True),
+        "spl": Function(places=("variable",), read=read_spl, advice="Put x here, for its line, and spl(x) in random."),
         **dict.fromkeys(CONSTRUCTORS, Function(places=("structure",), advice=in_random)),
         "vsm": Function(places=("random", "rcov"), advice=in_random),
         **dict.fromkeys(["strm", "covm", "spl2Dc"], Function(places=("random",), advice=in_random)),

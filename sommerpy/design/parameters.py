@@ -196,7 +196,7 @@ def _check(parameters: Parameters, tie: Tie, who: str) -> None:
     if len(tie) < 2:
         fault = "a group needs two or more members"
     elif any(parameters.declared[slot.term].factors[slot.axis].needs_cone for slot in slots):
-        fault = "the entries of a matrix with held variances or zeros cannot be tied"
+        fault = "the entries of bandm, or of a matrix with held variances or zeros, cannot be tied"
     elif len(set(kinds)) > 1:
         fault = f"its members must be of one kind, but are {few(kinds)}"
     elif len({slot.base for slot in slots}) > 1:

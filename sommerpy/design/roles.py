@@ -55,8 +55,8 @@ class Roles:
             if product.origin.axes:  # as `col` is, in vsm(ism(col), ar1m(row))
                 across = [factor.coding for factor in product.shaping if factor.constructor.is_identity]
                 ordered.update(name for coding in (*across, product.main) if coding for name in coding.factors)
-        (residual,) = products_of(self.residual)
-        occasions = [factor.coding for factor in residual.shaping if not factor.constructor.is_diagonal]
+        shaping = [factor for product in products_of(self.residual) for factor in product.shaping]
+        occasions = [factor.coding for factor in shaping if not factor.constructor.is_diagonal]
         codings = [coding for coding in self.codings if coding not in occasions]
         return _once(name for coding in codings for name in coding.factors if name not in ordered)
 

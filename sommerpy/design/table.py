@@ -21,7 +21,8 @@ ROW = "(row)"  # a column of a design's own data, by which matrices follow their
 NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 DATES = ("datetime64", "datetime", "date")
 DURATIONS = ("timedelta64", "timedelta")
-Spans: TypeAlias = dict[tuple[str, ...], tuple[float, float]]  # by the kind of basis, its variable and its section
+# The ends or the knots of each basis, by its kind, its variable and its section.
+Spans: TypeAlias = dict[tuple[str, ...], tuple[float, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,7 +240,7 @@ class Table:
             if x.min() == x.max():
                 raise ValueError(f"{name!r} is {x[0]:g} in every record, so it has no range to fit a curve over.")
             self.spans[key] = (float(x.min()), float(x.max()))
-        return self.spans[key]
+        return self.spans[key][0], self.spans[key][-1]
 
     def numbers(self, name: str) -> Array:
         """A column of numbers or of dates as floats, with NaN where it is missing."""

@@ -24,6 +24,7 @@ RESPELLINGS = {
     **dict.fromkeys(["csr", "csc", "cs", "corv"], "csm(x)"),
     **dict.fromkeys(["ar1", "ar1v", "AR1"], "ar1m(x)"),
     **dict.fromkeys(["spl2Da", "spl2Db", "spl2D"], "spl2Dc(x, y)"),
+    "corb": "bandm(x, order)",
     "fa": "fam(x, k)",
     "rr": "rrm(x, k)",
     "vm": "vsm(ism(id), Gu=Ai)",

@@ -17,13 +17,13 @@ def on_bases_of(design: Design, earlier: Design, is_start: bool) -> Design:
     """The design with the earlier one's ranges, where both have a basis in the same variable.
 
     Beyond its knots a spline is a single polynomial. A mere start must not make a model so much worse, so there the
-    spline keeps the range of its own records.
+    spline keeps the range of its own records. Nor may it change the knots of `spl`.
     """
     own = design.arguments["spans"]
     kept = {key: span for key, span in earlier.arguments["spans"].items() if key in own}
-    outgrown = [key for key in kept if key[0] == "spline" and _exceeds(own[key], kept[key])]
+    outgrown = [key for key in kept if key[0] in ("spline", "knots") and _exceeds(own[key], kept[key])]
     if is_start:
-        kept = {key: span for key, span in kept.items() if key not in outgrown}
+        kept = {key: span for key, span in kept.items() if key not in outgrown and key[0] != "knots"}
     elif outgrown:
         warnings.warn(
             f"The records lie well beyond the range of {few(dict.fromkeys(key[1] for key in outgrown))} in covPar, "
@@ -37,7 +37,7 @@ def on_bases_of(design: Design, earlier: Design, is_start: bool) -> Design:
         return design.rebuild(design.data, spans=own | kept)
 
 
-def _exceeds(span: tuple[float, float], earlier: tuple[float, float]) -> bool:
-    low, high = earlier
+def _exceeds(span: tuple[float, ...], earlier: tuple[float, ...]) -> bool:
+    low, *_, high = earlier
     margin = OVERHANG * (high - low)
-    return span[0] < low - margin or span[1] > high + margin
+    return span[0] < low - margin or span[-1] > high + margin

@@ -15,6 +15,7 @@ from sommerpy.optimize.clones import clone_starts
 from sommerpy.optimize.loop import Optimum, Rival, maximise
 from sommerpy.optimize.outcome import Ascent, Maximum
 from sommerpy.optimize.ranges import best_by_section, range_starts
+from sommerpy.optimize.rough import rough_starts
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import random_start
 from sommerpy.optimize.turns import loose_groups
@@ -160,6 +161,8 @@ def best_of(first: Optimum, space: Space, control: Control, starts: int, explore
         crossed = best_by_section(space, search.best.point, search.tops)
         if crossed is not None:
             search.climb_from(crossed)
+        for phi in rough_starts(space):
+            search.climb_from(phi, 2 * LEAST_CLIMB)
         search.turn_groups(budget)
         if starts == 1:
             search.climb_within(_spare_starts(search.best, rng), budget)

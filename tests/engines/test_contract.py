@@ -100,6 +100,7 @@ ON_A_GRID = [
     ("vsm(fam(env, k=2), ism(id), Gu=G) + vsm(ism(id), Gu=G) + id", None),
     ("vsm(ar1m(col), ism(id), Gu=K) + row + vsm(ar1m(row), ism(dam), Gu=G)", "dsumm(units, by=env)"),
     ("vsm(usm(env), ism(id), Gu=pairwise) + row", None),
+    ("vsm(bandm(col, 2), ism(id), Gu=K) + spl(x, knots=5) + cbind(x)", "vsm(varm(north), ism(units))"),
 ]
 IN_BLOCKS = [
     ("vsm(fam(env, k=2), ism(id)) + vsm(dsm(env), ism(col))", "dsumm(vsm(ar1m(col), ar1m(row)), by=env)"),
@@ -112,6 +113,8 @@ IN_BLOCKS = [
     ("vsm(csm(env), ism(id), Gu=thin) + vsm(ar1m(row))", "dsumm(vsm(ar1m(col), ar1m(row)), by=env)"),
     ("vsm(usm(col), fam(env), ism(id), Gu=K) + vsm(fam(env), ism(dam))", "vsm(dsm(env), ar1m(col), ar1m(row))"),
     ("vsm(atm(env, levs=['b', 'd']), ism(id), Gu=K) + vsm(ism(id), Gu=K)", None),
+    ("vsm(fam(env), ism(id), Gu=G) + spl(x, knots=5) + cbind(x)", "vsm(varm(w), ism(units))"),
+    ("vsm(dsm(env), ism(id), Gu=K)", "dsumm(vsm(bandm(row), ism(col)), env, 'b') + dsumm(vsm(varm(w)), env, 'c')"),
 ]
 SPECIAL = [
     *(({"formulation": "spectral"}, *model) for model in ON_A_GRID),

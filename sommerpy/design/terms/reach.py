@@ -17,7 +17,7 @@ from sommerpy.design.codings import Groups
 from sommerpy.design.scope import Scope, naming
 from sommerpy.design.table import Table
 from sommerpy.design.terms.encoder import variables_of
-from sommerpy.design.terms.recipes import Joint, Product, Recipe, Sections
+from sommerpy.design.terms.recipes import Joint, Product, Recipe, Sections, SectionSet
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.design.terms.variables import read_grouping
 from sommerpy.formula.arguments import as_list, bind
@@ -59,7 +59,9 @@ def unread_rows(readers: Iterable[tuple[Sequence[str], Sequence[Groups]]], table
 
 def needless_rows(recipes: Sequence[Recipe], table: Table) -> dict[str, Array]:
     """`unread_rows` of random or residual terms."""
-    parts = [part for recipe in recipes for part in (recipe.members if isinstance(recipe, Joint) else [recipe])]
+    parts: list[Product | SectionSet | Surfaces] = []
+    for recipe in recipes:
+        parts += recipe.members if isinstance(recipe, Joint | Sections) else [recipe]
     readers = []
     for part in parts:
         with naming(part.label):
@@ -68,10 +70,10 @@ def needless_rows(recipes: Sequence[Recipe], table: Table) -> dict[str, Array]:
     return unread_rows(readers, table)
 
 
-def _limits(part: Product | Sections | Surfaces) -> Iterator[tuple[Groups, object]]:
+def _limits(part: Product | SectionSet | Surfaces) -> Iterator[tuple[Groups, object]]:
     """Each factor that the term is confined by, with the levels that it reaches."""
     match part:
-        case Sections() if part.levels is not None:
+        case SectionSet() if part.levels is not None:
             yield part.by, part.levels
         case Surfaces() if part.at_var is not None and part.at_levels is not None:
             yield part.at_var, part.at_levels

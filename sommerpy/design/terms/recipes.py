@@ -12,6 +12,7 @@ from sommerpy.design.codings import Coding, Groups
 from sommerpy.design.problem import Origin
 from sommerpy.design.terms.encoder import ingredients_of, variables_of
 from sommerpy.design.terms.shaping import Shaping
+from sommerpy.design.terms.smoothing import SmoothingSpline
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.relationship.base import Relationship
 
@@ -37,7 +38,7 @@ class Product:
         main = () if self.main is None else self.main.spellings
         shaping = tuple(factor.coding.factors for factor in self.shaping)
         axes = variables_of(factor.coding for factor in self.shaping if factor.constructor.is_spatial)
-        return Origin(self.text, main, shaping, axes=axes)
+        return Origin(self.text, main, shaping, axes=axes, is_surface=isinstance(self.main, SmoothingSpline))
 
     @property
     def codings(self) -> tuple[Coding, ...]:
@@ -77,7 +78,7 @@ class Joint:
 
 
 @dataclass(frozen=True, eq=False)
-class Sections:
+class SectionSet:
     """``dsumm``: a copy of `term` for each level of `by` that is in `levels` (None for all)."""
 
     term: Product
@@ -93,6 +94,21 @@ class Sections:
         return (self.by, *self.term.codings)
 
 
+@dataclass(frozen=True, eq=False)
+class Sections:
+    """A sum of one or more ``dsumm``, which have the same label and the same `by`."""
+
+    members: tuple[SectionSet, ...]
+
+    @property
+    def label(self) -> str:
+        return self.members[0].label
+
+    @property
+    def codings(self) -> tuple[Coding, ...]:
+        return tuple(coding for member in self.members for coding in member.codings)
+
+
 RandomRecipe: TypeAlias = Product | Joint | Surfaces
 Recipe: TypeAlias = RandomRecipe | Sections
 
@@ -104,5 +120,5 @@ def products_of(recipe: Recipe) -> tuple[Product, ...]:
         case Joint():
             return recipe.members
         case Sections():
-            return (recipe.term,)
+            return tuple(member.term for member in recipe.members)
     return ()

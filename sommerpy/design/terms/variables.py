@@ -114,6 +114,8 @@ def side_by_side(text: str, items: Sequence[tuple[str | None, Node]], scope: Sco
             part = _interaction(node, scope, of_numbers=True) if is_product else read_variable(node, scope)
             if not isinstance(part, Numeric):
                 raise ValueError(f"{node.text} is a factor, but {text} takes numbers.")
+            if part.levels.empty:
+                raise ValueError(f"{node.text} cannot be part of {text}. Give it a term of its own.")
             parts.append(part)
             labels += [f"{label}.{level}" for level in part.levels] if label else list(part.levels)
     levels = pd.Index(labels)

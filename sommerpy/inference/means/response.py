@@ -14,9 +14,11 @@ import pandas as pd
 from sommerpy.base.arrays import Array, indicators
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
+from sommerpy.design.table import Table
 from sommerpy.inference.means import averaging
 from sommerpy.inference.means.grid import MeansGrid
 from sommerpy.inference.means.table import Means
+from sommerpy.inference.response.covariates import at_covariates
 from sommerpy.inference.response.family import FittedFamily, Setting
 from sommerpy.inference.response.left_out import unseen_levels
 from sommerpy.inference.response.priors import PriorRows
@@ -133,8 +135,13 @@ def _residual(grid: MeansGrid, family: FittedFamily) -> tuple[Sequence[PriorRows
     names = family.residual_variables
     if not names:
         return [], np.full(len(grid.rows), None)
+    names = [name for name in names if name not in family.residual_covariates]
     cells = grid.cells(names, names, True, [])
     assert cells.records is not None
     alike = cells.weights @ indicators(cells.records, len(grid.records))
-    sections = [section.averaged(alike).take(cells.keys) for section in family.residual]
+    covariates = pd.DataFrame(index=range(len(grid.rows)))
+    for name in family.residual_covariates:
+        own = grid.cells([name], (), True)
+        covariates[name] = (own.weights @ Table(own.frame).numbers(name))[own.keys]
+    sections = [at_covariates(part.averaged(alike).take(cells.keys), Table(covariates)) for part in family.residual]
     return sections, cells.reasons(np.full(len(cells.records), None))

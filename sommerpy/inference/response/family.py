@@ -19,6 +19,7 @@ from sommerpy.glmm.families import Observations, familym
 from sommerpy.glmm.families.observations import trait_numbers
 from sommerpy.glmm.families.ordinal import Scores
 from sommerpy.inference.combination import Combination
+from sommerpy.inference.response.covariates import at_covariates, covariate_axes
 from sommerpy.inference.response.curve import Curve
 from sommerpy.inference.response.priors import PriorRows
 from sommerpy.optimize.outcome import Estimate, Shifts
@@ -97,7 +98,8 @@ class FittedFamily:
         if not (self.residual_variables and is_wanted.any()):
             return Setting(traits, left_out, [])
         alike = self._records_like(newdata, is_wanted)
-        return Setting(traits, left_out, [section.averaged(alike) for section in self.residual])
+        residual = [at_covariates(section.averaged(alike), Table(newdata)) for section in self.residual]
+        return Setting(traits, left_out, residual)
 
     # The residual of a liability
 
@@ -130,6 +132,11 @@ class FittedFamily:
                     names += columns if np.ptp(shape.diagonal()) > 1e-9 * shape.diagonal().max() else ()
         return list(dict.fromkeys(names))
 
+    @cached_property
+    def residual_covariates(self) -> list[str]:
+        """The columns of `varm`, whose variance is known at values that no record has."""
+        return list(dict.fromkeys(name for term in self.design.residual for _, name in covariate_axes(term)))
+
     def _records_like(self, newdata: pd.DataFrame, is_wanted: Array) -> Sparse:
         """For each new row, a record with the same residual variance. The rows that are wanted must have one."""
         names = self.residual_variables
@@ -137,7 +144,8 @@ class FittedFamily:
             raise ValueError(f"The liability's residual variance depends on {few(absent)}, so the new data need that.")
         fitted = Table(self.design.records)
         new = Table(newdata)
-        codes = []
+        names = [name for name in names if name not in self.residual_covariates]
+        codes = [np.zeros(len(fitted) + len(new), dtype=int)]
         for name in names:
             known, column = fitted.column(name), new.column(name)
             codes.append(np.append(known.codes, recode(column.codes, locate(column.values, known.values))))
