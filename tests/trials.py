@@ -36,6 +36,9 @@ def _parts():
     return data, {
         "ped": sp.pedigree(pedigree),
         "G": sp.A_mat(markers),
+        "dominance": sp.D_mat(sp.pedigree(pedigree)),
+        "standardised": sp.A_mat(markers, frequencies=0.4, standardise=True),
+        "orthogonal": sp.D_mat(markers, vitezica=True),
         "thin": sp.A_mat(markers.iloc[:, :6]),
         "K": sp.covariance(pd.DataFrame(root @ root.T / 30, LINES, LINES)),
         "pairwise": sp.covariance(pd.DataFrame(few @ few.T / 9 * (1 - 0.03 * np.eye(14)), LINES, LINES)),
@@ -101,6 +104,19 @@ OF_TRENDS_AND_SECTIONS = [
     ),
 ]
 
+OF_TRAITS_AND_KIN = [
+    ("vsm(usm(env, zero=[('a', 'c'), ('b', 'e')]), ism(id), Gu=ped)", "vsm(usm(col, zero=c(1, 4)), ism(env:row))"),
+    ("vsm(usm(C(rep):leg(x, 1, range=c(-4, 4))), ism(id), Gu=ped)", None),
+    ("spl(x, knots=4):env", None),
+    ("strm(vsm(usm(rep), ism(id)), vsm(atm(rep, levs=c(0, 1)[-1]), ism(dam)), Gu=ped)", None),
+    ("strm(vsm(usm(rep), ar1m(col), ism(id)), vsm(usm(rep), ar1m(col), ism(dam)), Gu=G)", None),
+    ("strm(vsm(usm(rep), ism(id)), vsm(usm(rep), ism(dam)), Gu=ped, product=TRUE)", None),
+    ("vsm(ism(id), Gu=ped) + vsm(ism(id), Gu=dominance)", None),
+    ("vsm(usm(env), ism(id), Gu=standardised) + vsm(ism(id), Gu=orthogonal)", None),
+    ("vsm(ownm(dam, K=ped), ism(id), Gu=G)", None),
+    ("vsm(ownm(dam, K=ped), ownm(id, K=G))", None),
+]
+
 # (random, rcov)
 MODELS = [
     (None, None),
@@ -130,4 +146,5 @@ MODELS = [
     *((f"vsm({factor}, ism(id), Gu=ped)", None) for factor in FACTORS),
     *(("id", _residual(factor)) for factor in FACTORS),
     *OF_TRENDS_AND_SECTIONS,
+    *OF_TRAITS_AND_KIN,
 ]

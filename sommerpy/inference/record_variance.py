@@ -43,7 +43,7 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, member: Member) -> Split:
-        leading = (*member.shaping, *member.slopes)
+        leading = member.shaping
         main = member.main
         if not (isinstance(main, Groups) and main.slopes):
             return cls(leading, main)

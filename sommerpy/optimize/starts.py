@@ -184,7 +184,7 @@ def _at_quantile(space: Space, k: int, u: float) -> float:
         return space.units[k] * 0.02 ** (u * p.degree)
     if p.kind == "exp":
         return p.start * 30 ** (2 * u - 1)
-    if np.isfinite(high - low):
+    if np.isfinite(high - low) and p.kind != "identity":  # whose bounds only guard against overflow
         share = 0.001 + 0.998 * np.sin(np.pi * u / 2) ** 2  # maxima favour the ends
         return low + (high - low) * share
     return space.units[k] * (2 * u - 1)

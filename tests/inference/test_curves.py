@@ -266,3 +266,37 @@ def test_classes_that_overlap_must_be_named():
         fit.heritability("g", at=AT)
     S = basis(DAYS, 2)
     assert_heritability(fit, lambda G, R: along(S, G) / (along(S, G) + R[1, 1]), at=AT | {"period": 1})
+
+
+def test_a_maternal_effect_on_one_trait_has_rows_for_that_trait_alone():
+    maternal = "vsm(atm(trait, 'milk'), ism(dam))"
+    fit = fitted(f"strm(vsm(usm(trait:leg(day, 1)), ism(id)), {maternal}, name='g')", None, True)
+    same = (fit.design.records["id"] == fit.design.records["dam"]).mean()
+    direct = np.pad(TWO_TRAITS, ((0, 0), (0, 1)))
+    dam = np.outer(np.repeat([0, 1], len(DAYS)), np.eye(5)[4])
+
+    def ratio(G, R):
+        total = along(direct, G) + along(dam, G) + 2 * same * np.diag(direct @ G @ dam.T) + R[0, 0]
+        return np.append(along(direct, G) / total, (along(dam, G) / total)[len(DAYS) :])
+
+    assert_heritability(fit, ratio)
+
+
+@pytest.mark.parametrize("classes", ["", "dsm(herd), "])
+def test_a_log_linear_variance_is_taken_on_the_day_itself(classes):
+    fit = fitted(f"{GENETIC} + spl(day, knots=8)", f"vsm({classes}varm(day), ism(units))")
+    days = np.unique(fit.design.records["day"])
+    herds = np.bincount(fit.design.records["herd"]) / fit.nobs if classes else np.ones(1)
+
+    def ratio(G, spline, R):
+        genetic = along(basis(DAYS, 2), G)
+        recorded = herds @ np.diag(R).reshape(len(herds), -1)
+        return genetic / (genetic + np.exp(np.interp(DAYS, days, np.log(recorded))))
+
+    assert_heritability(fit, ratio)
+
+
+def test_the_spare_starts_of_log_linear_variances_are_of_a_sane_size():
+    random = f"{GENETIC} + spl(day, knots=8)"
+    rcov = "vsm(dsm(herd), varm(day), ism(units))"
+    assert fitted(f"{random} + vsm(varm(day), ism(dam))", rcov).llf >= fitted(random, rcov).llf - 1e-4

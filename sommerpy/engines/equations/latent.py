@@ -175,13 +175,18 @@ class LatentTerm:
 
     @cached_property
     def _informed(self) -> Array:
-        """The latent effects that some record has."""
-        L = Pattern.kronecker(_roots(self.template)).ones()
-        m = self.term.shape[1]
-        coordinate, level = np.divmod(np.flatnonzero(np.bincount(self.term.Z.indices)), m)
-        counts = np.diff(L.indptr)[coordinate]
-        latent = L.indices[runs(L.indptr[coordinate], counts)].astype(np.int64)
-        return np.flatnonzero(np.bincount(latent * m + np.repeat(level, counts)))
+        """The latent effects that some record has. The roots are taken in turn, since their product may be vast."""
+        effects = np.flatnonzero(np.bincount(self.term.Z.indices))
+        faster = self.term.shape[1]
+        for root in reversed(_roots(self.template)):
+            L = Pattern.kronecker([root]).ones()
+            leading, rest = np.divmod(effects, faster)
+            slower, coordinate = np.divmod(leading, L.shape[0])
+            counts = np.diff(L.indptr)[coordinate]
+            latent = np.repeat(slower * L.shape[1], counts) + L.indices[runs(L.indptr[coordinate], counts)]
+            effects = np.flatnonzero(np.bincount(latent * faster + np.repeat(rest, counts)))
+            faster *= L.shape[1]
+        return effects
 
     @cached_property
     def _root(self) -> RootEntries:

@@ -41,7 +41,7 @@ def reloaded(tmp_path):
     return reloaded
 
 
-@pytest.mark.parametrize("random, rcov", trials.MODELS[2:24:3] + trials.MODELS[37:43])
+@pytest.mark.parametrize("random, rcov", trials.MODELS[2:24:3] + trials.MODELS[37:43] + trials.OF_TRAITS_AND_KIN)
 def test_structures(reloaded, random, rcov):
     reloaded(trials.model(random, rcov).fit(control=BRIEF), decay=trials.context()["decay"])
 
