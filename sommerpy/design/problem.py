@@ -41,6 +41,8 @@ class Origin(NamedTuple):
         The columns that its serial and spatial factors, or its surface, run along.
     is_surface
         Whether it is a smooth piece of a spline surface.
+    inner_knots
+        How many its largest `spl` has.
     """
 
     text: str | None = None
@@ -49,6 +51,7 @@ class Origin(NamedTuple):
     by: tuple[str, ...] = ()
     axes: tuple[str, ...] = ()
     is_surface: bool = False
+    inner_knots: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,6 @@ FEW_EFFECTS = 10  # so few make no swing that the default start misses
 def rough_starts(space: Space) -> Iterator[Array]:
     """At the same roughness, the variance that a spline gives its records grows with the cube of its knots."""
     for position, term in enumerate(space.problem.random):
-        is_curve = term.origin.is_surface and not term.origin.axes
-        if is_curve and term.shape[1] > FEW_EFFECTS:
-            ratios = np.where(space.term_of == position, (term.shape[1] / FEW_EFFECTS) ** 3, 1.0)
+        if term.origin.inner_knots > FEW_EFFECTS:
+            ratios = np.where(space.term_of == position, (term.origin.inner_knots / FEW_EFFECTS) ** 3, 1.0)
             yield space.phi(space.anchor) * ratios**space.degrees

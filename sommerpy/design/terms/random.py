@@ -17,10 +17,11 @@ from sommerpy.design.codings import Coding, Groups, constant
 from sommerpy.design.problem import Origin, Term
 from sommerpy.design.records import Records
 from sommerpy.design.table import Table, union
-from sommerpy.design.terms.encoder import Encoder, Member
+from sommerpy.design.terms.encoder import Encoder, Member, ingredients_of
 from sommerpy.design.terms.recipes import Joint, Product, RandomRecipe, products_of
 from sommerpy.design.terms.shaping import shape
 from sommerpy.design.terms.sharing import Part, divide
+from sommerpy.design.terms.smoothing import SmoothingSpline
 from sommerpy.design.terms.splines import Surfaces
 from sommerpy.relationship.base import Independent, Relationship
 
@@ -73,6 +74,7 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     require_room(factors, relationship.size)
     mains = [main if main.levels is relationship.labels else main.over(relationship.labels, table) for main in mains]
     members = tuple(map(_member, parts, mains))
+    origin = origin._replace(inner_knots=_inner_knots(members))
     # A new coordinate would need effects of its own for any unknown-parent groups.
     has_groups = relationship.group_fractions is not None and not relationship.group_fractions.empty
     encoder = Encoder(recipe.label, members, records.optional, () if has_groups else shared)
@@ -83,6 +85,11 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
 def _member(part: Part, main: Coding) -> Member:
     shaped = part.own + part.shared
     return Member(tuple(s.coding for s in shaped), tuple(s.partial for s in shaped), main, len(part.own))
+
+
+def _inner_knots(members: Sequence[Member]) -> int:
+    codings = ingredients_of([coding for member in members for coding in (*member.shaping, member.main)])
+    return max((len(coding.levels) for coding in codings if isinstance(coding, SmoothingSpline)), default=0)
 
 
 def _labelling_columns(parts: Sequence[Part]) -> tuple[tuple[str, ...], ...]:

@@ -72,6 +72,14 @@ def test_quick_swings_are_not_taken_for_error():
     assert sp.mmes("y ~ x", random="spl(x)", data=data).varcomp.estimate[1] == pytest.approx(0.01, rel=0.4)
 
 
+@pytest.mark.parametrize("random", ["spl(x):g", "vsm(ism(spl(x)), dsm(g))", "vsm(ism(g:spl(x)))"])
+def test_nor_are_the_swings_of_each_level(random):
+    data = pd.DataFrame({"x": np.tile(np.arange(120), 4), "g": np.repeat(list("abcd"), 120)})
+    noise = 0.4 * np.random.default_rng(0).normal(size=480)
+    data["y"] = np.sin(data["x"] / 2 + 1.5 * (data.index // 120)) + noise
+    assert sp.mmes("y ~ g * x", random=random, data=data).varcomp.estimate.iloc[-1] == pytest.approx(0.16, rel=0.3)
+
+
 @pytest.mark.parametrize("random", ["vsm(dsm(site), ism(spl(x)))", "vsm(ism(spl(x)), dsm(site))"])
 def test_each_site_has_its_own_curve(data, random):
     fit = sp.mmes("y ~ site * x", random=random, data=data)
