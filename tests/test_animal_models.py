@@ -239,6 +239,7 @@ def test_traits_that_never_meet_leave_the_other_covariances_free(structure, r, t
         fit = sp.mmes("value ~ 0 + trait", rcov=f"vsm({structure}, ism(record))", data=data)
     assert fit.converged and fit.varcomp["status"].value_counts().to_dict() == {"free": 5, "unestimable": 1}
     assert fit.df_modelwc == 8 and np.isnan(fit.covariance_se(-1).loc["a", "c"])
+    assert np.isnan(fit.correlation_se(-1).loc["a", "c"]) and fit.correlation_se(-1).loc["a", "b"] > 0
     assert (fit.covariance(-1).loc["a", "c"] == 0) == (r == 0.4)
     assert fit.llf == pytest.approx(greatest_likelihood(data, any_matrix, [1, 0, 1, 0, 0, 1.0]), abs=1e-5)
     fit.save(tmp_path / "a.fit")

@@ -151,6 +151,7 @@ def _entry_errors(estimate: Estimate, own: slice, q: int, sigma: Array, J: Spars
     """From the upper triangle of a covariance of order q, and its derivatives in θ[own]."""
     a, b = np.triu_indices(q)
     vanished = has_vanished(sigma[a == b])
+    is_unestimable = (J != 0) @ (estimate.uncertainty.status[own] == "unestimable")
     if correlations:
         # r = σ_ab / √(σ_aa σ_bb), so dr = (dσ_ab − σ_ab (d log σ_aa + d log σ_bb) / 2) / √(σ_aa σ_bb).
         variances = np.where(vanished, np.inf, sigma[a == b])
@@ -158,5 +159,6 @@ def _entry_errors(estimate: Estimate, own: slice, q: int, sigma: Array, J: Spars
         J = J - sparse.diags_array(sigma / 2) @ (d_log[a] + d_log[b])
         J = sparse.diags_array((a != b) / np.sqrt(variances[a] * variances[b])) @ J
     errors = np.empty((q, q))
-    errors[a, b] = errors[b, a] = np.where(vanished[a] | vanished[b], np.nan, estimate.uncertainty.errors(J, own))
+    has_none = vanished[a] | vanished[b] | is_unestimable
+    errors[a, b] = errors[b, a] = np.where(has_none, np.nan, estimate.uncertainty.errors(J, own))
     return errors
