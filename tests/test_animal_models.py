@@ -1,6 +1,6 @@
 """Models with several traits, each in one call: against covariances built by hand, and those that were simulated."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import textbook
 from numpy.polynomial import legendre
 from numpy.testing import assert_allclose
 from scipy import linalg, optimize
+from statsmodels.genmod import families
 
 import sommerpy as sp
 
@@ -267,3 +268,22 @@ def test_a_genetic_zero_is_tested_and_carried_to_other_records(tmp_path):
     assert_allclose(maternal_fit(40, zero, covPar=sp.load(tmp_path / "a.fit")).covariance(0), fit.covariance(0))
     with pytest.raises(ValueError, match="holds it at 0"):
         maternal_fit(40, zero, covPar=[GENETIC, RESIDUAL])
+
+
+def test_two_binary_traits_that_never_meet_have_independent_residuals():
+    data, _ = calves(100)
+    data = data[data["id"] % 2 == data["trait"].cat.codes]
+    data = data.assign(value=1.0 * (data["value"] > data.groupby("trait")["value"].transform("median")))
+    family = sp.familym("trait", dict.fromkeys(TRAITS, families.Binomial(families.links.Probit())))
+    model = partial(sp.mmes, "value ~ trait", "vsm(usm(trait), ism(sire))", data=data, family=family)
+    with pytest.warns(sp.ModelWarning, match="No record has both"):
+        fit = model(rcov=PAIRED)
+    assert_allclose(fit.covariance(0), model(rcov="vsm(dsm(trait), ism(units))").covariance(0), rtol=1e-3)
+
+
+def test_under_a_fixed_variance_the_error_asks_for_the_zero():
+    model = partial(sp.mmes, "value ~ trait", data=three_traits(chain(0.4)))
+    rcov = "vsm(usm(trait{}), ism(record), sigma2=1, fixedSigma2=TRUE)"
+    with pytest.raises(ValueError, match="never meet, list them in its zero"):
+        model(rcov=rcov.format(""))
+    assert model(rcov=rcov.format(", zero=c('a', 'c')")).converged

@@ -67,10 +67,12 @@ def _examine(space: Space) -> dict[int, str]:
     held = _refuse_absorbed_terms(space, probed.absorbed)
     confounded = _dependent(space, theta, probed.gram, ~probed.absorbed)
     if confounded.any():
+        in_root = [space.parameters[k].name.startswith("chol[") for k in np.flatnonzero(confounded)]
+        advice = " If two levels of usm never meet, list them in its zero." if any(in_root) else ""
         raise ValueError(
             f"The data cannot tell these parameters apart: {_names(problem, space.leaders[confounded])}. A term may "
             "repeat another or the residual, or have more parameters than the records can show. Drop or simplify "
-            "one of the terms, or fix one of the parameters."
+            f"one of the terms, or fix one of the parameters.{advice}"
         )
     return held
 
@@ -156,6 +158,11 @@ def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
         lost = np.intersect1d(at, space.leaders[absorbed])
         if not lost.size:
             continue
+        are_covariances = all(problem.parameters[i].variance_of is None for i in lost)
+        if factor.needs_cone and are_covariances and space.in_residual[lost].all():
+            note = f"No record has both levels of {_names(problem, lost)}, so that is not estimated."
+            held |= dict.fromkeys(lost.tolist(), note)
+            continue
         term = problem.terms[position]
         in_term = space.term_of == position
         is_section = term.section is not None  # which, like a level of dsm, is no term that the user could drop
@@ -164,11 +171,6 @@ def _refuse_absorbed_terms(space: Space, absorbed: Array) -> dict[int, str]:
                 f"{term.label} lies wholly within the fixed effects, so the data say nothing about its variance. "
                 "Drop it, or drop the fixed term that it repeats."
             )
-        are_covariances = all(problem.parameters[i].variance_of is None for i in lost)
-        if factor.needs_cone and are_covariances and space.in_residual[lost].all():
-            note = f"No record has both levels of {_names(problem, lost)}, so that is not estimated."
-            held |= dict.fromkeys(lost.tolist(), note)
-            continue
         if not factor.at(space.anchor[at]).is_diagonal:
             raise ValueError(
                 f"The data say nothing about {_names(problem, lost)}: the levels involved share "
