@@ -287,3 +287,15 @@ def test_under_a_fixed_variance_the_error_asks_for_the_zero():
     with pytest.raises(ValueError, match="never meet, list them in its zero"):
         model(rcov=rcov.format(""))
     assert model(rcov=rcov.format(", zero=c('a', 'c')")).converged
+
+
+def test_a_zero_may_name_a_trait_that_a_section_lacks():
+    data = three_traits(chain(0.4), 120)
+    data = data.assign(site=data["record"] // 2 % 2).query("site == 0 or trait != 'c'")
+    rcov = "vsm(usm(trait, zero=[('a', 'c')]), ism(record))"
+    fit = sp.mmes("value ~ C(site):trait", rcov=f"dsumm({rcov}, by=site)", data=data)
+    for site, own in data.groupby("site"):
+        alone = sp.mmes("value ~ trait", rcov=rcov, data=own)
+        assert_allclose(fit.covariance(-1).loc[site, site], alone.covariance(-1), rtol=1e-3)
+    with pytest.raises(ValueError, match="zero must list pairs"):
+        sp.mmes("value ~ trait", rcov=rcov.replace("'c'", "'d'"), data=data)

@@ -142,11 +142,16 @@ def _root_entry(levels: pd.Index, i: int, j: int, start: float, given: bool) -> 
     return Parameter(name, "exp", start, lower=0.0, units=units, given=given, reference=i == 0)
 
 
+def zero_pairs(zero: object) -> list[list[object]]:
+    """One pair may stand alone."""
+    pairs = np.atleast_2d(np.array(list(zero) if isinstance(zero, set) else zero, dtype=object))
+    return list(pairs.tolist()) if pairs.size else []
+
+
 def _zero_cells(zero: object, levels: pd.Index) -> Array:
     """A mask over K."""
-    pairs = np.atleast_2d(np.array(list(zero) if isinstance(zero, set) else zero, dtype=object))
     is_zero = np.zeros((len(levels), len(levels)), dtype=bool)
-    for labels in pairs if pairs.size else ():
+    for labels in zero_pairs(zero):
         at = locate(pd.Index(map(label_text, labels)), levels)
         if len(at) != 2 or at.min() < 0 or at[0] == at[1]:
             raise ValueError(

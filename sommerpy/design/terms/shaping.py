@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from sommerpy.base.arrays import Array, Matrix
-from sommerpy.base.labels import locate
+from sommerpy.base.labels import label_text, locate
 from sommerpy.base.messages import few
 from sommerpy.covariance.catalogue import CONSTRUCTORS, Constructor
 from sommerpy.covariance.factor import Factor
+from sommerpy.covariance.unstructured import zero_pairs
 from sommerpy.design.codings import Coding, Covariates, Groups, Points
 from sommerpy.design.scope import Scope
-from sommerpy.design.table import Column, Table, not_numbers, text_among
+from sommerpy.design.table import Column, Table, not_numbers, text_among, union
 from sommerpy.design.terms.variables import bare_kind, column_name, read_variable, side_by_side
 from sommerpy.formula.arguments import as_list, bind
 from sommerpy.formula.tree import Call, Node
@@ -111,8 +112,23 @@ def shape(shaping: Shaping, table: Table, wider: Table | None = None) -> Shaped:
         levels = _neighbourhood(coding, shaping.options["W"], table if wider is None else wider)
     else:
         levels = coding.levels
+        shaping = _without_idle_zeros(shaping, coding, table)
     coding = coding if levels is coding.levels else coding.over(levels, table)
     return Shaped(coding, shaping.factor(levels), partial=argument == "chosen")
+
+
+def _without_idle_zeros(shaping: Shaping, coding: Groups, table: Table) -> Shaping:
+    """A section or a subset of the data may lack a level that `zero` names. One that the column lacks is a slip."""
+    if shaping.options.get("zero") is None:
+        return shaping
+    known = union([column.values for column in coding.columns(table)])
+
+    def is_idle(pair: list[object]) -> bool:
+        labels = pd.Index(map(label_text, pair))
+        return bool((locate(labels, known) >= 0).all() and (locate(labels, coding.levels) < 0).any())
+
+    kept = [pair for pair in zero_pairs(shaping.options["zero"]) if not is_idle(pair)]
+    return replace(shaping, options={**shaping.options, "zero": kept})
 
 
 def _chosen(coding: Coding, levs: object) -> pd.Index:
