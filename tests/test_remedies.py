@@ -67,6 +67,7 @@ MODELS = [
     ("vsm(usm(env))", {"random": "usm(env)"}, {"fixed": "y ~ 1", "random": "vsm(usm(env), ism(id))"}),
     ("Write fam(x, k)", {"random": "vsm(fa(env, 1), ism(id))"}, {"random": "vsm(fam(env, 1), ism(id))"}),
     ("Write atm(x, levs)", {"random": "vsm(at(env, 'a'), ism(id))"}, {"random": "vsm(atm(env, 'a'), ism(id))"}),
+    ("as in vsm(atm(site", {"random": "at(env, 'a'):id"}, {"random": "vsm(atm(env, 'a'), ism(id))"}),
     ("Write spl2Dc(x, y)", {"random": "spl2Da(col, row)"}, {"random": "spl2Dc(col, row)"}),
     ("Write dsumm(term, by)", {"rcov": "dsum(units, env)"}, {"rcov": "dsumm(units, env)"}),
     ("Write K =", {"random": "vsm(ism(id), Gu=A_mat(M))"}, {"random": "vsm(ism(id), Gu=K)"}),

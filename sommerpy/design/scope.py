@@ -120,6 +120,10 @@ class Scope:
         name = call.function
         if name == "[":
             return ValueError(f"{call.text} is a value, not a variable. Name a column.")
+        if name == "at":
+            return ValueError(
+                "at works only in the fixed formula. Write atm(x, levs), as in vsm(atm(site, 'S1'), ism(block))."
+            )
         if name in RESPELLINGS:
             return ValueError(f"there is no function {name!r}. Write {RESPELLINGS[name]}.")
         function = self.functions.get(name) or self.function(name.partition(".")[0])  # as in np.log

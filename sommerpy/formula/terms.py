@@ -20,7 +20,7 @@ RESPELLINGS = {
     **dict.fromkeys(["isc", "isr", "idv", "id"], "ism(x)"),
     **dict.fromkeys(["dsr", "dsc", "ds", "diag", "idh"], "dsm(x)"),
     **dict.fromkeys(["usr", "usc", "us"], "usm(x)"),
-    **dict.fromkeys(["atr", "atc", "at"], "atm(x, levs)"),
+    **dict.fromkeys(["atr", "atc"], "atm(x, levs)"),
     **dict.fromkeys(["csr", "csc", "cs", "corv"], "csm(x)"),
     **dict.fromkeys(["ar1", "ar1v", "AR1"], "ar1m(x)"),
     **dict.fromkeys(["spl2Da", "spl2Db", "spl2D"], "spl2Dc(x, y)"),
