@@ -129,11 +129,9 @@ def test_the_parameters_of_two_traits_in_both_parts(factor, options, count):
 
 
 def test_the_heritabilities_of_direct_and_maternal_effects():
-    data, A = calves(40)
+    """In the base population a calf and its dam are related by ½."""
     fit = maternal_fit(40, covPar=[GENETIC, RESIDUAL])
-    weights = data[data["trait"] == "weight"]
-    with_dam = np.mean(A.submatrix(A.labels).to_numpy()[weights["id"] - 1, weights["dam"] - 1])
-    total = GENETIC[0, 0] + GENETIC[2, 2] + 2 * with_dam * GENETIC[0, 2] + RESIDUAL[0, 0]
+    total = GENETIC[0, 0] + GENETIC[2, 2] + GENETIC[0, 2] + RESIDUAL[0, 0]
     assert_allclose(fit.heritability(0)["estimate"], [1.0 / total, 1.5 / 2.5, 0.5 / total])
 
 
