@@ -82,7 +82,7 @@ MODELS = [
     ("I(a + b)", {"fixed": "y + x ~ env"}, {"fixed": "I(y + x) ~ env"}),
     ("use leg(x, n)", {"random": "vsm(usm(cbind(1, n)), ism(id))"}, {"random": "vsm(usm(leg(x, 1)), ism(id))"}),
     ("metricm(far)", {"random": "vsm(ar1m(far), ism(id))"}, {"random": "vsm(metricm(far), ism(id))"}),
-    ("vsm(ism(leg(x, 1)), ism(group))", {"random": "leg(x, 1):id"}, {"random": "vsm(ism(leg(x, 1)), ism(id))"}),
+    ("vsm(ism(leg(x, 1)), ism(group))", {"random": "leg(x, 1):cbind(x)"}, {"random": "vsm(ism(leg(x, 1)), ism(id))"}),
     (
         'Add variance="heterogeneous"',
         {"random": "vsm(csm(rep, values=c(1, 2)), ism(id))"},

@@ -2,7 +2,7 @@
 
 Their loadings, correlations and variances come from the held-out records alone, so no prediction may use them.
 
-- Where a level's correlations are its own, its effects are the average of those of the tested levels.
+- Where a level's correlations are its own, its effects are the average of those of the tested levels of its kind.
 - Where a kernel, a distance or independence gives them, it keeps that prediction, at the average standard deviation.
 """
 
@@ -46,7 +46,9 @@ def from_tested(term: Term, covariance: Kronecker, effects: Array, train: Array)
         if untested.all():
             continue
         if _has_own_correlations(term.structure.factors[axis], tested=np.sum(~untested)):
-            by_level[..., untested] = by_level[..., ~untested].mean(axis=-1, keepdims=True)
+            kinds = np.array(term.origin.kinds[axis - 1])
+            is_peer = kinds[~untested, None] == kinds[untested]
+            by_level[..., untested] = by_level[..., ~untested] @ (is_peer / np.maximum(is_peer.sum(axis=0), 1))
         elif isinstance(term.structure.factors[axis], Heterogeneous):
             deviations = np.sqrt(covariance.shapes[axis].diagonal())
             by_level[..., untested] *= deviations[~untested].mean() / deviations[untested]

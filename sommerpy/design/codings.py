@@ -95,6 +95,11 @@ class Coding(ABC):
         return (self.text,)
 
     @property
+    def kinds(self) -> Array:
+        """A number for each level. The effects of a grouping's levels are of one kind, and each slope is of its own."""
+        return np.zeros(len(self.levels), dtype=int)
+
+    @property
     def ingredients(self) -> tuple[Coding, ...]:
         """The codings that it multiplies together, or else itself."""
         return (self,)
@@ -194,6 +199,10 @@ class Numeric(Coding):
     """A design that holds values. `places` are the positions of its own columns among the levels, if they moved."""
 
     places: Array | None = field(default=None, kw_only=True)
+
+    @property
+    def kinds(self) -> Array:
+        return np.arange(len(self.levels))
 
     @abstractmethod
     def matrix(self, table: Table) -> Matrix:

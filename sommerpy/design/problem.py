@@ -41,6 +41,8 @@ class Origin(NamedTuple):
         The columns that its serial and spatial factors, or its surface, run along.
     is_surface
         Whether it is a smooth piece of a spline surface.
+    kinds
+        For each shaping factor of a random term, its `Coding.kinds`. The parts of a ``strm`` differ in kind too.
     inner_knots
         How many its largest `spl` has.
     """
@@ -51,6 +53,7 @@ class Origin(NamedTuple):
     by: tuple[str, ...] = ()
     axes: tuple[str, ...] = ()
     is_surface: bool = False
+    kinds: tuple[tuple[int, ...], ...] = ()
     inner_knots: int = 0
 
 

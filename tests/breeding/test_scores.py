@@ -139,11 +139,14 @@ def test_a_kernel_keeps_its_prediction_at_the_average_deviation(factor):
         "vsm(usm(trait), rrm(env, k=1), ism(id))",
         "vsm(rrm(env, k=1), dsm(trait), ism(id)) + id",
         "strm(vsm(usm(env), ism(id)), vsm(usm(env), ism(mate)))",
+        "strm(vsm(usm(env), ism(id)), vsm(usm(env), ism(mate)), product=TRUE)",
+        "vsm(usm(env:cbind(1, age)), ism(id))",
     ],
 )
 def test_the_average_is_taken_along_the_held_out_factor(term):
     data = pd.concat([trial(seed, [1, -1, 0.5, 1.5]).assign(trait=f"t{seed}") for seed in (7, 8)], ignore_index=True)
     data["mate"] = np.random.default_rng(0).choice(LINES, len(data))
+    data["age"] = np.random.default_rng(1).normal(size=len(data))
     model = sp.MixedModel.from_formula("y ~ trait:env", data, term)
     whole = model.fit(covPar=model.vcParams.assign(value=lambda t: t["start"] * np.linspace(0.5, 2, len(t))))
     held = data["env"] == "B"

@@ -36,6 +36,10 @@ class Curves(Coding):
         return self.groups.is_by_record or self.basis.is_by_record
 
     @property
+    def kinds(self) -> Array:
+        return locate(self.levels, _labels(self.groups.levels, self.basis.levels)) % len(self.basis.levels)
+
+    @property
     def ingredients(self) -> tuple[Coding, ...]:
         return self.groups, self.basis
 

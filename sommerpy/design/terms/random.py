@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -58,8 +59,8 @@ def require_room(factors: Sequence[Factor], levels: int) -> None:
 
 def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     table = records.table
-    products = products_of(recipe)
-    shaped = [[shape(factor, table, records.wider) for factor in product.shaping] for product in products]
+    written = products_of(recipe)
+    shaped = [[shape(factor, table, records.wider) for factor in member.shaping] for member in written]
     origin = recipe.origin
     factors: list[Factor] = [recipe.scale]
     parts = [Part([], shaped[0])]
@@ -69,12 +70,12 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
         origin = origin._replace(shaping=_labelling_columns(parts))
     shared = tuple(part.factor for part in parts[0].shared)
     factors += shared
-    mains = [_trained(product.main or constant(), table) for product in products]
+    mains = [_trained(member.main or constant(), table) for member in written]
     relationship = _relationship(recipe, mains, records)
     require_room(factors, relationship.size)
     mains = [main if main.levels is relationship.labels else main.over(relationship.labels, table) for main in mains]
     members = tuple(map(_member, parts, mains))
-    origin = origin._replace(inner_knots=_inner_knots(members))
+    origin = origin._replace(kinds=_kinds(parts), inner_knots=_inner_knots(members))
     # A new coordinate would need effects of its own for any unknown-parent groups.
     has_groups = relationship.group_fractions is not None and not relationship.group_fractions.empty
     encoder = Encoder(recipe.label, members, records.optional, () if has_groups else shared)
@@ -85,6 +86,12 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
 def _member(part: Part, main: Coding) -> Member:
     shaped = part.own + part.shared
     return Member(tuple(s.coding for s in shaped), tuple(s.partial for s in shaped), main, len(part.own))
+
+
+def _kinds(parts: Sequence[Part]) -> tuple[tuple[int, ...], ...]:
+    own = [(k, *cell) for k, part in enumerate(parts) for cell in product(*(s.coding.kinds for s in part.own))]
+    between = [pd.factorize(pd.Series(own))[0]] if len(parts) > 1 else []
+    return tuple(tuple(kinds.tolist()) for kinds in (*between, *(shaped.coding.kinds for shaped in parts[0].shared)))
 
 
 def _inner_knots(members: Sequence[Member]) -> int:

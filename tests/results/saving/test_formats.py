@@ -128,3 +128,11 @@ def test_a_strm_of_format_4_stays_a_kronecker_product():
     assert fit.blups[0].loc["L004", ["own:E2", "product:E2"]].tolist() == close(-0.03994372202, 0.000291083757)
     assert [fit.llf, fit.model.fit(covPar=fit).llf] == close(-460.1906186, -460.1906186)
     assert fit.model.vcParams["free"].sum() == 6
+
+
+def test_a_maternal_effect_a_spline_dominance_and_a_variance_function_in_format_5():
+    fit = sp.load(HERE / "format5_maternal.fit")
+    assert [fit.llf, *fit.params] == close(-596.3856255, 10.4219866, -5.237969682, -0.00971570847)
+    assert fit.bse.tolist() == close(0.5529667648, 0.5399630435, 0.01046443405)
+    assert fit.blups[0].loc[70].tolist() == close(-0.5609172766, 0.005739036534, -0.1652171476)
+    assert fit.predict(fit.design.data[:1]).tolist() == close(7.435457997)

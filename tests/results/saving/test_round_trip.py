@@ -57,6 +57,7 @@ def known_matrices():
         "pedigree": sp.pedigree(
             pd.DataFrame({"id": trials.LINES, "sire": ["old"] * 7 + ["g00"] * 7, "dam": 0}), ["old"]
         ),
+        "pedigree_dominance": known["dominance"],
         "genomic": sp.A_mat(markers),
         "single_step": sp.H_mat(known["ped"], sp.A_mat(markers.iloc[5:])),
         "apy": sp.APY(known["G"], trials.LINES[:5]),
