@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array, panels
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_room
-from sommerpy.linalg.operators import PRODUCT_BYTES, Operator
+from sommerpy.linalg.operators import PRODUCT_BYTES, Operator, Product
 from sommerpy.relationship.roots import CovarianceRoot, Latent, dense_latent, latent_root
 
 
@@ -22,6 +22,16 @@ class LatentSize(NamedTuple):
 
     order: int  # an upper bound, where the rank is not known yet
     dense: bool  # B or Q is a full matrix
+
+
+class SplitPrecision(NamedTuple):
+    """A⁻¹ as a sparse matrix, plus a block among some `levels` that is known only by its products."""
+
+    sparse: Sparse
+    levels: Array
+    block_times: Product
+    block_diagonal: Array  # roughly, for a preconditioner
+    log_det: Callable[[], float]  # log|A⁻¹|
 
 
 class Relationship(Operator):
@@ -126,6 +136,10 @@ class Relationship(Operator):
     def latent_size(self) -> LatentSize:
         """The size of `latent()`, at no cost."""
         return LatentSize(self.size, dense=True)
+
+    def split_precision(self) -> SplitPrecision | None:
+        """For an iterative route, if `latent()` would write out a large block."""
+        return None
 
     def root(self) -> CovarianceRoot:
         """An F with FF' = A, which turns independent draws into correlated ones."""
