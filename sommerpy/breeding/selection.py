@@ -21,9 +21,9 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.labels import distinct_labels, label_text, require_levels
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
-from sommerpy.inference.combination import Combination
 from sommerpy.inference.curves import At, TermCurve, covariates_of
-from sommerpy.inference.reliability import explained_share, pev_about_the_records
+from sommerpy.inference.groups import centring_change, totals
+from sommerpy.inference.reliability import explained_share
 from sommerpy.inference.terms import TermKey
 from sommerpy.results.mixed import MixedModelResults
 
@@ -153,14 +153,10 @@ def _index_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Arra
     if estimate.is_unbounded(position):
         return np.full(levels, np.nan), np.full(levels, np.nan)
     L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
-    has_groups = position in fit.design.groups
-    if has_groups:
-        L_b = sparse.csr_array(L_u @ fit.design.groups[position].loadings)
-    else:
-        L_b = sparse.csr_array((levels, len(estimate.beta)))
     with threads(fit):
-        pev = Combination.of(estimate, L_b, {position: L_u}).pev()
-        centred_pev = pev_about_the_records(fit.design, estimate, position, L_u) if has_groups else pev
+        centred_pev = pev = totals(fit.design, estimate, position, L_u).pev()
+        if position in fit.design.groups:
+            centred_pev = pev + centring_change(fit.design, estimate, position, L_u)
     sigma = estimate.point.covariances[position]
     variance = w @ sigma.apply(w[:, None])[:, 0]
     return np.sqrt(pev), explained_share(centred_pev, variance * term.relationship.diagonal())

@@ -133,7 +133,7 @@ def _corner(matrix: Array) -> float:
 def _known(levels: pd.Index, K: Relationship | Matrix) -> OwnMatrix:
     whole: Relationship | pd.DataFrame | None
     if isinstance(K, Relationship):
-        if K.group_fractions is not None and not K.group_fractions.empty:
+        if K.has_groups:
             raise ValueError("K has unknown-parent groups, whose effects only Gu fits. Put ism(x) last, with it as Gu.")
         require_dense(len(levels), 0)
         whole = K

@@ -9,12 +9,23 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, with_values
-from sommerpy.linalg.least_squares import CANCELLED, ROUNDING, Basis, column_lengths, find_basis
+from sommerpy.base.arrays import Array, Sparse, indicators, panels, unit_columns, with_values
+from sommerpy.design.groups import GroupedMatrix
+from sommerpy.linalg.least_squares import (
+    CANCELLED,
+    ROUNDING,
+    Basis,
+    LeastSquares,
+    column_lengths,
+    find_basis,
+    random_sums,
+)
+from sommerpy.linalg.operators import column_dots
 
 COLLINEAR = 1e-7  # the tolerance of R's lm, but of a covariate's spread, so that an offset does not count
 
@@ -34,6 +45,16 @@ class Aliasing:
     kept: Array
     null: sparse.csc_array
     slack: Array
+
+    def joined(self, later: Aliasing) -> Aliasing:
+        """`later` is over the columns that are `kept`, and then further ones. The result is over them all."""
+        in_later = np.append(self.kept, np.ones(len(later.kept) - self.kept.sum(), dtype=bool))
+        from_own = indicators(np.arange(len(self.kept)), len(in_later)).T
+        from_later = indicators(np.flatnonzero(in_later), len(in_later)).T
+        null = sparse.hstack([from_own @ self.null, from_later @ later.null], format="csc")
+        kept = in_later.copy()
+        kept[in_later] = later.kept
+        return Aliasing(kept, null, np.append(self.slack, later.slack))
 
     def estimable(self, rows: Sparse) -> Array:
         return np.diff(self.along_null(rows).indptr) == 0
@@ -63,6 +84,8 @@ def find_aliasing(X: Sparse) -> Aliasing:
     >>> find_aliasing(sparse.csr_array([[1.0, 1, 0, 5], [1, 0, 1, 6], [1, 0, 1, 8]])).kept
     array([ True,  True, False,  True])
     """
+    if isinstance(X, GroupedMatrix):
+        return _with_groups(X)
     basis = find_basis(X, COLLINEAR)
     null = basis.T[:, ~basis.live]
     if basis.live.all():
@@ -83,6 +106,39 @@ def find_aliasing(X: Sparse) -> Aliasing:
                 "Centre the covariates, or use poly() for their powers."
             )
     return Aliasing(kept, null, _column_maxima(misses))
+
+
+def _with_groups(X: GroupedMatrix) -> Aliasing:
+    """The groups come last. What the other columns leave of them is judged by random sums of the records."""
+    is_group = X.is_group
+    first = find_aliasing(X.plain[:, ~is_group])
+    plain = X.plain[:, ~is_group][:, first.kept]
+    groups = X[:, is_group]
+    regression = LeastSquares(plain)
+    n, count = groups.shape
+    S = random_sums(n, count, np.random.default_rng(0))
+    left = np.empty((S.shape[0], count))
+    for run in panels(count, n):
+        G = groups @ unit_columns(count, run)
+        sums = regression.sketched_residuals(S, partial(_times, G=G))
+        left[:, run] = sums * (np.linalg.norm(sums, axis=0) > COLLINEAR * np.sqrt(column_dots(G, G)))
+    among = find_aliasing(sparse.csr_array(left))
+
+    null = [sparse.csc_array((plain.shape[1] + count, 0))]
+    slack = [np.zeros(0)]
+    for run in panels(among.null.shape[1], n):
+        g = among.null[:, run].toarray()
+        G = groups @ g
+        b = regression.coefficients(G)
+        b[np.abs(b) * column_lengths(plain.tocsc())[:, None] < ROUNDING * np.linalg.norm(G, axis=0)] = 0.0
+        null.append(sparse.csc_array(np.vstack([-b, g])))
+        slack.append(np.abs(G - plain @ b).max(axis=0))
+    kept = np.append(np.ones(plain.shape[1], dtype=bool), among.kept)
+    return first.joined(Aliasing(kept, sparse.hstack(null, format="csc"), np.concatenate(slack)))
+
+
+def _times(M: Sparse, G: Array) -> Array:
+    return np.asarray(M @ G)
 
 
 def _column_maxima(matrix: sparse.csc_array) -> Array:

@@ -13,9 +13,9 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators
-from sommerpy.base.labels import require_levels
-from sommerpy.design.aliasing import Aliasing, find_aliasing
+from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.fixed.matrix import FixedDesign, FixedTerm, Implied, consecutive
+from sommerpy.design.groups import GroupedMatrix, side_by_side, written_if_small
 from sommerpy.design.table import Table
 from sommerpy.design.terms.encoder import Encoder, Member
 from sommerpy.design.terms.random import RandomTerm
@@ -24,14 +24,13 @@ from sommerpy.design.terms.splines import Surfaces
 
 
 class GroupEffects(NamedTuple):
-    """A term's effects with those of their groups are û + `loadings` @ β̂. `columns` are the groups' places in X.
+    """A term's effects with those of their groups are û + `fractions` @ `from_beta` @ β̂.
 
     `fractions` is Q with its aliased columns too, and `full_columns` are their places before those were dropped.
     """
 
-    columns: Array
-    loadings: Sparse
-    fractions: Sparse
+    fractions: GroupedMatrix
+    from_beta: Sparse
     full_columns: Array
 
 
@@ -41,10 +40,11 @@ def add_implied(
     implied = (*_polynomials(recipes, table), *_groups(random))
     if not implied:
         return fixed, {}
-    blocks = [part.encoder.design(table) @ part.Q for part in implied]
-    X = sparse.hstack([fixed.X, *blocks], format="csr")
+    designs = [part.encoder.design(table) if part.term is None else random[part.term].term.Z for part in implied]
+    blocks = [Z @ part.Q for Z, part in zip(designs, implied)]
+    X = written_if_small(side_by_side([fixed.X, *blocks]))
     found = find_aliasing(X)
-    aliasing = _joined(fixed.aliasing, found)
+    aliasing = fixed.aliasing.joined(found)
     places = np.where(aliasing.kept, np.cumsum(aliasing.kept) - 1, -1)
 
     names = list(fixed.names)
@@ -61,8 +61,7 @@ def add_implied(
             terms.append(FixedTerm(part.label, variables, columns, full_columns, implied=True))
         if part.term is not None:
             aliased += [name for name, place in zip(part.names, at) if place < 0]
-            loadings = part.Q @ indicators(at, aliasing.kept.sum())
-            groups[part.term] = GroupEffects(columns, loadings, part.Q, full_columns)
+            groups[part.term] = GroupEffects(part.Q, indicators(at, aliasing.kept.sum()), full_columns)
     extended = replace(
         fixed,
         X=X[:, found.kept].sorted_indices(),
@@ -71,21 +70,9 @@ def add_implied(
         terms=tuple(terms),
         aliasing=aliasing,
         implied=implied,
-        implied_averages=tuple(block.mean(axis=0) for block in blocks),
+        implied_averages=tuple(np.full(len(table), 1 / len(table)) @ block for block in blocks),
     )
     return extended, groups
-
-
-def _joined(first: Aliasing, second: Aliasing) -> Aliasing:
-    """`second` is over the columns that `first` kept and then the implied ones. The result is over them all."""
-    implied_count = len(second.kept) - first.kept.sum()
-    in_second = np.append(first.kept, np.ones(implied_count, dtype=bool))
-    from_first = indicators(np.arange(len(first.kept)), len(in_second)).T
-    from_second = indicators(np.flatnonzero(in_second), len(in_second)).T
-    null = sparse.hstack([from_first @ first.null, from_second @ second.null], format="csc")
-    kept = in_second.copy()
-    kept[in_second] = second.kept
-    return Aliasing(kept, null, np.append(first.slack, second.slack))
 
 
 def _polynomials(recipes: Sequence[RandomRecipe], table: Table) -> Iterator[Implied]:
@@ -102,11 +89,10 @@ def _polynomials(recipes: Sequence[RandomRecipe], table: Table) -> Iterator[Impl
 def _groups(random: Sequence[RandomTerm]) -> Iterator[Implied]:
     """One effect for each group at each coordinate of the term."""
     for position, (term, encoder) in enumerate(random):
-        fractions = term.relationship.group_fractions
-        if fractions is None or fractions.empty:
+        pedigree = term.relationship.ancestry
+        if pedigree is None or not term.relationship.has_groups:
             continue
-        rows = require_levels(term.relationship.labels, fractions.index, term.label, "group_fractions")
-        Q = sparse.kron(sparse.eye_array(term.shape[0]), sparse.csr_array(fractions.to_numpy(dtype=float))[rows])
+        Q = GroupedMatrix.fractions(position, pedigree, term.shape[0])
         places = [""] if term.shape[0] == 1 else [f"[{coordinate}]" for coordinate in term.structure.coordinates()]
-        names = [f"{term.label}[group {group}]{place}" for place in places for group in fractions.columns]
-        yield Implied(f"{term.label}[groups]", names, encoder, sparse.csr_array(Q), position)
+        names = [f"{term.label}[group {group}]{place}" for place in places for group in pedigree.groups]
+        yield Implied(f"{term.label}[groups]", names, encoder, Q, position)

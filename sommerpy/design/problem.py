@@ -21,6 +21,7 @@ from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Scale, Structure
 from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.groups import GroupedMatrix, plain_part, written_out
 from sommerpy.formula.identity import TermIdentity
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Independent, Relationship
@@ -142,7 +143,7 @@ class Problem:
     """Attributes
     ----------
     X
-        Of full column rank.
+        Of full column rank. With many records and unknown-parent groups it is a `GroupedMatrix`.
     residual
         One term for each section. Together they cover every record once.
     ties
@@ -199,7 +200,12 @@ class Problem:
 
     @cached_property
     def least_squares(self) -> LeastSquares:
-        return LeastSquares(self.X)
+        """Groups that are not written out are left out. That serves for an origin, for starts and for checks."""
+        return LeastSquares(plain_part(self.X))
+
+    def written_out(self) -> Problem:
+        """For what needs the entries of X."""
+        return replace(self, X=written_out(self.X)) if isinstance(self.X, GroupedMatrix) else self
 
     @property
     def start(self) -> Array:

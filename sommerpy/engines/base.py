@@ -25,7 +25,8 @@ import numpy as np
 from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Problem
+from sommerpy.design.groups import plain_part
+from sommerpy.design.problem import Problem, Term
 from sommerpy.design.variates import Variates
 from sommerpy.linalg.least_squares import LeastSquares
 
@@ -142,6 +143,7 @@ class Evaluation(ABC):
     covariances: tuple[Kronecker, ...]
     log_det: float
     weights: Array | None = None
+    has_dear_determinant = False  # it is found on demand, and a climb does without it
 
     @abstractmethod
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
@@ -290,8 +292,18 @@ def rough_variances(problem: Problem, covariances: tuple[Kronecker, ...]) -> Arr
     return variances
 
 
+def coordinate_variances(term: Term, of_records: Array) -> Array:
+    """The variance of each coordinate's records, in the units of its effects. Without any, the typical one."""
+    q, m = term.shape
+    Z = term.Z.tocoo()
+    coordinate = Z.col // m
+    totals = np.bincount(coordinate, of_records[Z.row], q)
+    reach = np.bincount(coordinate, Z.data**2, q)
+    return np.divide(totals, reach, out=np.full(q, totals.sum() / reach.sum()), where=reach > 0)
+
+
 def fitted_exactly(X: Sparse) -> Array:
     """The records that have a fixed effect to themselves, so that P_ii = 0. Least squares leaves them no residual."""
     probes = np.random.default_rng(0).normal(size=(X.shape[0], 2))
-    residuals = LeastSquares(X).residuals(probes)
+    residuals = LeastSquares(plain_part(X)).residuals(probes)
     return np.abs(residuals).max(axis=1) < 1e-7

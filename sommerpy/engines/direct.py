@@ -19,6 +19,7 @@ from scipy.linalg import blas, lapack
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.groups import written_out
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved, kernel_of
@@ -84,7 +85,7 @@ class DirectEvaluation(Evaluation):
         self.problem = engine.problem
         self.covariances = covariances
         self.weights = weights
-        X = self.problem.X
+        X = written_out(self.problem.X)
         n = X.shape[0]
         V = np.zeros((n, n))
         for kernel, covariance in zip(engine.kernels, covariances):

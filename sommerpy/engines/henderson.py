@@ -13,7 +13,7 @@ where nothing cancels as a variance vanishes.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly, scale_of
 from sommerpy.engines.equations.congruence import Congruence, operand, sample
+from sommerpy.engines.equations.groups import GroupPrior, group_patterns, group_priors, less_groups
 from sommerpy.engines.equations.latent import EquationSize
 from sommerpy.engines.equations.layout import EquationLayout
 from sommerpy.engines.equations.patterns import MOSTLY_ZERO, narrowed, ones_like
@@ -151,7 +152,8 @@ class Henderson(Engine):
         unknowns = self.layout.unknowns
         if not self._is_dense:
             root = ones_like(unknowns.root_pattern.ones())
-            return SparseStorage.of(unknowns, root.T.tocsr() @ (self.gram_stage.target @ root), self.solver)
+            data = root.T.tocsr() @ (self.gram_stage.target @ root)
+            return SparseStorage.of(unknowns, sum(group_patterns(self.problem, unknowns.spans), data), self.solver)
         if self.solver == "cholmod" and unknowns.terms and not unknowns.is_indefinite:
             return FullCholmodStorage(unknowns)
         return DenseStorage(unknowns)
@@ -194,11 +196,20 @@ class Henderson(Engine):
         )
 
     def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
-        return HendersonEvaluation(self, covariances, weights)
+        groups = group_priors(self.problem, covariances, self.layout.unknowns.spans)
+        if groups is None:
+            return self._written_out.at(covariances, weights)
+        return HendersonEvaluation(self, covariances, weights, groups)
+
+    @cached_property
+    def _written_out(self) -> Henderson:
+        return replace(self, problem=self.problem.written_out())
 
 
 class HendersonEvaluation(EquationEvaluation):
-    def __init__(self, engine: Henderson, covariances: tuple[Kronecker, ...], weights: Array | None) -> None:
+    def __init__(
+        self, engine: Henderson, covariances: tuple[Kronecker, ...], weights: Array | None, groups: list[GroupPrior]
+    ) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
@@ -211,13 +222,14 @@ class HendersonEvaluation(EquationEvaluation):
         weighed = engine.weigh(self.residual_covariances, weights)
         self.R_inverse = weighed.R_inverse
         self._residual_traces = weighed.traces
-        self.system = Equations(engine, engine.storage, weighed.gram, self.root, latent)
+        self.system = Equations(engine, engine.storage, weighed.gram, self.root, latent, groups)
         self.log_det = self.system.log_det + weighed.log_det_R
 
     @cached_property
     def latent_of(self) -> dict[int, int]:  # type: ignore[override]
         random = enumerate(self.covariances[: len(self.problem.random)])
-        return {position: position for position, sigma in random if all(s.low_rank() is s.latent for s in sigma.shapes)}
+        plain = [i for i, sigma in random if all(s.low_rank() is s.latent for s in sigma.shapes)]
+        return {i: i for i in plain if all(group.part.term != i for group in self.system.groups)}
 
     def weigh(self, B: Matrix) -> Matrix:
         return self.R_inverse @ B
@@ -227,6 +239,7 @@ class HendersonEvaluation(EquationEvaluation):
         posterior = self.system.posterior(fitted=self._residual_traces is not None)
         at_root = unknowns.root_pattern.in_own_order(posterior.at_root)
         random = unknowns.traces(self.covariances, at_root, posterior.core_sums)
+        random = [traces + posterior.of_groups.get(position, 0.0) for position, traces in enumerate(random)]
         if self._residual_traces is None:
             of_scale = (self.R_inverse.shape[0] - posterior.explained) / scale_of(self.covariances[-1])
             return np.concatenate([*random, [of_scale]])
@@ -280,13 +293,14 @@ class HendersonEvaluation(EquationEvaluation):
         if isinstance(storage, SparseStorage):
             reach = ones_like(M)
             wider = SparseStorage.of(storage.unknowns, storage.pattern + reach.T @ reach, storage.method)
-            system = Equations(self.engine, wider, system.M, self.root, storage.unknowns.at(self.covariances))
+            latent = storage.unknowns.at(self.covariances)
+            system = Equations(self.engine, wider, system.M, self.root, latent, system.groups)
         rows = np.arange(M.shape[0])
         return sample(M, system.inverse, rows, rows)
 
     def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
         by_term = [random.get(position) for position in range(len(self.problem.random))]
-        rows = self._over_design(fixed, by_term)
+        rows = self._over_design(less_groups(self.problem, fixed, random), by_term)
         if rows is None:
             return None
         return self.system.row_forms(rows @ self.root) + self._left_out_forms(by_term, self.covariances)
@@ -294,4 +308,9 @@ class HendersonEvaluation(EquationEvaluation):
     def pev(self, position: int) -> Array:
         is_random = position < len(self.problem.random)
         found = self._latent_pev(position, self.covariances[position]) if is_random else None
-        return super().pev(position) if found is None else np.maximum(found, 0.0)
+        if found is None:
+            return super().pev(position)
+        for group in self.system.groups:
+            if group.part.term == position:
+                found += group.without_groups(self.system.solve, self.root.shape[1])
+        return np.maximum(found, 0.0)

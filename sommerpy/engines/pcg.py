@@ -1,11 +1,8 @@
-"""Henderson's equations by conjugate gradients. C is never assembled:
+"""Henderson's equations by conjugate gradients. The tolerance is on the system scaled to a unit diagonal, so that it
+does not depend on units.
 
-    C v = W'R⁻¹(W v) + (Q ⊗ Q_A) v,      the prior applied as Q on coordinates and Q_A on levels
-
-The system is scaled to a unit diagonal, so that its tolerance does not depend on units, and preconditioned by block
-Jacobi: one sparse block for the fixed effects, and one for each main level across its coordinates.
-
-log|C| comes from stochastic Lanczos quadrature. For each term, sign probes ζ over its effects give Hutchinson's
+log|C| comes from stochastic Lanczos quadrature, when it is asked for. For each term, sign probes ζ over its effects
+give Hutchinson's
 
     tr(P ∂V) = tr(Z'PZ (∂Σ ⊗ A)) ≈ (Z'PZ Dζ)' (∂Σ ⊗ A) D⁻¹ζ,
 
@@ -14,30 +11,36 @@ where D holds the standard deviation of each coordinate's records. The probes ar
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Counters, Evaluation, Ineligible, SolveCounts, rough_variances, scale_of
-from sommerpy.engines.equations.latent import LatentTerm
+from sommerpy.engines.base import (
+    Cost,
+    Counters,
+    Evaluation,
+    Ineligible,
+    SolveCounts,
+    coordinate_variances,
+    rough_variances,
+    scale_of,
+)
+from sommerpy.engines.equations.groups import GroupPrior, group_priors, less_groups
 from sommerpy.engines.equations.layout import EquationLayout
-from sommerpy.engines.equations.patterns import Pattern, kronecker_values
 from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
+from sommerpy.engines.preconditioner import FixedFactor
+from sommerpy.engines.unassembled import Unassembled
 from sommerpy.linalg.operators import column_dots
 from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
 from sommerpy.linalg.randomised.traces import log_det_samples, rademacher
-from sommerpy.linalg.sparse.superlu import superlu
 
 MOST_STEPS = 10_000
-WIDEST_BLOCK = 40  # a term with more coordinates, such as a spatial one, is preconditioned by its diagonal
 
 
 class SignProbes(NamedTuple):
@@ -59,7 +62,7 @@ class PCG(IterativeEngine):
 
     @cached_property
     def layout(self) -> EquationLayout:
-        return EquationLayout(self.problem)
+        return EquationLayout(self.problem, may_split=True)
 
     def least_cost(self) -> Cost:
         require_reml(self, "solve.method='pcg'")
@@ -71,7 +74,8 @@ class PCG(IterativeEngine):
         n = len(self.problem.y)
         size = self.layout.expected_size(may_factorise=True)
         entries = size.in_design + self.layout.residual.entries + size.order
-        known = [(A.size, A.latent_size()) for A in {term.relationship for term in self.problem.random}]
+        whole = {latent.term.relationship for latent in self.layout.unknowns.terms if latent.split is None}
+        known = [(A.size, A.latent_size()) for A in whole]
         in_known = sum(float(levels) * latent.order for levels, latent in known if latent.dense)
         return Cost(
             flops=2e4 * entries * systems,
@@ -96,7 +100,18 @@ class PCG(IterativeEngine):
         return {}
 
     def at(self, covariances: tuple[Kronecker, ...], weights: Array | None = None) -> Evaluation:
-        return PCGEvaluation(self, covariances)
+        groups = group_priors(self.problem, covariances, self.layout.unknowns.spans)
+        return self._written_out.at(covariances) if groups is None else PCGEvaluation(self, covariances, groups)
+
+    @cached_property
+    def _written_out(self) -> PCG:
+        engine = replace(self, problem=self.problem.written_out())
+        vars(engine)["ledger"] = self.ledger
+        return engine
+
+    @cached_property
+    def fixed_factor(self) -> FixedFactor:
+        return FixedFactor()
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,175 +124,111 @@ class SolveOnly(PCG):
         return self._cost_of(1)
 
 
-class TensorPrior:
-    """One term's Q ⊗ Q_A, which occupies the rows `span` of C."""
-
-    def __init__(self, term: LatentTerm, covariance: Kronecker, first: int) -> None:
-        order = term.root_pattern.shape[1]
-        self.rank = term.rank
-        self.levels = order // term.rank
-        self.span = slice(first, first + order)
-        self.root = term.root_values(covariance)
-
-        shapes = [shape.latent for shape in covariance.shapes]
-        cores = [shape.core.entries for shape in shapes]
-        self.Q = Pattern.kronecker(cores).matrix(kronecker_values(cores))
-        self.Q_A = term.known.precision
-        self.level_diagonal = np.ones(self.levels) if self.Q_A is None else self.Q_A.diagonal()
-
-        from_Q = sum(order / shape.root.shape[1] * shape.core.log_det for shape in shapes)
-        self.log_det = self.rank * term.known.log_det + from_Q
-
-    def multiply(self, V: Array) -> Array:
-        table = self.Q @ V.reshape(self.rank, -1)
-        table = table.reshape(self.rank, self.levels, -1)
-        if self.Q_A is not None:
-            for coordinate in table:
-                coordinate[:] = self.Q_A @ coordinate
-        return table.reshape(V.shape)
-
-    def diagonal(self) -> Array:
-        return np.outer(self.Q.diagonal(), self.level_diagonal).ravel()
-
-    def inverse_blocks(self, W: Sparse, RW: Sparse, scales: Array) -> Array:
-        """For each level, the inverse of its block in the scaled C, given the scaled W and R⁻¹W."""
-        spans = np.arange(self.span.start, self.span.stop).reshape(self.rank, self.levels)
-        left = _column_groups(W, spans)
-        right = _column_groups(RW, spans)
-        Q = self.Q.toarray()
-        blocks = np.tile(np.eye(self.rank), (self.levels, 1, 1))
-        for a, b in combinations(range(self.rank), 2):
-            data = left[a].multiply(right[b]).sum(axis=0)
-            prior = Q[a, b] * self.level_diagonal * scales[spans[a]] * scales[spans[b]]
-            blocks[:, a, b] = blocks[:, b, a] = data + prior
-        return np.linalg.inv(blocks)
-
-
-def _column_groups(M: Sparse, groups: Array) -> list[sparse.csc_array]:
-    by_column = M.tocsc()
-    return [by_column[:, group] for group in groups]
-
-
 class PCGEvaluation(IterativeEvaluation):
-    def __init__(self, engine: PCG, covariances: tuple[Kronecker, ...]) -> None:
+    has_dear_determinant = True
+
+    def __init__(self, engine: PCG, covariances: tuple[Kronecker, ...], groups: list[GroupPrior]) -> None:
         self.engine = engine
         self.problem = engine.problem
         self.covariances = covariances
         self.ledger = engine.ledger
         self.solution_for_y: Solution | None = None
 
-        layout = engine.layout
-        flat = layout.unknowns.flat
-        self.priors: list[TensorPrior] = []
-        for term, covariance in zip(layout.unknowns.terms, covariances):
-            first = self.priors[-1].span.stop if self.priors else flat
-            self.priors.append(TensorPrior(term, covariance, first))
-        residual = layout.residual.invert(self.residual_covariances)
-        self.R_inverse = layout.residual.pattern.matrix(residual.values)
+        residual = engine.layout.residual.invert(self.residual_covariances)
+        self._log_det_R = residual.log_det
+        self.R_inverse = engine.layout.residual.pattern.matrix(residual.values)
+        self.C = Unassembled(engine.layout, covariances, self.R_inverse, groups)
+        self.scales = self.C.diagonal[:, None] ** -0.5
+        self._precondition = self.C.preconditioner(engine.fixed_factor)
 
-        roots = np.concatenate([np.ones(flat), *(prior.root for prior in self.priors)])
-        W = layout.design @ layout.unknowns.root_pattern.matrix(roots)
-        diagonal = W.multiply(self.R_inverse @ W).sum(axis=0)
-        for prior in self.priors:
-            diagonal[prior.span] += prior.diagonal()
-        scales = 1 / np.sqrt(diagonal)
-        self.scales = scales[:, None]
-        self.W = W @ sparse.diags_array(scales, format="csr")
-        self.RW = self.R_inverse @ self.W
+    @cached_property
+    def log_det(self) -> float:  # type: ignore[override]
+        if self.engine.determinant == "absent":
+            return np.nan
 
-        self._flat_factor = superlu(self.W[:, :flat].T @ self.RW[:, :flat])
-        blocked = [prior for prior in self.priors if 1 < prior.rank <= WIDEST_BLOCK]
-        self._inverse_blocks = {prior: prior.inverse_blocks(self.W, self.RW, scales) for prior in blocked}
+        def scaled(V: Array) -> Array:
+            self.ledger.tick()
+            return self.scales * self.C.multiply(self.scales * V)
 
-        self.log_det = np.nan
-        if engine.determinant != "absent":
-            probes = engine.probes.over_equations.astype(float)
-            samples = log_det_samples(self._multiply, probes, engine.control.logdet.lanczosSteps)
-            log_det_C = samples.mean() + np.log(diagonal).sum()
-            log_det_prior = sum(prior.log_det for prior in self.priors)
-            self.log_det = log_det_C + residual.log_det - log_det_prior
-
-    def _multiply(self, V: Array) -> Array:
-        image = self.RW.T @ (self.W @ V)
-        for prior in self.priors:
-            scales = self.scales[prior.span]
-            image[prior.span] += scales * prior.multiply(scales * V[prior.span])
-        return image
-
-    def _precondition(self, V: Array) -> Array:
-        flat = self.engine.layout.unknowns.flat
-        Z = V.copy()
-        Z[:flat] = self._flat_factor.solve(V[:flat])
-        for prior, inverses in self._inverse_blocks.items():
-            by_coordinate = V[prior.span].reshape(prior.rank, prior.levels, -1)
-            by_level = inverses @ by_coordinate.swapaxes(0, 1)
-            Z[prior.span] = by_level.swapaxes(0, 1).reshape(-1, V.shape[1])
-        return Z
+        probes = self.engine.probes.over_equations
+        steps = self.engine.control.logdet.lanczosSteps
+        runs = panels(probes.shape[1], len(probes))
+        samples = np.concatenate([log_det_samples(scaled, probes[:, run].astype(float), steps) for run in runs])
+        log_det_C = samples.mean() + np.log(self.C.diagonal).sum()
+        return float(log_det_C + self._log_det_R - sum(prior.log_det for prior in self.C.priors))
 
     def _warm_start(self, key: Hashable, right: Array) -> Array | None:
         """The best multiple of the last solution of this kind, which is never worse than starting from zero."""
         if self.ledger.closed or key not in self.engine.warm_starts:
             return None
-        last = self.engine.warm_starts[key] / self.scales
-        curvature = column_dots(last, self._multiply(last))
+        last = self.engine.warm_starts[key]
+        curvature = column_dots(last, self.C.multiply(last))
         return last * column_dots(last, right) / np.maximum(curvature, 1e-300)
+
+    def _solved(self, right: Array, tol: float, start: Array | None = None) -> Solution:
+        limit = self.engine.control.solve.maxIters or MOST_STEPS
+        solution = conjugate_gradients(
+            self.C.multiply, right, self._precondition, tol, limit, start, self.ledger.tick, 1 / self.C.diagonal
+        )
+        self.ledger.record(solution)
+        return solution
 
     def solve(self, B: Array, F: Array | None = None, kind: Hashable = None) -> tuple[Array, Array]:
         n, p = self.problem.X.shape
-        settings = self.engine.control.solve
         key = (kind, B.shape[1])
         B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
-        right = self.RW.T @ B
+        right = self.C.RW.T @ B
         if F is not None:
-            right[:p] -= self.scales[:p] * F
-        limit = settings.maxIters or MOST_STEPS
-        start = self._warm_start(key, right)
-        solution = conjugate_gradients(
-            self._multiply, right, self._precondition, settings.tol, limit, start, self.ledger.tick
-        )
-        self.ledger.record(solution)
+            right[:p] -= F
+        solution = self._solved(right, self.engine.control.solve.tol, self._warm_start(key, right))
         if self.solution_for_y is None:
             self.solution_for_y = solution
-        x = self.scales * solution.x
         if not self.ledger.closed:
-            self.engine.warm_starts[key] = x
-        r = self.R_inverse @ (B - self.W @ solution.x)
-        return r[:n], x[:p]
+            self.engine.warm_starts[key] = solution.x
+        r = self.R_inverse @ (B - self.C.W @ solution.x)
+        return r[:n], solution.x[:p]
 
     def random_effects(self) -> list[Array]:
         """u = (L ⊗ B) v. Going through GZ'Py would multiply the solver's error by the largest eigenvalues of A."""
         assert self.solution_for_y is not None
-        v = (self.scales * self.solution_for_y.x)[:, 0]
+        x = self.solution_for_y.x[:, 0]
         effects = []
-        for term, prior in zip(self.engine.layout.unknowns.terms, self.priors):
-            root = term.root_pattern.matrix(prior.root)
-            table = (root @ v[prior.span]).reshape(-1, prior.levels)
-            if term.known.root is not None:
-                table = table @ term.known.root.T
+        for prior in self.C.priors:
+            table = (prior.root @ x[prior.span]).reshape(-1, prior.levels)
+            if prior.term.known.root is not None:
+                table = table @ prior.term.known.root.T
             effects.append(table.ravel())
+        for part in (group.part for group in self.C.groups):
+            effects[part.term] -= part.on_effects(x[: self.problem.X.shape[1]])
         return effects
+
+    def error_variances(self, fixed: Sparse, random: Mapping[int, Sparse]) -> Array | None:
+        """A solve for each row. In e'C⁻¹e the solver's error enters squared, so the root of the tolerance will do."""
+        terms = self.engine.layout.unknowns.terms
+        if any(terms[position].has_root_in_design for position in random):
+            return None
+        fixed = less_groups(self.problem, fixed, random)
+        count, p = fixed.shape
+        weights = [
+            random.get(i, sparse.csr_array((count, prior.root.shape[0]))) for i, prior in enumerate(self.C.priors)
+        ]
+        rows = sparse.hstack([fixed, sparse.csr_array((count, self.C.flat - p)), *weights], format="csr") @ self.C.root
+        variances = np.empty(count)
+        for run in panels(count, rows.shape[1]):
+            right = rows[run].T.toarray(order="C")
+            variances[run] = column_dots(right, self._solved(right, self.engine.control.solve.tol**0.5).x)
+        return variances
 
     @cached_property
     def _record_variances(self) -> Array:
         return rough_variances(self.problem, self.covariances)
 
-    def _probe_deviations(self, term: Term) -> Array:
-        """D as a column. A coordinate without records takes the typical value."""
-        q, m = term.shape
-        Z = term.Z.tocoo()
-        coordinate = Z.col // m
-        totals = np.bincount(coordinate, self._record_variances[Z.row], q)
-        reach = np.bincount(coordinate, Z.data**2, q)
-        typical = totals.sum() / reach.sum()
-        variances = np.divide(totals, reach, out=np.full(q, typical), where=reach > 0)
-        return np.repeat(np.sqrt(variances), m)[:, None]
-
     def _term_samples(self, position: int) -> TermSamples:
         term = self.problem.terms[position]
         sigma = self.covariances[position]
         zeta = self.engine.probes.over_effects[position]
-        D = self._probe_deviations(term)
         q, m = term.shape
+        D = np.repeat(np.sqrt(coordinate_variances(term, self._record_variances)), m)[:, None]
         r, _ = self.solve(term.Z @ (D * zeta), kind=position)
         left = (term.Z.T @ r).reshape(q, m, -1)  # Z'PZ Dζ
         right = term.relate(zeta / D).reshape(q, m, -1)  # (I ⊗ A) D⁻¹ζ

@@ -14,6 +14,7 @@ from sommerpy.control import Control
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import Determinant, Engine, Ineligible
 from sommerpy.engines.direct import Direct
+from sommerpy.engines.equations.groups import has_sparse_groups
 from sommerpy.engines.equations.residual import suits_grid
 from sommerpy.engines.footprint import Footprint, cheaper_models
 from sommerpy.engines.guarded import Guarded
@@ -28,6 +29,7 @@ from sommerpy.engines.spectral import Spectral
 
 ROUTES: dict[str, type[Engine]] = {"henderson": Henderson, "direct": Direct, "spectral": Spectral, "schur": Schur}
 ROUTES |= {"pcg": PCG, "solve-only": SolveOnly, "sketch": Sketch}  # only on request
+WITH_SPARSE_GROUPS = ("henderson", "pcg", "solve-only")
 
 
 class Route(NamedTuple):
@@ -158,6 +160,11 @@ def _survey(
     # A route that only multiplies by a known matrix must not form a block of it.
     steps = reductions(problem, [Collapsed, Conditioned] if control.stochastic else [Collapsed, Conditioned, Recorded])
     reduced = steps[-1].reduced if steps else problem
+    sparse_routes = [route for route in routes if route in WITH_SPARSE_GROUPS]
+    if sparse_routes and has_sparse_groups(reduced):
+        routes = sparse_routes
+    else:
+        reduced = reduced.written_out()
     kinds = ROUTES
     if reduced.working_weights is not None and any(map(suits_grid, reduced.residual)):
         kinds = ROUTES | {"henderson": Lifted}

@@ -19,6 +19,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, count_within, dense, number_rows, unit_columns
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.groups import plain_part
 from sommerpy.design.problem import Problem, Term
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Counters, Diagonals, Engine, Evaluation, SolveCounts
@@ -87,7 +88,11 @@ class Wrapped(Evaluation):
         self.inner = inner
         self.covariances = inner.covariances
         self.weights = inner.weights
-        self.log_det = inner.log_det
+        self.has_dear_determinant = inner.has_dear_determinant
+
+    @cached_property
+    def log_det(self) -> float:  # type: ignore[override]
+        return self.inner.log_det
 
     def traces(self) -> Array:
         return self.inner.traces()
@@ -148,7 +153,7 @@ class Conditioned(Reduction):
     def find(cls, problem: Problem) -> Conditioned | None:
         # It is X'R⁻¹X that is factorised, in which a trait in large units all but drops out of the intercept.
         spreads = _spreads(problem)
-        X = problem.X
+        X = plain_part(problem.X)
         if spreads.max() > UNEVEN * spreads.min():
             X = sparse.diags_array(1 / spreads, format="csr") @ X
         T = conditioning(X)
@@ -261,7 +266,7 @@ def _replicate_cells(problem: Problem, scale: Array) -> Array | None:
         coordinates += term.by_column @ (first + np.arange(term.Z.shape[1]) // term.shape[1])
         first += term.shape[0]
     cells = np.zeros(n, dtype=int)
-    for design in [*(term.Z for term in problem.random), problem.X]:
+    for design in [*(term.Z for term in problem.random), plain_part(problem.X)]:
         cells = number_rows([cells, _fingerprints(design, scale), coordinates])
         if cells.max() >= 0.9 * n:
             return None
@@ -303,11 +308,14 @@ class CollapsedEvaluation(Wrapped):
         self.R = self.residual_variances()
         if not np.all(self.R > 0):
             raise np.linalg.LinAlgError("Replicates need a positive residual variance.")
+
+    @cached_property
+    def log_det(self) -> float:  # type: ignore[override]
         log_det_within = 0.0
         for counts, sigma in zip(self.contrasts, self.residual_covariances):
             a = np.flatnonzero(counts)
             log_det_within += counts[a] @ np.log(sigma.diagonal()[a])
-        self.log_det += log_det_within
+        return self.inner.log_det + log_det_within
 
     def solve(self, B: Array, F: Array | None = None) -> tuple[Array, Array]:
         means = self.U @ B

@@ -28,7 +28,7 @@ from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.forms import within_levels
 from sommerpy.design.build import Design
-from sommerpy.design.implied import GroupEffects
+from sommerpy.design.groups import parts_of, plain_part, written_out
 from sommerpy.design.terms.new_levels import Unseen
 from sommerpy.inference.terms import effect_labels
 from sommerpy.inference.unseen import UnseenPrior
@@ -67,7 +67,7 @@ class Combination:
     @classmethod
     def of(cls, estimate: Estimate, fixed: Sparse, random: Mapping[int, Sparse] | None = None) -> Combination:
         """From the rows of L_b themselves."""
-        used = np.unique(fixed.indices)
+        used = np.unique(np.concatenate([plain_part(fixed).indices, *(part.right.indices for part in parts_of(fixed))]))
         identity = sparse.eye_array(fixed.shape[1], format="csr")
         return cls(estimate, fixed[:, used], identity[used], random or {})
 
@@ -90,7 +90,7 @@ class Combination:
 
     def fixed_rows(self) -> Array:
         """L_b, dense."""
-        return np.asarray(self.basis.T @ self.mix.T.toarray()).T
+        return np.asarray(self.basis.T @ written_out(self.mix).T.toarray()).T
 
     @cached_property
     def limits(self) -> Array:
@@ -102,7 +102,7 @@ class Combination:
         separation = self.estimate.separation
         if separation is None or not self.shows_limits:
             return np.zeros(mix.shape[0])
-        return separation.over(self.basis).limits(mix)
+        return separation.over(self.basis).limits(written_out(mix))
 
     @property
     def finite(self) -> Combination:
@@ -134,6 +134,13 @@ class Combination:
         is_lost = self.limits != 0
         columns[is_lost] = columns[:, is_lost[rows]] = np.nan
         return np.asarray(columns)
+
+    def errors_with(self, other: Combination) -> Array:
+        """The block of DC⁻¹D' between these rows and a few that have fixed effects only."""
+        r, b = self.estimate.point.evaluation.solve(
+            np.zeros((len(self.estimate.problem.y), len(other))), other.fixed_rows().T
+        )
+        return self._times(EffectColumns(-b, {i: -self._regress(i, r) for i in self.random}, {}))
 
     @cached_property
     def shifts(self) -> Array:
@@ -252,7 +259,7 @@ class Combination:
         """For many short rows, on a route that has equations in their effects."""
         if len(self) <= MANY_ROWS or not self.random or not all(L.is_independent for L in self.unseen.values()):
             return None
-        in_fixed = (self.mix != 0) @ np.diff(self.basis.indptr)
+        in_fixed = (plain_part(self.mix) != 0) @ np.diff(self.basis.indptr)
         longest = np.max(in_fixed + sum(np.diff(L.indptr) for L in self.random.values()))
         if longest > MOST_EFFECTS:
             return None
@@ -291,7 +298,7 @@ class Combination:
             else:
                 columns = EffectColumns(evaluation.fixed_covariance(F), {}, {})
             with_basis = self._times(columns)
-            result += self.mix[:, part].multiply(with_basis).sum(axis=1)
+            result += written_out(self.mix[:, part]).multiply(with_basis).sum(axis=1)
         for i in self.unseen:
             result += self._unseen_variances(i)
         return result
@@ -300,25 +307,6 @@ class Combination:
         term = self.estimate.problem.terms[position]
         sigma = self.estimate.point.covariances[position]
         return term.relationship.typical_variance() * within_levels(self.unseen[position].weights, sigma)
-
-
-def total_effects(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
-    """A term's û, and Qĝ with it if its pedigree has unknown-parent groups."""
-    from_groups: Array | float = 0.0
-    if position in groups:
-        from_groups = Combination.of(estimate, sparse.csr_array(groups[position].loadings)).values()
-    return estimate.effects[position] + from_groups
-
-
-def total_pev(estimate: Estimate, position: int, groups: Mapping[int, GroupEffects]) -> Array:
-    """The error variances of `total_effects`."""
-    if estimate.is_unbounded(position):
-        return np.full(len(estimate.effects[position]), np.nan)
-    if position not in groups:
-        return estimate.point.evaluation.pev(position)
-    Q = sparse.csr_array(groups[position].loadings)
-    identity = sparse.eye_array(Q.shape[0], format="csr")
-    return Combination.of(estimate, Q, {position: identity}).pev()
 
 
 def blup_variances(estimate: Estimate, position: int) -> Array:

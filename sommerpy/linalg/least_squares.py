@@ -23,6 +23,7 @@ from sommerpy.linalg.sparse.elimination import Elimination, placement
 ROUNDING = 1e-13  # of the summed lengths of the columns that cancel
 CANCELLED = 1e-9  # a sum this small beside its parts is zero
 MAX_PASSES = 30
+SKETCH_ENTRIES = 4  # the random sums that each record enters
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,13 @@ def conditioning(X: Sparse) -> Sparse:
     if (abs(X.data) == 1).all():
         return sparse.eye_array(X.shape[1], format="csr")
     return sparse.csr_array(find_basis(X).T)
+
+
+def random_sums(records: int, columns: int, rng: np.random.Generator) -> Sparse:
+    """Random sums of the records. They keep the lengths of this many columns roughly, and dependences exactly."""
+    rows = rng.integers(2 * columns + 50, size=SKETCH_ENTRIES * records)
+    values = rng.standard_normal(len(rows)) / np.sqrt(SKETCH_ENTRIES)
+    return sparse.csr_array((values, (rows, np.arange(len(rows)) // SKETCH_ENTRIES)), (2 * columns + 50, records))
 
 
 class LeastSquares:

@@ -19,12 +19,12 @@ from sommerpy.design.variates import Variates
 from sommerpy.engines.base import rough_variances
 from sommerpy.engines.footprint import PROBE_CELLS
 from sommerpy.linalg.cholesky import DenseCholesky
+from sommerpy.linalg.least_squares import random_sums
 from sommerpy.linalg.products import gram
 from sommerpy.optimize.space import Space
 from sommerpy.optimize.starts import default_space, without_uneven_weights
 
 DEPENDENT = 1e-12  # an eigenvalue of the variates' cosines
-SKETCH_ENTRIES = 4  # the random sums that each record enters
 
 
 class ProbedVariates(NamedTuple):
@@ -91,13 +91,6 @@ def _unrelated(problem: Problem, z: Array) -> list[Array]:
     return [term.totals(z).reshape(term.shape) * term.relationship.typical_variance() for term in problem.terms]
 
 
-def _sketch(records: int, columns: int, rng: np.random.Generator) -> Sparse:
-    """Random sums of the records. They keep the lengths of this many columns roughly, and dependences exactly."""
-    rows = rng.integers(2 * columns + 50, size=SKETCH_ENTRIES * records)
-    values = rng.standard_normal(len(rows)) / np.sqrt(SKETCH_ENTRIES)
-    return sparse.csr_array((values, (rows, np.arange(len(rows)) // SKETCH_ENTRIES)), (2 * columns + 50, records))
-
-
 def _projected(problem: Problem, variates: Variates, S: Sparse) -> Array:
     """S (I − H) W."""
     if not sparse.issparse(variates.records):
@@ -117,7 +110,7 @@ def _probe(space: Space, theta: Array, rng: np.random.Generator, probes: int) ->
     for _ in range(probes):
         S = sparse.diags_array(1 / deviations, format="csr")
         if n * len(space) > PROBE_CELLS and n > 4 * len(space):
-            S = _sketch(n, len(space), rng) @ S
+            S = random_sums(n, len(space), rng) @ S
         z = project(rng.standard_normal(n) / deviations)
         W = _projected(problem, Variates.of(problem, covariances, z), S) @ space.T
         products += gram(np.ascontiguousarray(W))

@@ -92,10 +92,17 @@ class Point:
         rVr = sum(term.totals(self.r) @ u for term, u in zip(problem.terms, self.effects))
         if evaluation.weights is not None:
             rVr += self.r**2 @ evaluation.added_variances()
-        yPy = 2 * self.r @ (y - problem.X @ b) - rVr
-        constant = likelihood.engine.freedom * np.log(2 * np.pi)
-        deviance = constant + self.evaluation.log_det + yPy
-        self.llf = float(problem.log_det_weights - deviance) / 2
+        self._yPy = 2 * self.r @ (y - problem.X @ b) - rVr
+
+    @cached_property
+    def llf(self) -> float:
+        constant = self.likelihood.engine.freedom * np.log(2 * np.pi)
+        return float(self.problem.log_det_weights - constant - self.evaluation.log_det - self._yPy) / 2
+
+    @property
+    def passing_llf(self) -> float:
+        """For a point on the way: NaN where it would cost much and serve for nothing."""
+        return np.nan if self.evaluation.has_dear_determinant else self.llf
 
     @cached_property
     def variates(self) -> Variates:

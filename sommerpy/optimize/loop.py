@@ -67,7 +67,8 @@ class Optimum:
 
     @property
     def history(self) -> list[Iterate]:
-        return self.record.history
+        *earlier, last = self.record.history
+        return [*earlier, last | {"LogLik": self.point.llf} if np.isnan(last["LogLik"]) else last]
 
     @cached_property
     def uncertainty(self) -> Uncertainty:

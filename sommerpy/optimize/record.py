@@ -114,7 +114,7 @@ class Record:
     ) -> None:
         row = Iterate(
             iter=self.iteration,
-            LogLik=point.llf,
+            LogLik=point.passing_llf,
             deltaLL=deltaLL,
             update=update,
             policy=policy,
@@ -125,7 +125,8 @@ class Record:
             theta=point.theta,
         )
         self.history.append(row)
-        tick(state=f"iteration {row['iter']}, LogLik {point.llf:.2f}")
+        height = "" if np.isnan(row["LogLik"]) else f", LogLik {row['LogLik']:.2f}"
+        tick(state=f"iteration {row['iter']}{height}")
         if self._verbose:
             print(*(column.cell(row) for column in COLUMNS), flush=True)
 

@@ -57,7 +57,7 @@ def attempt(model: QuadraticModel, phi: Array, to_beat: float = -np.inf) -> Poin
         point = model.point.likelihood.at(theta, to_beat)
     except np.linalg.LinAlgError:
         return None
-    return point if np.isfinite(point.llf) else None
+    return point if point.evaluation.has_dear_determinant or np.isfinite(point.llf) else None
 
 
 @dataclass(frozen=True)
@@ -187,12 +187,11 @@ class Stepper:
         slope = model.g @ direction
         failures = 0
         for length in 0.5 ** np.arange(trials):
-            point = attempt(model, model.phi + length * direction, model.point.llf)
+            point = attempt(model, model.phi + length * direction, model.point.passing_llf)
             if point is None:
                 failures += 1
                 continue
-            gain = point.llf - model.point.llf
-            if not self.exact or gain > max(1e-4 * length * slope, least_gain):
+            if not self.exact or point.llf - model.point.llf > max(1e-4 * length * slope, least_gain):
                 return Step(point, update, float(length), notPD=failures)
             if length * slope < max(least_gain, 1e-14):
                 break  # no shorter step can gain enough

@@ -15,6 +15,7 @@ from scipy import linalg, sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.covariance.factor import Factor
 from sommerpy.covariance.unstructured import Unstructured
+from sommerpy.design.groups import GroupedMatrix
 from sommerpy.design.problem import Problem, Term
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.optimize.starts import default_start
@@ -35,6 +36,7 @@ class Whitening:
     def find(cls, problem: Problem) -> Whitening | None:
         tied = [i for tie in problem.ties for i, _ in tie]
         terms = list(problem.random)
+        X = problem.X
         maps = []
         effect_maps: dict[int, Sparse] = {}
         for position, factor, at in problem.factors():
@@ -47,8 +49,9 @@ class Whitening:
             if T is None:
                 continue
             M = _parameter_map(factor, T)
-            spread = _over_columns(term, axis, T)
+            spread = _over_columns(term, axis, T, term.shape[1])
             terms[position] = _restated(term, axis, spread, M)
+            X = _with_groups_restated(X, position, terms[position], axis, T)
             maps.append((at, M))
             effect_maps[position] = effect_maps[position] @ spread if position in effect_maps else spread
         if not maps:
@@ -56,7 +59,7 @@ class Whitening:
         whole = np.eye(len(problem.parameters))
         for at, M in maps:
             whole[np.ix_(at, at)] = M
-        return cls(problem, replace(problem, random=tuple(terms)), whole, effect_maps)
+        return cls(problem, replace(problem, X=X, random=tuple(terms)), whole, effect_maps)
 
     def forward(self, theta: Array) -> Array:
         """θ*. What depends on a NaN, which asks for the default start, is NaN."""
@@ -117,10 +120,10 @@ def _parameter_map(factor: Factor, T: Array) -> Array:
     return changes[:, rows, columns].T
 
 
-def _over_columns(term: Term, axis: int, T: Array) -> Sparse:
+def _over_columns(term: Term, axis: int, T: Array, levels: int) -> Sparse:
     sizes = term.structure.sizes
     slower = sparse.eye_array(prod(sizes[:axis]))
-    faster = sparse.eye_array(prod(sizes[axis + 1 :]) * term.shape[1])
+    faster = sparse.eye_array(prod(sizes[axis + 1 :]) * levels)
     return sparse.csr_array(sparse.kron(slower, sparse.kron(sparse.coo_array(T), faster)))
 
 
@@ -132,3 +135,15 @@ def _restated(term: Term, axis: int, spread: Sparse, M: Array) -> Term:
     Z = term.Z @ spread
     Z.sort_indices()
     return replace(term, Z=Z, structure=replace(term.structure, factors=tuple(factors)))
+
+
+def _with_groups_restated(X: Sparse, position: int, restated: Term, axis: int, T: Array) -> Sparse:
+    """The same X, with the term's groups on its new design."""
+    if not isinstance(X, GroupedMatrix):
+        return X
+    parts = list(X.parts)
+    for k, part in enumerate(parts):
+        if part.term == position:
+            back = _over_columns(restated, axis, linalg.inv(T), len(part.pedigree.groups))
+            parts[k] = part._replace(left=restated.Z, right=back @ part.right)
+    return replace(X, parts=tuple(parts))

@@ -5,16 +5,21 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, panels
+from sommerpy.base.arrays import Array, Sparse, indicators, panels, unit_columns
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_room
 from sommerpy.linalg.operators import PRODUCT_BYTES, Operator, Product
 from sommerpy.relationship.roots import CovarianceRoot, Latent, dense_latent, latent_root
+
+if TYPE_CHECKING:
+    from sommerpy.relationship.pedigree import Pedigree
 
 
 class LatentSize(NamedTuple):
@@ -71,9 +76,39 @@ class Relationship(Operator):
         return False
 
     @property
+    def ancestry(self) -> Pedigree | None:
+        """The pedigree over the same labels, if A⁻¹ is that of a pedigree outside the block of `split_precision`."""
+        return None
+
+    @property
+    def has_groups(self) -> bool:
+        return self.ancestry is not None and len(self.ancestry.groups) > 0
+
+    @property
     def group_fractions(self) -> pd.DataFrame | None:
         """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
-        return None
+        if self.ancestry is None or not self.has_groups:
+            return None
+        groups = self.ancestry.groups
+        require_room(self.size, len(groups), copies=3)
+        return pd.DataFrame(self.ancestry.from_groups(np.eye(len(groups))), self.labels, groups, copy=False)
+
+    @cached_property
+    def group_precision(self) -> tuple[Sparse, Sparse]:
+        """A⁻¹Q and Q'A⁻¹Q. Only the rows of the genotyped are full."""
+        pedigree = self.ancestry
+        assert pedigree is not None
+        border, corner = pedigree.linked_precision()
+        split = self.split_precision()
+        if split is None:
+            return border, corner
+        count = len(pedigree.groups)
+        Q = np.hstack(
+            [pedigree.from_groups(unit_columns(count, run))[split.levels] for run in panels(count, self.size)]
+        )
+        products = split.block_times(Q)
+        border = border + indicators(split.levels, self.size).T @ sparse.csr_array(products)
+        return sparse.csr_array(border), corner + sparse.csr_array(Q.T @ products)
 
     @property
     def has_base(self) -> bool:

@@ -30,6 +30,18 @@ def parents_first(sire: Array, dam: Array) -> Array:
     return order
 
 
+def depths(sire: Array, dam: Array, order: Array) -> Array:
+    """Zero for a founder, and otherwise one more than that of the deeper parent."""
+    found = np.full(len(sire) + 1, -1, np.int32)
+    _runner(_deepen, len(sire) > INTERPRETED_SIZE)(sire, dam, order, found)
+    return found[:-1]
+
+
+def _deepen(sire: Array, dam: Array, order: Array, found: Array) -> None:
+    for i in order:
+        found[i] = max(found[sire[i]], found[dam[i]]) + 1
+
+
 def self_relationships(sire: Array, dam: Array) -> Array:
     """diag A = 1 + F, for a pedigree in which parents come first."""
     size = len(sire)

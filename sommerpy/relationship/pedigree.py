@@ -22,11 +22,11 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
-from sommerpy.base.memory import require_room
 from sommerpy.base.messages import ModelWarning
 from sommerpy.linalg.operators import block_by_products
 from sommerpy.relationship.base import LatentSize, Relationship
-from sommerpy.relationship.inbreeding import parents_first, self_relationships
+from sommerpy.relationship.generations import Generations
+from sommerpy.relationship.inbreeding import depths, parents_first, self_relationships
 from sommerpy.relationship.parentage import read_parentage, refuse_loop
 from sommerpy.relationship.roots import CovarianceRoot, Latent
 
@@ -75,13 +75,34 @@ class Pedigree(Relationship):
         return pd.Series(self.variances - 1, self.labels, name="inbreeding")
 
     @property
-    def group_fractions(self) -> pd.DataFrame | None:
-        """Q, the share of each individual's genes that comes from each group. None if there are no groups."""
-        if not len(self.groups):
-            return None
-        require_room(self.size, len(self.groups), copies=3)
-        Q = self._gene_flow(self.group_links[self.order].toarray())
-        return pd.DataFrame(Q, self.labels, self.groups, copy=False)
+    def ancestry(self) -> Pedigree:
+        return self
+
+    def from_groups(self, g: Array) -> Array:
+        """Q g."""
+        return self._gene_flow(self._sorted_links @ g)
+
+    def to_groups(self, u: Array) -> Array:
+        """Q' u."""
+        return np.asarray(self._sorted_links.T @ _solve(self._sorted.T, u[self.order], lower=False))
+
+    def linked_precision(self) -> tuple[Sparse, Sparse]:
+        """A⁻¹Q and Q'A⁻¹Q, which are sparse since Q = TE for the `group_links` E."""
+        weighted = sparse.diags_array(1 / self._d) @ self.group_links
+        return sparse.csr_array(self._T_inverse.T @ weighted), sparse.csr_array(self.group_links.T @ weighted)
+
+    @cached_property
+    def _sorted_links(self) -> Sparse:
+        return self.group_links[self.order]
+
+    @cached_property
+    def depths(self) -> Array:
+        """The generations between each individual and its furthest ancestor."""
+        return depths(self.parents[0], self.parents[1], self.order)
+
+    @cached_property
+    def generations(self) -> Generations:
+        return Generations.of(self.depths, _halves(self.parents, self.size), self.group_links, self._d)
 
     @cached_property
     def _d(self) -> Array:

@@ -43,8 +43,8 @@ class SingleStep(Relationship):
     notes: tuple[str, ...] = ()
 
     @property
-    def group_fractions(self) -> pd.DataFrame | None:
-        return self.pedigree.group_fractions
+    def ancestry(self) -> Pedigree:
+        return self.pedigree
 
     @cached_property
     def has_base(self) -> bool:

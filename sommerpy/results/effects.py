@@ -13,9 +13,9 @@ from scipy import sparse
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
 from sommerpy.inference import components, inverse, predict
-from sommerpy.inference.combination import total_effects, total_pev
 from sommerpy.inference.curves import At, TermCurve
-from sommerpy.inference.reliability import explained_share, pev_about_the_records
+from sommerpy.inference.groups import centring_change, total_effects, total_pev
+from sommerpy.inference.reliability import explained_share
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import TermKey, TermTables, find_random_term, find_term
 from sommerpy.optimize.outcome import Estimate
@@ -177,11 +177,11 @@ class FittedEffects:
 
         With unknown-parent groups they are û + Qĝ, and `pev` is that of this sum.
         """
-        return TermTables(self.estimate.problem, lambda i: total_effects(self.estimate, i, self.design.groups))
+        return TermTables(self.estimate.problem, lambda i: total_effects(self.design, self.estimate, i))
 
     def _error_variances(self, position: int) -> Array:
         if position not in self._pev:
-            self._pev[position] = total_pev(self.estimate, position, self.design.groups)
+            self._pev[position] = total_pev(self.design, self.estimate, position)
         return self._pev[position]
 
     @property
@@ -194,8 +194,8 @@ class FittedEffects:
         if position not in self.design.groups:
             return explained_share(self._error_variances(position), prior)
         if position not in self._centred_pev:
-            each = sparse.eye_array(len(prior), format="csr")
-            self._centred_pev[position] = pev_about_the_records(self.design, self.estimate, position, each)
+            change = centring_change(self.design, self.estimate, position)
+            self._centred_pev[position] = self._error_variances(position) + change
         return explained_share(self._centred_pev[position], prior)
 
     @property

@@ -10,6 +10,7 @@ import pandas as pd
 from sommerpy.base.checks import choice, flag
 from sommerpy.inference import combination, contrasts, factor_analytic, functions, predict
 from sommerpy.inference.curves import At
+from sommerpy.inference.groups import total_effects
 from sommerpy.inference.heritability import heritability
 from sommerpy.inference.likelihood_ratio import likelihood_ratios
 from sommerpy.inference.means.grid import MeansGrid
@@ -268,7 +269,7 @@ class InferenceMethods(FittedEffects):
         position = factor_analytic.find_factor_analytic(self.estimate, term)
         if position >= len(self.design.random):
             raise ValueError("Scores belong to the levels of a random term, and these loadings are the residual's.")
-        effects = combination.total_effects(self.estimate, position, self.design.groups)
+        effects = total_effects(self.design, self.estimate, position)
         parts = factor_analytic.loadings(self.estimate, position, varianceScale, rotation)
         return factor_analytic.scores(effect_table(self.design.random[position], effects), parts, method)
 

@@ -34,6 +34,7 @@ from sommerpy.design.fixed.factors import (
     learn,
     needless_rows,
 )
+from sommerpy.design.groups import written_out
 from sommerpy.design.table import Table, as_column
 from sommerpy.design.terms.encoder import Encoder
 from sommerpy.design.terms.reach import At, outside
@@ -88,7 +89,7 @@ class Implied(NamedTuple):
     label: str
     names: list[str]
     encoder: Encoder
-    Q: Sparse
+    Q: Matrix
     term: int | None = None  # the random term whose groups these are
 
 
@@ -118,7 +119,7 @@ class FixedDesign:
     """Attributes
     ----------
     X, names
-        The columns that are not aliased with earlier ones.
+        The columns that are not aliased with earlier ones. With many records and groups, X is a `GroupedMatrix`.
     aliased
         The names of the others, empty cells included.
     factors
@@ -173,7 +174,7 @@ class FixedDesign:
         for part, average in zip(self.implied, self.implied_averages):
             if set(part.encoder.variables) <= set(newdata.columns):
                 encoded = part.encoder.rows(newdata)
-                blocks.append(encoded.Z @ part.Q)
+                blocks.append(written_out(encoded.Z @ part.Q))
                 reasons = np.where(pd.isna(reasons), encoded.missing, reasons)
             else:
                 blocks.append(sparse.csr_array(np.tile(average, (len(newdata), 1))))

@@ -77,8 +77,7 @@ def _term(recipe: Product | Joint, records: Records) -> RandomTerm:
     members = tuple(map(_member, parts, mains))
     origin = origin._replace(kinds=_kinds(parts), inner_knots=_inner_knots(members))
     # A new coordinate would need effects of its own for any unknown-parent groups.
-    has_groups = relationship.group_fractions is not None and not relationship.group_fractions.empty
-    encoder = Encoder(recipe.label, members, records.optional, () if has_groups else shared)
+    encoder = Encoder(recipe.label, members, records.optional, () if relationship.has_groups else shared)
     term = Term(recipe.label, encoder.design(table), Structure(tuple(factors)), relationship, origin=origin)
     return RandomTerm(term, encoder)
 

@@ -23,7 +23,7 @@ from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
 from sommerpy.engines.equations.known_roots import KnownRoots, RootBlock
 from sommerpy.engines.equations.patterns import Pattern, kronecker_gradient, kronecker_values, split_into
-from sommerpy.relationship.base import Latent
+from sommerpy.relationship.base import Latent, SplitPrecision
 
 Storage = Literal["dense", "sparse"]
 Site = Literal["design", "root", "equations"]
@@ -83,12 +83,15 @@ class LatentTerm:
         That of the equations. Without one, B is multiplied into the design and no effect is left out.
     may_fold
         B may be multiplied into the design, where the levels have few records each.
+    may_split
+        The equations are only multiplied, so `known` may leave a block of A⁻¹ to `split`.
     """
 
     term: Term
     template: Kronecker
     storage: Storage | None = None
     may_fold: bool = True
+    may_split: bool = False
 
     @cached_property
     def rank(self) -> int:
@@ -101,8 +104,12 @@ class LatentTerm:
         return prod(len(root.values) / root.shape[0] for root in _roots(self.template))
 
     @cached_property
+    def split(self) -> SplitPrecision | None:
+        return self.term.relationship.split_precision() if self.may_split else None
+
+    @cached_property
     def known(self) -> Latent:
-        return self.term.relationship.latent()
+        return self.term.relationship.latent() if self.split is None else Latent(None, self.split.sparse, np.nan)
 
     @cached_property
     def _known_order(self) -> int:
@@ -140,7 +147,7 @@ class LatentTerm:
         """Roughly what the term adds to the equations. The guess is better if A may be factorised to learn its form."""
         q, m = self.term.shape
         in_Z = self.term.Z.nnz
-        order, is_dense = self.term.relationship.latent_size()
+        order, is_dense = self.term.relationship.latent_size() if self.split is None else (m, False)
         in_root = float(m) * order if is_dense and order < m else 0.0
         if may_factorise and is_dense and self.known.root is not None:
             order = self._known_order

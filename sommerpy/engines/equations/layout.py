@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Sparse
+from sommerpy.design.groups import plain_part
 from sommerpy.design.problem import Problem
 from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Storage, Unknowns
 from sommerpy.engines.equations.patterns import narrowed
@@ -20,10 +21,11 @@ from sommerpy.engines.equations.residual import ResidualPrecision
 
 @dataclass(frozen=True, eq=False)
 class EquationLayout:
-    """`storage` is as for `LatentTerm`."""
+    """`storage` and `may_split` are as for `LatentTerm`."""
 
     problem: Problem
     storage: Storage | None = None
+    may_split: bool = False
 
     @cached_property
     def residual(self) -> ResidualPrecision:
@@ -31,13 +33,15 @@ class EquationLayout:
 
     @cached_property
     def unknowns(self) -> Unknowns:
-        terms = [LatentTerm(term, term.template, self.storage) for term in self.problem.random]
+        terms = [
+            LatentTerm(term, term.template, self.storage, may_split=self.may_split) for term in self.problem.random
+        ]
         return Unknowns(self.problem.X.shape[1] + self.residual.holes, terms)
 
     @cached_property
     def design(self) -> Sparse:
         """W₀."""
-        X = self._with_holes(self.problem.X)
+        X = self._with_holes(plain_part(self.problem.X))
         Z = [self._with_holes(term.design()) for term in self.unknowns.terms]
         return narrowed(sparse.hstack([X, self.residual.dummies(), *Z], format="csr"))
 
@@ -55,7 +59,8 @@ class EquationLayout:
         """The guess is better if the known matrices may be factorised to learn their form."""
         n = len(self.problem.y)
         flat = self.unknowns.flat
-        fixed = EquationSize(order=flat, width=flat, in_C=flat, in_design=self.problem.X.nnz, in_dense_blocks=0)
+        in_X = plain_part(self.problem.X).nnz
+        fixed = EquationSize(order=flat, width=flat, in_C=flat, in_design=in_X, in_dense_blocks=0)
         random = [term.expected_size(may_factorise) for term in self.unknowns.terms]
         totals = np.sum([fixed, *random], axis=0, dtype=float)
         size = EquationSize(*totals.tolist())

@@ -6,7 +6,7 @@ that is right wherever C has an entry and zero in the rows left out.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -44,8 +44,10 @@ class DenseStorage:
     def congruence(self) -> Congruence:
         return Congruence(None)
 
-    def assemble(self, data: Array, cores: list[Array]) -> Array:
+    def assemble(self, data: Array, cores: list[Array], added: Sequence[Sparse] = ()) -> Array:
         """C, which may take the memory of W'R⁻¹W."""
+        for matrix in added:
+            data += matrix.toarray()
         unknowns = self.unknowns
         C = data if unknowns.known_roots is None else unknowns.known_roots.restrict(data)
         for term, span, core in zip(unknowns.terms, unknowns.spans, cores):
@@ -128,8 +130,12 @@ class SparseStorage:
         in_rows = np.arange(self.pattern.nnz) >= self.pattern.indptr[first]
         return in_columns & in_rows
 
-    def assemble(self, data: Sparse, cores: list[Array]) -> Array:
+    def assemble(self, data: Sparse, cores: list[Array], added: Sequence[Sparse] = ()) -> Array:
         """The values of C, in the memory of those of W'R⁻¹W."""
+        from sommerpy.linalg.sparse.sampled import on_pattern
+
+        for matrix in added:
+            data.data += on_pattern(matrix, self.pattern)
         priors = [term.prior_values(core) for term, core in zip(self.unknowns.terms, cores)]
         data.data[self._prior_positions] += np.concatenate([np.zeros(0), *priors])
         return data.data

@@ -27,6 +27,7 @@ from sommerpy.design.problem import Problem
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Counters, Engine, Evaluation
 from sommerpy.engines.equations.congruence import sample
+from sommerpy.engines.equations.groups import GroupPrior
 from sommerpy.engines.equations.latent import LatentValues
 from sommerpy.engines.equations.patterns import pairs_within
 from sommerpy.engines.equations.storage import DenseStorage, SparseStorage
@@ -48,6 +49,7 @@ class Posterior(NamedTuple):
     fitted: Matrix  # ASA', on the pattern of M
     core_sums: list[Array]
     explained: float  # tr(S A'MA)
+    of_groups: dict[int, Array]  # by term, the traces through Δ
 
 
 class Equations:
@@ -57,18 +59,25 @@ class Equations:
     """
 
     def __init__(
-        self, engine: Engine, storage: DenseStorage | SparseStorage, M: Matrix, A: Sparse, latent: LatentValues
+        self,
+        engine: Engine,
+        storage: DenseStorage | SparseStorage,
+        M: Matrix,
+        A: Sparse,
+        latent: LatentValues,
+        groups: Sequence[GroupPrior] = (),
     ):
         self.storage = storage
         self.M = M
         self.A = A
+        self.groups = groups
         self._cores = latent.cores
         self._kept: Matrix | None = None
         self._roots = storage.unknowns.known_roots
         p = engine.problem.X.shape[1]
         self.left_out = 0 if engine.reml else p
 
-        C = storage.assemble(storage.congruence.forward(A, M), latent.cores)
+        C = storage.assemble(storage.congruence.forward(A, M), latent.cores, [g.matrix(A.shape[1]) for g in groups])
         self._diagonal = storage.diagonal(C)
         self._diagonal[:p] = 0.0  # collinear fixed effects cost every route the same
         part = storage.factorise(C, self.left_out) if self.left_out else None
@@ -130,10 +139,14 @@ class Equations:
         in_prior = sum(core @ sums for core, sums in zip(self._cores, core_sums))
         explained = S.shape[0] - self.left_out - in_prior
         S = self._over_levels(S)
+        of_groups = {}
+        for group in self.groups:
+            of_groups[group.part.term], in_delta = group.traces(S)
+            explained -= in_delta
         if not self.left_out and S.size <= KEPT_ENTRIES:
             self.inverse = S
         gradients = self.storage.congruence.backward(self.A, self.M, S, of_M=fitted)
-        return Posterior(*gradients, core_sums, explained)
+        return Posterior(*gradients, core_sums, explained, of_groups)
 
 
 def _pairs_in_pattern(rows: Sparse, pattern: Sparse) -> Array:

@@ -27,6 +27,7 @@ from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import few
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import Implied
+from sommerpy.design.groups import written_out
 from sommerpy.design.problem import Problem
 from sommerpy.design.terms.encoder import Encoded, Encoder
 from sommerpy.design.terms.new_levels import Unseen
@@ -158,7 +159,7 @@ def weights(grid: MeansGrid, table: pd.DataFrame) -> Weights:
             random[i], unseen[i], why = _random_weights(cells[i], encoder, term.Z)
             reasons.append(why)
     if grid.observed:
-        mix = grid.record_weights() @ design.fixed.X
+        mix = written_out(grid.record_weights() @ design.fixed.X)
         basis = sparse.eye_array(design.fixed.X.shape[1], format="csr")
     else:
         parts = list(_fixed_parts(grid, rules, cells))
@@ -246,7 +247,7 @@ def _fixed_parts(
     for implied in fixed.implied:
         cells = random[implied.term] if implied.term in random else _implied_cells(grid, implied)
         encoded = implied.encoder.rows(cells.frame)
-        yield cells, cells.weights @ encoded.Z @ implied.Q, encoded.missing
+        yield cells, written_out(cells.weights @ encoded.Z @ implied.Q), encoded.missing
 
 
 def _implied_cells(grid: MeansGrid, implied: Implied) -> Cells:

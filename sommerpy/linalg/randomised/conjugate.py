@@ -102,9 +102,14 @@ def conjugate_gradients(
     limit: int,
     start: Array | None = None,
     tick: Callable[[], object] = lambda: None,
+    weights: Array | None = None,
 ) -> Solution:
-    """`pcg` without its checks. `tol` may differ by column, and `tick` is called at each step."""
-    norms = np.sqrt(column_dots(B, B))
+    """`pcg` without its checks. `tol` may differ by column, `tick` is called at each step, and norms have `weights`."""
+
+    def lengths(V: Array) -> Array:
+        return np.sqrt(column_dots(V, V) if weights is None else weights @ np.square(V))
+
+    norms = lengths(B)
     X = np.zeros(B.shape) if start is None else start * (norms > 0)
     r = B.copy() if start is None else B - multiply(X)
     norms[norms == 0] = 1.0
@@ -116,7 +121,7 @@ def conjugate_gradients(
     p = np.zeros(B.shape)
     previous = np.ones(len(norms))
     for step in range(limit + 1):
-        relative = np.sqrt(column_dots(r, r)) / norms[active]
+        relative = lengths(r) / norms[active]
         for column, value in zip(active, relative):
             residuals[column].append(value)
         stay = (relative > tolerances[active]) & (step < limit)
