@@ -25,6 +25,7 @@ from sommerpy.breeding.common import require_fit, require_solves
 from sommerpy.breeding.folds import Grouping, grouping, only_fold, partition
 from sommerpy.breeding.held_out import HeldOut, Learner, hold_out
 from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.groups import written_out
 from sommerpy.design.table import Column
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.results.mixed import MixedModelResults
@@ -179,7 +180,7 @@ def cross_validate(
     require_solves(fit, len(fold.values), "cross_validate")
     observed = design.response.values
     y = observed if design.offset is None else observed - design.offset
-    learner = Learner(design, y, design.fixed.X, whole.theta, whole.reml, whole.control)
+    learner = Learner(design, y, written_out(design.fixed.X), whole.theta, whole.reml, whole.control)
     held_out = hold_out(learner, whole, fold, n_jobs, refit=bool(refit))
     error, random, _ = held_out.predicted
     if np.isnan(error).all():

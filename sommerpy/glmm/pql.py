@@ -22,6 +22,7 @@ from sommerpy.base.messages import few
 from sommerpy.base.progress import stage
 from sommerpy.control import Control, Diagnostics
 from sommerpy.design.build import Design
+from sommerpy.design.groups import plain_part
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.families import Observations, has_alpha
 from sommerpy.glmm.separation import separation_of
@@ -175,7 +176,7 @@ def _without(separated: Array, solve: Callable[[Problem], Estimate], problem: Pr
 
 def _fixed_effects_alone(design: Design, records: Observations, offset: Array | float, dispersion: Array) -> Array:
     """η of the generalised linear model, by reweighted least squares."""
-    X = design.fixed.X
+    X = plain_part(design.fixed.X)
     eta = records.start()
     beta = np.zeros(X.shape[1])
     for _ in range(GLM_STEPS):

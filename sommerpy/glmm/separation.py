@@ -23,6 +23,7 @@ from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import counted, few
 from sommerpy.design.aliasing import Aliasing, null_space
 from sommerpy.design.build import Design
+from sommerpy.design.groups import written_out
 from sommerpy.design.table import Table
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.families.part import Trait
@@ -129,9 +130,11 @@ def find_separation(X: Sparse, ends: Array) -> Separation | None:
     """
     ends = np.asarray(ends, dtype=float)
     still = ends == 0
-    if still.all() or not X.shape[1] or _is_plainly_unseparated(X, ends):
+    if still.all() or not X.shape[1]:
         return None
-    X = sparse.csr_array(X)
+    X = sparse.csr_array(written_out(X))
+    if _is_plainly_unseparated(X, ends):
+        return None
     while not still.all():
         rest = null_space(X[still])
         if rest.kept.all():

@@ -16,6 +16,7 @@ from sommerpy.base.messages import few
 from sommerpy.covariance.structure import Scale, Structure
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
+from sommerpy.design.groups import written_out
 from sommerpy.design.problem import Problem
 from sommerpy.glmm.ep import PropagatedLikelihood
 from sommerpy.glmm.families import Observations
@@ -56,7 +57,7 @@ def refuse_few_measurements(problem: Problem, records: Observations) -> None:
         if not isinstance(part, Measurements) or not part.side.any():
             continue
         measured = np.count_nonzero(part.side == 0)
-        effects = _rank(problem.X[trait.rows])
+        effects = _rank(written_out(problem.X[trait.rows]))
         if measured <= effects:
             raise ValueError(
                 f"{trait.name} is uncensored in {measured:,} of its records, which its {effects:,} fixed effects use "
@@ -79,7 +80,7 @@ def refuse_endless_classes(design: Design, records: Observations) -> None:
         count = len(part.classes) - 2
         has_lower, has_upper = part.codes > 0, part.codes <= count
         thresholds = np.append(part.codes[has_lower] - 1, part.codes[has_upper])
-        X = design.fixed.X[trait.rows]
+        X = written_out(design.fixed.X[trait.rows])
         X = X[:, find_aliasing(X).kept]
         widths = sparse.csr_array(np.tri(count + 1, count, -1))[thresholds]
         rows = sparse.hstack([sparse.vstack([X[has_lower], X[has_upper]]), -widths], format="csr")

@@ -11,6 +11,7 @@ from scipy import linalg, sparse
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
+from sommerpy.design.groups import written_out
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.optimize.outcome import Estimate
 
@@ -30,7 +31,7 @@ def determined_part(design: Design, estimate: Estimate) -> Determined:
     rows = ~estimate.is_separated
     if estimate.separation is None:
         return Determined(rows, np.ones(len(estimate.beta), dtype=bool), design.fixed.X, estimate)
-    X = design.fixed.X[rows]
+    X = written_out(design.fixed.X[rows])
     columns = find_aliasing(X).kept
     regression = LeastSquares(X[:, columns])
     beta = regression.coefficients(X @ estimate.beta)
@@ -38,7 +39,7 @@ def determined_part(design: Design, estimate: Estimate) -> Determined:
     if shifts is not None:
         shifts = shifts._replace(beta=regression.coefficients(X @ shifts.beta))
 
-    whole = estimate.problem
+    whole = estimate.problem.written_out()
     kept = whole.X[:, columns].sorted_indices()
     problem = replace(whole, X=kept, y=whole.y - whole.X @ estimate.beta + kept @ beta)
     part = replace(estimate, problem=problem, beta=beta, shifts=shifts, separation=None, _point=None)

@@ -20,6 +20,7 @@ from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.design.build import Design
+from sommerpy.design.groups import written_out
 from sommerpy.glmm.families import Observations
 from sommerpy.inference.comparable import Nesting, nesting, require_comparable
 from sommerpy.linalg.least_squares import LeastSquares
@@ -70,8 +71,8 @@ def _test(small: FittedEffects, large: FittedEffects) -> RatioTest:
     rows = _matching_records(small.design, large.design)
     families = _observations(small), _observations(large)
     require_comparable(*families, rows, small.reml)
-    X_small = small.design.fixed.X
-    X_large = large.design.fixed.X[rows]
+    X_small = written_out(small.design.fixed.X)
+    X_large = written_out(large.design.fixed.X[rows])
     offset_gap = _offset(small.design) - _offset(large.design)[rows]
     if small.reml:
         _require_same_span(X_small, X_large, offset_gap)
@@ -154,7 +155,7 @@ def _require_same_span(X: Sparse, other: Sparse, offset_gap: Array) -> None:
 
 def _require_same_coding(first: Design, second: Design, X_second: Sparse) -> None:
     """The restricted likelihood depends on the coding of X through log|X'X|. `X_second` has the first's row order."""
-    X = first.fixed.X
+    X = written_out(first.fixed.X)
     n, p = X.shape
     if not p:
         return

@@ -25,6 +25,7 @@ from sommerpy.base.checks import choice
 from sommerpy.base.memory import require_memory
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
+from sommerpy.design.groups import plain_part, written_out
 from sommerpy.formula.arguments import as_list
 from sommerpy.formula.identity import TermIdentity, TermKey, find
 from sommerpy.inference.determined import Determined, determined_part
@@ -113,7 +114,7 @@ class _Tests:
     def _blocks(self) -> list[Sparse]:
         """Each term's columns over the records."""
         fixed = self.design.fixed
-        blocks = [fixed.X[:, term.columns] for term in fixed.terms]
+        blocks = [written_out(fixed.X[:, term.columns]) for term in fixed.terms]
         if self._reorders_aliases:
             full, _ = fixed.formula_rows(self.design.records)
             for position, term in enumerate(fixed.formula_terms):
@@ -155,7 +156,7 @@ class _Tests:
         """U, found in a basis where covariates with large offsets cost no accuracy."""
         p = len(self.estimate.beta)
         require_memory(64.0 * p**2, f"This Wald table of {p:,} fixed effects", "Use the default ssType and denDF.")
-        K = np.linalg.inv(conditioning(self.estimate.problem.X).toarray())
+        K = np.linalg.inv(conditioning(plain_part(self.estimate.problem.X)).toarray())
         height = sum(max(term.Z.shape) for term in self.estimate.problem.terms)
         phi = np.hstack([K @ self.estimate.fixed_covariance(K[part].T) for part in panels(p, height)])
         return np.asarray(linalg.solve_triangular(linalg.cholesky(phi, lower=True), K, lower=True))
@@ -166,7 +167,7 @@ class _Tests:
         if self._reorders_aliases:
             X = sparse.hstack([self._blocks[i] for i in order], format="csr")
             kept = find_aliasing(X).kept
-            regression = LeastSquares(self.determined.X)
+            regression = LeastSquares(written_out(self.determined.X))
             first_of_term = X.shape[1] - self._blocks[term].shape[1]
             q = kept[first_of_term:].sum()
             X = X[:, kept]
@@ -197,7 +198,7 @@ class _Tests:
         """X, with each record divided by roughly its standard deviation."""
         pairs = zip(self.estimate.problem.terms, self.estimate.point.covariances)
         variances = sum(term.Z.power(2) @ np.repeat(sigma.diagonal(), term.shape[1]) for term, sigma in pairs)
-        return sparse.diags_array(1 / np.sqrt(variances), format="csr") @ self.estimate.problem.X
+        return sparse.diags_array(1 / np.sqrt(variances), format="csr") @ written_out(self.estimate.problem.X)
 
     def _precision_times_beta(self, earlier: Array) -> Array | None:
         """z_S, with zeros in the `earlier` columns, which are not in S. None if it does not converge."""

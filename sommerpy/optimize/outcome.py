@@ -11,6 +11,7 @@ import numpy as np
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.control import Control
+from sommerpy.design.groups import written_out
 from sommerpy.design.problem import Problem
 from sommerpy.engines.base import SolveCounts
 from sommerpy.engines.planner import Route, plan
@@ -130,7 +131,7 @@ class Estimate:
 
     def limits(self, L: Sparse) -> Array:
         """For each row, zero if Lβ has a finite estimate, and else what to show for it: ±inf or NaN."""
-        return np.zeros(L.shape[0]) if self.separation is None else self.separation.limits(L)
+        return np.zeros(L.shape[0]) if self.separation is None else self.separation.limits(written_out(L))
 
     @property
     def is_separated(self) -> Array:

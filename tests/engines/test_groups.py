@@ -22,7 +22,7 @@ PAIRED = "vsm(usm(trait), ism(record))"
 MODELS = [
     ("vsm(ism(id), Gu=A)", None),
     ("vsm(ism(id), Gu=H) + id", "vsm(dsm(trait), ism(units))"),
-    ("vsm(usm(trait), ism(id), Gu=A) + herd:trait", PAIRED),
+    ("vsm(usm(trait), ism(id), Gu=A) + pen:trait", PAIRED),
     ("vsm(usm(trait), ism(id), Gu=H)", PAIRED),
     ("vsm(fam(herd), ism(id), Gu=A)", None),
     ("strm(vsm(usm(trait), ism(id)), vsm(atm(trait, 'a'), ism(dam)), Gu=A)", None),
@@ -61,9 +61,8 @@ def population(size=120, count=5):
 def model(patch, is_sparse, random, rcov=None, fixed="value ~ trait * herd + year", **options):
     patch.setattr(groups, "FEW_CELLS", 0 if is_sparse else np.inf)
     data, context = population()
-    built = sp.MixedModel.from_formula(
-        fixed, data.assign(high=data["value"] > 1), random, rcov, context=context, **options
-    )
+    data = data.assign(high=data["value"] > 1)
+    built = sp.MixedModel.from_formula(fixed, data, random, rcov, context=context, **options)
     assert isinstance(built.design.fixed.X, groups.GroupedMatrix) == is_sparse
     return built
 
@@ -76,6 +75,8 @@ def test_the_equations_give_the_textbook_likelihood_and_score(monkeypatch, rando
     design = model(monkeypatch, True, random, rcov, weights="w").design
     assert design.fixed.names == whole.fixed.names and design.fixed.aliased == whole.fixed.aliased
     forms.apply(monkeypatch, route)
+    if (random, rcov) in MODELS[:-2]:
+        monkeypatch.delattr(groups.GroupPart, "written_out")
     problem = design.problem()
     theta = problem.start * np.random.default_rng(0).uniform(0.8, 1.2, len(problem.start))
     if "year" in random:
@@ -103,10 +104,12 @@ def everything(fit):
     yield fit.means("herd").table[["estimate", "std_error"]]
     yield fit.wald("conditional")[["Df", "Wald"]]
     yield fit.heritability(0, method="cullis")
-    yield fit.influence()[["leverage", "studentized"]]
+    yield fit.diagnostics()[["leverage", "studentized"]]
     yield sp.selection_index(fit, dict.fromkeys(fit.blups[0].columns, 1.0), term=0).sort_index().drop(columns="rank")
     yield sp.cross_validate(fit, k=3).table[["predicted"]]
     yield fit.simulate(seed=1)
+    yield fit.wald()["Wald"]
+    yield sp.anova(fit.model.fit(covPar=fit.model.vcParams.assign(value=lambda t: t["start"])), fit)["llf"].iloc[1]
 
 
 @pytest.mark.parametrize("random, rcov", MODELS[:4] + MODELS[7:8])

@@ -17,6 +17,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 from sommerpy.covariance.factor import Parameter
 from sommerpy.design.build import Design
+from sommerpy.design.groups import written_out
 from sommerpy.glmm.families.intervals import within
 from sommerpy.glmm.families.quadrature import Support, Tilted, integrate
 from sommerpy.linalg.least_squares import LeastSquares
@@ -57,7 +58,7 @@ class Trait:
     @cached_property
     def has_intercept(self) -> bool:
         """Whether the fixed effects can shift these records alone, and all alike."""
-        X = self.design.fixed.X
+        X = written_out(self.design.fixed.X)
         shift = np.zeros(X.shape[0])
         shift[self.rows] = 1.0
         return np.allclose(X @ LeastSquares(X).coefficients(shift), shift, atol=1e-6)
