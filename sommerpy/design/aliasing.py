@@ -9,12 +9,11 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators, panels, unit_columns, with_values
+from sommerpy.base.arrays import Array, Sparse, indicators, panels, with_values
 from sommerpy.design.groups import GroupedMatrix
 from sommerpy.linalg.least_squares import (
     CANCELLED,
@@ -25,7 +24,6 @@ from sommerpy.linalg.least_squares import (
     find_basis,
     random_sums,
 )
-from sommerpy.linalg.operators import column_dots
 
 COLLINEAR = 1e-7  # the tolerance of R's lm, but of a covariate's spread, so that an offset does not count
 
@@ -117,11 +115,9 @@ def _with_groups(X: GroupedMatrix) -> Aliasing:
     regression = LeastSquares(plain)
     n, count = groups.shape
     S = random_sums(n, count, np.random.default_rng(0))
-    left = np.empty((S.shape[0], count))
-    for run in panels(count, n):
-        G = groups @ unit_columns(count, run)
-        sums = regression.sketched_residuals(S, partial(_times, G=G))
-        left[:, run] = sums * (np.linalg.norm(sums, axis=0) > COLLINEAR * np.sqrt(column_dots(G, G)))
+    sums = groups.mapped(S)
+    left = regression.sketched_residuals(S, lambda M: sums if M is S else groups.mapped(M))
+    left *= np.linalg.norm(left, axis=0) > COLLINEAR * np.linalg.norm(sums, axis=0)
     among = find_aliasing(sparse.csr_array(left))
 
     null = [sparse.csc_array((plain.shape[1] + count, 0))]
@@ -135,10 +131,6 @@ def _with_groups(X: GroupedMatrix) -> Aliasing:
         slack.append(np.abs(G - plain @ b).max(axis=0))
     kept = np.append(np.ones(plain.shape[1], dtype=bool), among.kept)
     return first.joined(Aliasing(kept, sparse.hstack(null, format="csc"), np.concatenate(slack)))
-
-
-def _times(M: Sparse, G: Array) -> Array:
-    return np.asarray(M @ G)
 
 
 def _column_maxima(matrix: sparse.csc_array) -> Array:

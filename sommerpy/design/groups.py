@@ -107,6 +107,15 @@ class GroupedMatrix:
         """Some rows, or with ``[:, columns]`` some columns."""
         return (self._on_right if isinstance(key, tuple) else self._on_left)(lambda M: M[key])
 
+    def mapped(self, U: Sparse) -> Array:
+        """U times this matrix, dense, for a U of few rows."""
+        product = (U @ self.plain).toarray()
+        for part in self.parts:
+            left = (U @ part.left).tocsc()  # by columns, it reads the effects in their order
+            for run in panels(self.shape[1], left.shape[1]):
+                product[:, run] += left @ part.on_effects(unit_columns(self.shape[1], run))
+        return np.asarray(product)
+
     def sorted_indices(self) -> GroupedMatrix:
         return self._on_left(sparse.csr_array.sorted_indices)
 

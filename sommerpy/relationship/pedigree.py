@@ -21,12 +21,12 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import ModelWarning
 from sommerpy.linalg.operators import block_by_products
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.generations import Generations
-from sommerpy.relationship.inbreeding import depths, parents_first, self_relationships
+from sommerpy.relationship.inbreeding import INTERPRETED_SIZE, depths, parents_first, self_relationships
 from sommerpy.relationship.parentage import read_parentage, refuse_loop
 from sommerpy.relationship.roots import CovarianceRoot, Latent
 
@@ -84,7 +84,7 @@ class Pedigree(Relationship):
 
     def to_groups(self, u: Array) -> Array:
         """Q' u."""
-        return np.asarray(self._sorted_links.T @ _solve(self._sorted.T, u[self.order], lower=False))
+        return np.asarray(self._sorted_links.T @ _solve(self._sorted, u[self.order], transposed=True))
 
     def linked_precision(self) -> tuple[Sparse, Sparse]:
         """A⁻¹Q and Q'A⁻¹Q, which are sparse since Q = TE for the `group_links` E."""
@@ -125,7 +125,7 @@ class Pedigree(Relationship):
 
     def _gene_flow(self, V: Array) -> Array:
         """T V, for a V with parents first."""
-        return _solve(self._sorted, V, lower=True)[self._rank]
+        return _solve(self._sorted, V)[self._rank]
 
     def multiply(self, V: Array) -> Array:
         return _product(self._sorted, self._d[self.order], V[self.order])[self._rank]
@@ -133,7 +133,7 @@ class Pedigree(Relationship):
     def block(self, index: Array) -> Array:
         """Only their ancestors take part."""
         wanted = np.bincount(self._rank[index], minlength=self.size).astype(float)
-        kept = np.flatnonzero(_solve(self._sorted.T, wanted, lower=False))
+        kept = np.flatnonzero(_solve(self._sorted, wanted, transposed=True))
         product = partial(_product, self._sorted[kept][:, kept], self._d[self.order[kept]])
         return block_by_products(product, len(kept), np.searchsorted(kept, self._rank[index]))
 
@@ -163,16 +163,23 @@ def _halves(parents: Array, columns: int) -> Sparse:
     return sparse.csr_array((halves, tuple(places)), (parents.shape[1], columns))
 
 
-def _solve(triangle: Matrix, V: Array, lower: bool) -> Array:
+def _solve(triangle: Sparse, V: Array, transposed: bool = False) -> Array:
+    """With I − P, parents first."""
     if not V.size:
         return np.zeros(V.shape)
-    return spsolve_triangular(triangle, V, lower=lower, unit_diagonal=True)
+    if len(V) <= INTERPRETED_SIZE:
+        return spsolve_triangular(triangle.T if transposed else triangle, V, lower=not transposed, unit_diagonal=True)
+    from sommerpy.linalg.sparse.triangular import backward, forward
+
+    X = np.array(V, dtype=float, order="C")
+    (backward if transposed else forward)(triangle.indptr, triangle.indices, triangle.data, X.reshape(len(X), -1))
+    return X
 
 
 def _product(T_inverse: Sparse, d: Array, V: Array) -> Array:
     """T D T' V."""
-    TtV = _solve(T_inverse.T, V, lower=False)
-    return _solve(T_inverse, (d * TtV.T).T, lower=True)
+    TtV = _solve(T_inverse, V, transposed=True)
+    return _solve(T_inverse, (d * TtV.T).T)
 
 
 def pedigree(frame: pd.DataFrame, groups: Iterable[object] | None = None) -> Pedigree:

@@ -106,7 +106,7 @@ def everything(fit):
     yield fit.heritability(0, method="cullis")
     yield fit.diagnostics()[["leverage", "studentized"]]
     yield sp.selection_index(fit, dict.fromkeys(fit.blups[0].columns, 1.0), term=0).sort_index().drop(columns="rank")
-    yield sp.cross_validate(fit, k=3).table[["predicted"]]
+    yield sp.cross_validate(fit, by="pen").table[["predicted"]]
     yield fit.simulate(seed=1)
     yield fit.wald()["Wald"]
     yield sp.anova(fit.model.fit(covPar=fit.model.vcParams.assign(value=lambda t: t["start"])), fit)["llf"].iloc[1]
