@@ -35,12 +35,13 @@ from sommerpy.engines.equations.groups import GroupPrior, group_priors, less_gro
 from sommerpy.engines.equations.layout import EquationLayout
 from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
 from sommerpy.engines.preconditioner import FixedFactor
-from sommerpy.engines.unassembled import Unassembled
+from sommerpy.engines.unassembled import WIDEST_BLOCK, Unassembled
 from sommerpy.linalg.operators import column_dots
 from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
 from sommerpy.linalg.randomised.traces import log_det_samples, rademacher
 
 MOST_STEPS = 10_000
+OF_PROBES = 0.75  # the share of the digits of solve.tol that they get, which is far more than their own error allows
 
 
 class SignProbes(NamedTuple):
@@ -77,9 +78,10 @@ class PCG(IterativeEngine):
         whole = {latent.term.relationship for latent in self.layout.unknowns.terms if latent.split is None}
         known = [(A.size, A.latent_size()) for A in whole]
         in_known = sum(float(levels) * latent.order for levels, latent in known if latent.dense)
+        in_blocks = sum(min(t.rank, WIDEST_BLOCK) * t.expected_size().order for t in self.layout.unknowns.terms)
         return Cost(
             flops=2e4 * entries * systems,
-            bytes=100 * entries + 30 * systems * (size.order + n) + 40 * in_known,
+            bytes=100 * entries + 30 * systems * (size.order + n) + 40 * (in_known + in_blocks),
         )
 
     @cached_property
@@ -173,14 +175,15 @@ class PCGEvaluation(IterativeEvaluation):
         self.ledger.record(solution)
         return solution
 
-    def solve(self, B: Array, F: Array | None = None, kind: Hashable = None) -> tuple[Array, Array]:
+    def solve(self, B: Array, F: Array | None = None, kind: Hashable = None, digits: float = 1) -> tuple[Array, Array]:
+        """`digits` is the share of those of the tolerance that are needed."""
         n, p = self.problem.X.shape
         key = (kind, B.shape[1])
         B = np.pad(B, ((0, self.engine.layout.residual.holes), (0, 0)))
         right = self.C.RW.T @ B
         if F is not None:
             right[:p] -= F
-        solution = self._solved(right, self.engine.control.solve.tol, self._warm_start(key, right))
+        solution = self._solved(right, self.engine.control.solve.tol**digits, self._warm_start(key, right))
         if self.solution_for_y is None:
             self.solution_for_y = solution
         if not self.ledger.closed:
@@ -229,7 +232,7 @@ class PCGEvaluation(IterativeEvaluation):
         zeta = self.engine.probes.over_effects[position]
         q, m = term.shape
         D = np.repeat(np.sqrt(coordinate_variances(term, self._record_variances)), m)[:, None]
-        r, _ = self.solve(term.Z @ (D * zeta), kind=position)
+        r, _ = self.solve(term.Z @ (D * zeta), kind=position, digits=OF_PROBES)
         left = (term.Z.T @ r).reshape(q, m, -1)  # Z'PZ Dζ
         right = term.relate(zeta / D).reshape(q, m, -1)  # (I ⊗ A) D⁻¹ζ
         traces = []

@@ -18,19 +18,19 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
-from scipy.sparse.linalg import SuperLU
 
 from sommerpy.base.arrays import Array
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.variates import Variates
 from sommerpy.engines.base import Cost, Counters, Ineligible, SolveCounts, scale_of
+from sommerpy.engines.equations.storage import CholeskyFactor
 from sommerpy.engines.iterative import IterativeEngine, IterativeEvaluation, probe_generator, require_reml
 from sommerpy.engines.sketched import MOST_COORDINATES, JointFactor, Kernel, KroneckerFactor, principal
+from sommerpy.linalg.cholesky import cholesky
 from sommerpy.linalg.operators import column_dots
 from sommerpy.linalg.randomised.low_rank import nystrom, rpchol
 from sommerpy.linalg.randomised.subspace import ShiftedSystem, Subspace
 from sommerpy.linalg.randomised.traces import draw_probes, trace_samples
-from sommerpy.linalg.sparse.superlu import superlu
 
 KRYLOV_ROOM = 600  # columns of the subspace, beside those that it starts from
 RESERVE = 250  # and of its reserve
@@ -107,9 +107,9 @@ class Sketch(IterativeEngine):
         )
 
     @cached_property
-    def normal(self) -> SuperLU:
+    def normal(self) -> CholeskyFactor:
         """The factor of X'X."""
-        return superlu(self.problem.X.T @ self.problem.X)
+        return cholesky(self.problem.X.T @ self.problem.X)
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -200,8 +200,7 @@ class SketchEvaluation(IterativeEvaluation):
         finally:
             self._refuse_indefinite()
         self._sketches = np.hsplit(solved[:, 1:], len(weights))  # P K_j Ω
-        log_det_normal = np.log(np.abs(engine.normal.U.diagonal())).sum()
-        self.log_det = self._quadrature() + log_det_normal
+        self.log_det = self._quadrature() + engine.normal.log_det
 
     def _refuse_indefinite(self) -> None:
         for term, gram in zip(self.problem.random, self.engine.subspace.grams):
