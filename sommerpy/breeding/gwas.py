@@ -2,6 +2,9 @@
 ν = n − p − 1,
 
     b = x'Py / x'Px,      s² = (y'Py − b² x'Px) / ν,      se² = s² / x'Px,      b²/se² ~ F(1, ν).
+
+In a single step, individuals without genotypes have those that the pedigree expects, A.₂A₂₂⁻¹M. Then b/se is the
+statistic of Aguilar and others (2019), but for s.
 """
 
 from __future__ import annotations
@@ -17,21 +20,23 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from sommerpy.base.arrays import Array, Sparse, unit_columns
 from sommerpy.base.checks import whole_number
-from sommerpy.base.labels import require_levels
+from sommerpy.base.labels import locate, require_levels
 from sommerpy.base.messages import ConvergenceWarning, few
-from sommerpy.breeding.common import along, require_fit, require_solves, threads
-from sommerpy.breeding.markers import by_marker, genomic_term
+from sommerpy.base.progress import fitting, tick
+from sommerpy.breeding.common import along, require_fit, threads
+from sommerpy.breeding.markers import by_marker, genomic_term, require_marker_solves
 from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.problem import Problem, Term
 from sommerpy.genotypes.reading import as_table
 from sommerpy.inference.terms import TermKey
-from sommerpy.linalg.operators import column_dots
+from sommerpy.linalg.operators import Product, column_dots
 from sommerpy.optimize.estimate import estimate, evaluate
 from sommerpy.optimize.outcome import Estimate
 from sommerpy.relationship.genomic import Genomic
 from sommerpy.relationship.markers import A_mat
+from sommerpy.relationship.single_step import SingleStep
 from sommerpy.results.mixed import MixedModelResults
 
 if TYPE_CHECKING:
@@ -98,7 +103,8 @@ def gwas(
     ----------
     fit : MixedModelResults
     markers : DataFrame, PLINK file, or the result of `A_mat` or `grm_matrix`, optional
-        By default those of the term's `Gu`. Every level that has a record needs a row.
+        By default those of the term's `Gu`. Every level that has a record needs a row, or in a single step every
+        genotyped one. The others then have the genotypes that the pedigree expects.
     term : str or int, optional
         The random term whose levels are the genotyped individuals. By default the only one with a `Gu`.
     coordinate : label or list of labels, optional
@@ -131,23 +137,24 @@ def gwas(
     position, genomic = genomic_term(fit, markers, term, "gwas")
     chosen = fit.estimate.problem.random[position]
     by_level = along(chosen, _direction(chosen, coordinate))
-    design, recorded = _among_the_recorded(chosen, by_level, genomic)
+    design, spread, recorded = _among_the_recorded(chosen, by_level, genomic)
     common = recorded.genotypes.common(min_MAF, "gwas")
-    require_solves(fit, common.sum(), "gwas")
+    require_marker_solves(fit, chosen, common.sum(), "gwas")
     null = fit.estimate if n_PC == 0 else _with_components(fit.estimate, chosen, by_level, n_PC)
     df = len(null.problem.y) - len(null.beta) - 1
     if df < 1:
         raise ValueError("gwas: the fixed effects leave no degree of freedom for a test. Use fewer.")
 
     tests = np.full((len(common), 2), np.nan)
-    with threads(fit):
+    with threads(fit), fitting(null.control.shows_progress):
         for run, M in recorded.Z.slabs(max(design.shape)):
+            tick(f"{run.start:,} of {len(common):,} markers")
             wanted = common[run]
-            tests[run][wanted] = _tests(null, design @ M.compress(wanted, axis=1), df)
+            tests[run][wanted] = _tests(null, design @ spread(M.compress(wanted, axis=1)), df)
     if np.isnan(tests).all():
         raise ValueError(f"gwas: no marker is more frequent than {min_MAF:g} and varies within the fixed effects.")
     if not P3D:
-        tests = _refitted_tests(null, design, recorded, ~np.isnan(tests[:, 0]), n_jobs)
+        tests = _refitted_tests(null, design, spread, recorded, ~np.isnan(tests[:, 0]), n_jobs)
     return Association(_table(genomic, recorded.genotypes.frequencies, tests, df), df)
 
 
@@ -165,16 +172,22 @@ def _direction(term: Term, coordinate: Any) -> Array:
     return np.isin(np.arange(len(coordinates)), at).astype(float)
 
 
-def _among_the_recorded(term: Term, by_level: Sparse, genomic: Genomic) -> tuple[Sparse, Genomic]:
-    """The design over the individuals that bear on the test, and their markers, centred and imputed among them."""
+def _among_the_recorded(term: Term, by_level: Sparse, genomic: Genomic) -> tuple[Sparse, Product, Genomic]:
+    """The design, what spreads markers over its columns, and those markers, centred and imputed among the individuals
+    that bear on the test."""
     levels = np.unique(by_level.indices[by_level.data != 0])
     if not len(levels):
         raise ValueError(f"gwas: {term.label} has no record in that coordinate. Name another.")
-    rows = require_levels(term.relationship.labels[levels], genomic, term.label, "the marker table")
+    A = term.relationship
+    H = A if isinstance(A, SingleStep) and (locate(A.labels[levels], genomic.labels) < 0).any() else None
+    rows = require_levels(A.labels[levels if H is None else H.genotyped], genomic, term.label, "the marker table")
     genotypes = genomic.genotypes.among(np.sort(rows))
     centres = np.nan_to_num(genotypes.tally.means)
     recorded = replace(genomic, labels=genotypes.labels, genotypes=genotypes, centres=centres)
-    return by_level[:, levels[np.argsort(rows)]], recorded
+    order = np.argsort(rows)
+    if H is None:
+        return by_level[:, levels[order]], np.asarray, recorded
+    return by_level, lambda M: H.imputed(M[np.argsort(order)]), recorded
 
 
 def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) -> Estimate:
@@ -210,11 +223,14 @@ def _tests(null: Estimate, columns: Array, df: int) -> Array:
     return np.column_stack([b, np.sqrt(s2 / xPx)])
 
 
-def _refitted_tests(null: Estimate, design: Sparse, genomic: Genomic, tested: Array, n_jobs: int | None) -> Array:
+def _refitted_tests(
+    null: Estimate, design: Sparse, spread: Product, genomic: Genomic, tested: Array, n_jobs: int | None
+) -> Array:
     if not null.dimension:
         raise ValueError("gwas: P3D=False estimates the variances again, but those of this fit were given.")
     tests = np.full((len(tested), 2), np.nan)
-    for run, M in genomic.Z.slabs(genomic.size):
+    for run, M in genomic.Z.slabs(design.shape[1]):
+        M = spread(M)
         at = np.flatnonzero(tested[run])
         tasks = [(null.problem, null.reml, null.control, null.theta, design, M[:, j]) for j in at]
         for j, outcome in zip(run.start + at, run_all(_refitted_test, tasks, n_jobs, " markers")):

@@ -98,11 +98,15 @@ class Genomic(Relationship):
         A missing call takes its marker's training mean, and other markers are ignored. A marker that is named as
         counting the other allele is recoded. Absent markers and alleles that cannot be matched are errors.
         """
+        labels, Z = self.candidates(markers, coding)
+        require_room(*Z.calls.shape, copies=2)
+        return pd.DataFrame(Z.read(), labels, self.marker_names, copy=False)
+
+    def candidates(self, markers: Any, coding: str | None) -> tuple[pd.Index, CentredCalls]:
+        """The ids and the Z of `centre`, which is not formed."""
         source = markers.genotypes if isinstance(markers, Genomic) else markers
         new = read_candidates(source, coding, self.genotypes, self.contributes)
-        require_room(*new.calls.shape, copies=2)
-        Z = CentredCalls(new.calls, self.centres, self.means).read()
-        return pd.DataFrame(Z, new.labels, self.marker_names, copy=False)
+        return new.labels, CentredCalls(new.calls, self.centres, self.means)
 
     @property
     def _few_markers(self) -> bool:

@@ -35,14 +35,37 @@ class BlockMeans(NamedTuple):
         return self.diagonal - self.overall
 
 
-class Tuning(NamedTuple):
-    shift: float  # a
-    scale: float  # b
+class Blend(NamedTuple):
+    """G_w = α A₂₂ + β G + a 11', where G may first be centred among the genotyped."""
+
+    alpha: float
+    beta: float
+    shift: float
+    is_centred: bool = False
+
+    def border(self, G: Relationship) -> tuple[Array, Array]:
+        """E and C in G_w = α A₂₂ + β G + E C E'."""
+        ones = np.ones(G.size)
+        if not self.is_centred:
+            return ones[:, None], np.array([[self.shift]])
+        row_means = G @ ones / G.size
+        C = np.array([[self.shift + self.beta * row_means.mean(), -self.beta], [-self.beta, 0.0]])
+        return np.column_stack([ones, row_means]), C
 
 
-def tuning(genomic: BlockMeans, pedigree: BlockMeans, blend: float) -> Tuning:
-    """For the blend (1 − w) G + w A₂₂. Without any spread, as for one individual, a shift alone does it."""
-    overall = (1 - blend) * genomic.overall + blend * pedigree.overall
-    spread = (1 - blend) * genomic.spread + blend * pedigree.spread
-    scale = pedigree.spread / spread if spread > 1e-12 * abs(overall) else 1.0
-    return Tuning(pedigree.overall - scale * overall, scale)
+def blends(A: Relationship, genotyped: Array, G: Relationship, blend: float, tune: bool) -> list[Blend]:
+    """The first that gives a covariance is meant.
+
+    Frequencies far from the sample's call for a shift down that can leave none. The sample's own never do.
+    """
+    if not tune:
+        return [Blend(blend, 1 - blend, 0.0)]
+    base = BlockMeans.among(A, genotyped)
+    means = BlockMeans.among(G, np.arange(G.size))
+    overall = (1 - blend) * means.overall + blend * base.overall
+    spread = (1 - blend) * means.spread + blend * base.spread
+    # Without any spread, as for one individual, a shift alone does it.
+    scale = base.spread / spread if spread > 1e-12 * abs(overall) else 1.0
+    alpha = scale * blend
+    beta = scale * (1 - blend)
+    return [Blend(alpha, beta, base.overall - scale * overall), Blend(alpha, beta, (1 - alpha) * base.overall, True)]

@@ -67,17 +67,22 @@ def banded(size, ends=2.5):
     return sparse.diags_array([-np.ones(size - 1), diagonal, -np.ones(size - 1)], offsets=[-1, 0, 1]).tocsr()
 
 
-def single_step(blend=0.05, tau=1.0, omega=1.0, tune=True, build=A_mat):
-    markers = MARKERS.sample(40, random_state=1)
+def single_step(blend=0.05, tau=1.0, omega=1.0, tune=True, build=A_mat, count=300, core=None):
+    markers = MARKERS.sample(40, random_state=1).iloc[:, :count]
+    genomic, G = build(markers), vanraden(markers)
+    if core:
+        genomic, diagonal = APY(genomic, markers.index[:core]), G.diagonal()
+        G = G[:, :core] @ inv(G[:core, :core]) @ G[:core]
+        np.fill_diagonal(G, diagonal)
     A, two = tabular(), pd.Index(FAMILY["id"]).get_indexer(markers.index)
     A22 = A[np.ix_(two, two)]
-    Gw = (1 - blend) * vanraden(markers) + blend * A22
+    Gw = (1 - blend) * G + blend * A22
     if tune:
         shift, scale = np.linalg.solve([[1, Gw.diagonal().mean()], [1, Gw.mean()]], [A22.diagonal().mean(), A22.mean()])
         Gw = shift + scale * Gw
     H22 = inv(tau * inv(Gw) + (1 - omega) * inv(A22))
     B = A[:, two] @ inv(A22)
-    return H_mat(FAMILY, build(markers), blend, tau, omega, tune), A + B @ (H22 - A22) @ B.T
+    return H_mat(FAMILY, genomic, blend, tau, omega, tune), A + B @ (H22 - A22) @ B.T
 
 
 def proven_and_young(build=A_mat):
@@ -113,6 +118,16 @@ CASES = {
     "single step": single_step,
     "weighted single step": lambda: single_step(0.2, 1.3, 0.7),
     "untuned single step": lambda: single_step(tune=False),
+    "single step in marker space": lambda: single_step(count=25),
+    "weighted, in marker space": lambda: single_step(0.2, 1.3, 0.7, count=25),
+    "omega above one, in marker space": lambda: single_step(0.2, 1.3, 1.05, count=25),
+    "no tau, in marker space": lambda: single_step(0.2, 0, 0.5, count=25),
+    "untuned and lazy, in marker space": lambda: single_step(tau=2, tune=False, build=grm_matrix, count=25),
+    "all pedigree, in marker space": lambda: single_step(1, count=25),
+    "single step with APY": lambda: single_step(core=15),
+    "unblended, with APY": lambda: single_step(0, core=15),
+    "weighted, with APY": lambda: single_step(0.2, 1.3, 0.7, core=15),
+    "omega above one, with APY": lambda: single_step(0.2, 1.3, 1.05, core=15),
     "APY": proven_and_young,
     "APY, all in the core": lambda: (APY(pedigree(FAMILY), FAMILY["id"]), tabular()),
 }
@@ -212,6 +227,18 @@ def test_the_latent_form_is_the_same_covariance(case):
     assert B.shape[1] <= known.latent_size().order
 
 
+def test_the_split_precision_is_the_inverse(case):
+    known, A = case
+    split = known.split_precision()
+    if split is not None:
+        Q = split.sparse.toarray()
+        Q[np.ix_(split.levels, split.levels)] += split.block_times(np.eye(len(split.levels)))
+        assert_allclose(Q @ A, np.eye(len(A)), atol=1e-8)
+        assert split.log_det() == pytest.approx(-np.linalg.slogdet(A)[1], abs=1e-8)
+        rough = split.sparse.diagonal()[split.levels] + split.block_diagonal
+        assert np.abs(np.log(rough / Q.diagonal()[split.levels])).max() < np.log(4)
+
+
 def test_pickling_keeps_the_fields_and_drops_the_caches(case):
     known, A = case
     known.latent(), known.diagonal()
@@ -233,10 +260,14 @@ def test_a_dense_frame_that_cannot_fit_is_refused(monkeypatch):
         (lambda G: H_mat(FAMILY, G, blend=0, tune=False), "Raise blend"),
         (lambda G: H_mat(FAMILY, G, blend=2), "blend <= 1"),
         (lambda G: H_mat(FAMILY, G, omega=5), "Lower omega"),
+        (lambda G: H_mat(FAMILY, A_mat(MARKERS.iloc[:, :40]), omega=5), "Lower omega"),
+        (lambda G: H_mat(FAMILY, A_mat(MARKERS.iloc[:, :40]), tau=0), "Lower omega"),
+        (lambda G: H_mat(FAMILY, A_mat(MARKERS.iloc[:, :40]), blend=0), "Raise blend"),
         (lambda G: H_mat(FAMILY, MARKERS), "A_mat"),
         (lambda G: APY(G, ["L001", "X"]), "not in G.*'X'"),
         (lambda G: APY(G, ["L001", "L001"]), "repeat"),
-        (lambda G: APY(G, 30), "list the ids"),
+        (lambda G: APY(G, "L001"), "list the ids"),
+        (lambda G: APY(G, 151), "core.*150"),
         (lambda G: APY(G, G.labels), "singular"),
         (lambda G: APY(G, G.labels[:-1]), "explains all.*L150"),
     ],

@@ -21,7 +21,8 @@ from sommerpy.relationship.genomic import Genomic
 from sommerpy.relationship.given import GivenCovariance, GivenPrecision, SparseCovariance
 from sommerpy.relationship.lazy import KernelMatrix
 from sommerpy.relationship.pedigree import Pedigree
-from sommerpy.relationship.single_step import SingleStep
+from sommerpy.relationship.single_step import DenseStep, LowRankStep
+from sommerpy.relationship.tuning import Blend
 
 Parts = dict[str, Any]
 
@@ -75,11 +76,16 @@ KINDS = {
         _genomic,
     ),
     "single_step": Kind(
-        SingleStep,
-        _same("pedigree", "genotyped", "correction", "W", "log_det_ratio", "notes"),
+        DenseStep,
+        _same("pedigree", "genotyped", "correction", "W", "log_det_ratio", "notes", "genomic", "blend"),
         {"genotyped": "g", "correction": "gg", "W": "gg"},
     ),
-    "apy": Kind(ProvenAndYoung, _same("core", "G_cc", "B", "m"), {"core": "c", "G_cc": "cc", "B": "nc", "m": "n"}),
+    "low_rank_step": Kind(
+        LowRankStep, _same("pedigree", "genotyped", "genomic", "blend", "tau", "omega", "notes"), {"genotyped": "g"}
+    ),
+    "apy": Kind(
+        ProvenAndYoung, _same("core", "G_cc", "B", "m", "genomic"), {"core": "c", "G_cc": "cc", "B": "nc", "m": "n"}
+    ),
     "kernel": Kind(KernelMatrix, _same("points", "kernel", "bandwidth") | {"block": "tile"}, {"points": "nd"}),
 }
 TAGS = {kind.type: tag for tag, kind in KINDS.items()}
@@ -108,6 +114,8 @@ def parts(matrix: Relationship) -> tuple[str, Parts]:
     if "calls" in found:
         found["calls"] = _in_memory(found["calls"])
         found["alleles"], found["other_alleles"] = found["alleles"] or (None, None)
+    if "genomic" in found and type(found["genomic"]) not in TAGS:  # a dense H stands without it
+        found["genomic"] = None
     return tag, found
 
 
@@ -126,12 +134,16 @@ def build(tag: str, found: Parts) -> Relationship:
         return build("genomic", GENOMIC_IN_FORMAT_1[tag](found))
     if found.get("alleles") is not None:
         found = found | {"alleles": Alleles(found["alleles"], found.get("other_alleles"))}
-    found = {"standardised": False} | found  # earlier files do not say
+    found = {"standardised": False, "genomic": None, "blend": None} | found  # earlier files do not say
+    if found["blend"] is not None:
+        found["blend"] = Blend(*found["blend"])
     kind = KINDS[tag]
     lengths = {"n": len(found["labels"]), "p": 2}
     for name, axes in kind.shapes.items():
         for axis, length in zip(axes, found[name].shape, strict=True):
             if lengths.setdefault(axis, length) != length:
                 raise ValueError(f"the {name} of a {tag} has the wrong shape")
+    if found["genomic"] is not None and found["genomic"].size != lengths.get("g", lengths["n"]):
+        raise ValueError(f"the genomic of a {tag} has the wrong shape")
     make = kind.make or kind.type
     return make(found["labels"], found["description"], *(found[name] for name in kind.parts))

@@ -60,6 +60,8 @@ def known_matrices():
         "pedigree_dominance": known["dominance"],
         "genomic": sp.A_mat(markers),
         "single_step": sp.H_mat(known["ped"], sp.A_mat(markers.iloc[5:])),
+        "low_rank_step": sp.H_mat(known["ped"], sp.A_mat(markers.iloc[2:, :6]), 0.1, 1.2, 0.8),
+        "low_rank_step, with APY": sp.H_mat(known["ped"], sp.APY(known["G"], 5)),
         "apy": sp.APY(known["G"], trials.LINES[:5]),
         "genomic, lazy": sp.grm_matrix(markers.add_prefix("m"), freq=np.linspace(0.1, 0.9, 30)),
         "kernel": sp.kernel_matrix(markers.fillna(1)),
