@@ -61,7 +61,7 @@ class LowRank(NamedTuple):
     def sandwich(self, times: Product) -> Array:
         """U'MU, for the symmetric M with this product."""
         order = self.precision.shape[0]
-        runs = spans(order, max(2**24 // len(self.D), 64))
+        runs = spans(order, int(np.clip(2**24 // len(self.D), 64, 512)))
         total = np.empty((order, order), order="F")
         with fitting(is_wanted=True):
             for k, run in enumerate(runs):
