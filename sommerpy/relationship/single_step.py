@@ -278,9 +278,9 @@ class LowRankStep(SingleStep):
         return (polygenic + self.blend.beta * self.genomic.variances + (E @ C * E).sum(axis=1)) / self.tau
 
     def genotyped_errors(self, weights: Array) -> Array:
-        """The polygenic share is taken to be independent, so that u = s ∘ (U a) + e with Var(e) = diag(δ).
+        """With u = s ∘ (U a) + e and Var(e) = diag(δ). U gains a column of ones for the shift.
 
-        U gains a column of ones for the shift, and s is one unless ω takes some of A₂₂⁻¹ back.
+        Of the pedigree's share, what an individual's relatives leave open goes into e, and the rest scales up U.
         """
         U = self._mixtures.U
         alpha, beta, shift, is_centred = self.blend
@@ -302,6 +302,11 @@ class LowRankStep(SingleStep):
         delta = own / divisor
         if not self.tau:
             return delta
+        inflation = 1.0
+        if weights.any() and beta:
+            shared = alpha * (of_pedigree - 1 / self._A22.rough_inverse_diagonal()) / divisor
+            inflation = np.sqrt(1 + shared.sum() / (self.genotyped_variances - delta).sum())
+            delta = delta - shared
         left = 1 / (1 + weights * delta)
 
         K = self.tau * linalg.block_diag(dense(U.precision), 1.0)
@@ -318,12 +323,12 @@ class LowRankStep(SingleStep):
         with fitting(is_wanted=True):
             for run in runs if weights.any() else []:
                 tick(detail=f"genomic information: {run[0]:,} of {count:,} genotyped")
-                K += gram(rows(run) * (s * np.sqrt(weights * left))[run, None])
+                K += gram(rows(run) * (inflation * s * np.sqrt(weights * left))[run, None])
             L = DenseCholesky(K, overwrite=True).L
             for run in runs:
                 tick(detail=f"genomic errors: {run[0]:,} of {count:,} genotyped")
                 half = linalg.solve_triangular(L, rows(run).T, lower=True, check_finite=False)
-                errors[run] += (s * left)[run] ** 2 * np.square(half).sum(axis=0)
+                errors[run] += (inflation * s * left)[run] ** 2 * np.square(half).sum(axis=0)
         return errors
 
     def root(self) -> CovarianceRoot:

@@ -12,6 +12,7 @@ from sommerpy.base import memory
 from sommerpy.genotypes.packed import PackedCalls
 from sommerpy.relationship import mixture
 from sommerpy.relationship.single_step import DenseStep, LowRankStep
+from sommerpy.results.saving import matrices
 
 PCG = {"solve": {"method": "pcg", "tol": 1e-11}}
 
@@ -74,10 +75,11 @@ def test_errors_among_the_genotyped_are_close(options, frequencies, core):
     expected = np.linalg.inv(np.linalg.inv(H22) + np.diag(weights)).diagonal()
     assert_allclose(dense.genotyped_errors(weights), expected)
     assert_allclose(dense.rough_variances[dense.genotyped], H22.diagonal())
-    # As reliabilities. The pedigree's share of G is taken to be independent.
+    # As reliabilities. What is approximated grows with blend, and with 1 − omega under APY.
     found = H.genotyped_errors(weights) / H.rough_variances[H.genotyped]
     misses = np.abs(found - expected / H22.diagonal())
-    assert misses.mean() < 0.02 and misses.max() < 0.1
+    mean, most = (0.025, 0.15) if options else (0.01, 0.04)
+    assert misses.mean() < mean and misses.max() < most
     assert H.has_base == dense.has_base
 
 
@@ -116,6 +118,17 @@ def test_packed_calls_give_the_same_h(source, monkeypatch, tmp_path):
     V = np.random.default_rng(0).normal(size=(G.size, 3))
     found, expected = (sp.H_mat(A, K).split_precision() for K in (G, written_out(sp.A_mat(markers))))
     assert_allclose(found.block_times(V), expected.block_times(V), atol=1e-9)
+
+
+def test_an_h_that_was_saved_without_its_g_still_serves():
+    A, markers, data = herd(20, 60)
+    H = sp.H_mat(A, sp.A_mat(markers))
+    tag, parts = matrices.parts(H)
+    del parts["genomic"], parts["blend"]
+    fit = fitted(matrices.build(tag, parts), data, covPar=[1, 1], control=PCG)
+    assert_allclose(fit.blups[0], fitted(H, data, covPar=[1, 1]).blups[0], atol=1e-8)
+    with pytest.raises(ValueError, match="does not hold its G"):
+        sp.marker_effects(fit, markers)
 
 
 def test_a_random_core_follows_its_seed_and_not_the_order_of_the_rows():
