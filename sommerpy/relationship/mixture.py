@@ -33,7 +33,7 @@ WORTH_PACKING = 2 * 10**7  # calls
 SQUARES = 4  # matrices of the order of Λ that may be held at once
 
 
-class LowRank(NamedTuple):
+class Loadings(NamedTuple):
     """U Λ U' + D."""
 
     read: Callable[[Array | slice, slice], Array]  # a block of U
@@ -44,7 +44,7 @@ class LowRank(NamedTuple):
     D: Array
 
     @classmethod
-    def of(cls, G: Genomic | ProvenAndYoung) -> LowRank:
+    def of(cls, G: Genomic | ProvenAndYoung) -> Loadings:
         if isinstance(G, ProvenAndYoung):
             B = G.B
             core = G.core_factor
@@ -94,9 +94,9 @@ class Mixtures:
         self.A22 = PedigreeBlock(pedigree, genotyped)
 
     @cached_property
-    def U(self) -> LowRank:
+    def U(self) -> Loadings:
         require_marker_space(self.G)
-        return LowRank.of(self.G)
+        return Loadings.of(self.G)
 
     @cached_property
     def gram(self) -> Array:
