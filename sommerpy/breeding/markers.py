@@ -39,7 +39,7 @@ MISMATCH = 1e-4  # of A v, which allows for a matrix that was stored in single p
 MOST_SOLVED = 10**8  # solves times the effects of a single step
 
 
-class Link(NamedTuple):
+class MarkerLink(NamedTuple):
     """From markers to the levels of a term."""
 
     rows: Array  # of M among the genotyped
@@ -58,7 +58,7 @@ class MarkerEffects:
     fit: MixedModelResults
     position: int
     genomic: Genomic
-    link: Link
+    link: MarkerLink
     values: Array
 
     def __repr__(self) -> str:
@@ -177,7 +177,7 @@ def marker_effects(fit: MixedModelResults, markers: Any = None, term: TermKey | 
     return MarkerEffects(fit, position, genomic, link, values)
 
 
-def _link(A: Relationship, genomic: Genomic, label: str) -> Link:
+def _link(A: Relationship, genomic: Genomic, label: str) -> MarkerLink:
     if isinstance(A, SingleStep):
         if A.sources is None:
             raise ValueError(f"marker_effects: the saved H of {label} does not hold its G. Fit again with H_mat.")
@@ -188,7 +188,7 @@ def _link(A: Relationship, genomic: Genomic, label: str) -> Link:
             M = inner.spread(M)
             return A.multiply(A.padded(A.blended_solve(M - M.mean(axis=0) if blend.is_centred else M)))
 
-        return Link(inner.rows, blend.beta * inner.shares, spread, inner.gather)
+        return MarkerLink(inner.rows, blend.beta * inner.shares, spread, inner.gather)
 
     def from_markers(labels: pd.Index, multiply: Product) -> tuple[Array, Array]:
         rows = require_levels(labels, genomic, label, "the marker table")
@@ -196,8 +196,8 @@ def _link(A: Relationship, genomic: Genomic, label: str) -> Link:
         return rows, multiple * genomic.shares
 
     if isinstance(A, ProvenAndYoung):
-        return Link(*from_markers(A.labels[A.core], A.G_cc.dot), A.B.dot, A.B.T.dot)
-    return Link(*from_markers(A.labels, A.multiply), np.asarray, np.asarray)
+        return MarkerLink(*from_markers(A.labels[A.core], A.G_cc.dot), A.B.dot, A.B.T.dot)
+    return MarkerLink(*from_markers(A.labels, A.multiply), np.asarray, np.asarray)
 
 
 def _own_markers(A: Relationship) -> Genomic | None:

@@ -33,7 +33,7 @@ WORTH_PACKING = 2 * 10**7  # calls
 SQUARES = 4  # matrices of the order of Λ that may be held at once
 
 
-class Loadings(NamedTuple):
+class LowRankForm(NamedTuple):
     """U Λ U' + D."""
 
     read: Callable[[Array | slice, slice], Array]  # a block of U
@@ -44,7 +44,7 @@ class Loadings(NamedTuple):
     D: Array
 
     @classmethod
-    def of(cls, G: Genomic | ProvenAndYoung) -> Loadings:
+    def of(cls, G: Genomic | ProvenAndYoung) -> LowRankForm:
         if isinstance(G, ProvenAndYoung):
             B = G.B
             core = G.core_factor
@@ -94,9 +94,9 @@ class Mixtures:
         self.A22 = PedigreeBlock(pedigree, genotyped)
 
     @cached_property
-    def U(self) -> Loadings:
+    def U(self) -> LowRankForm:
         require_marker_space(self.G)
-        return Loadings.of(self.G)
+        return LowRankForm.of(self.G)
 
     @cached_property
     def gram(self) -> Array:
