@@ -28,6 +28,7 @@ from sommerpy.breeding.markers import by_marker, genomic_term, require_marker_so
 from sommerpy.breeding.parallel import Failure, run_all
 from sommerpy.control import Control
 from sommerpy.design.aliasing import find_aliasing
+from sommerpy.design.groups import written_out
 from sommerpy.design.problem import Problem, Term
 from sommerpy.genotypes.reading import as_table
 from sommerpy.inference.terms import TermKey
@@ -198,7 +199,7 @@ def _with_components(null: Estimate, term: Term, by_level: Sparse, n_PC: int) ->
     start = np.random.default_rng(0).standard_normal(A.size)
     count = whole_number("n_PC", n_PC, least=0, most=A.size - 2)
     _, vectors = eigsh(operator, count, which="LA", v0=start)
-    X = sparse.hstack([null.problem.X, sparse.csr_array(by_level @ vectors)], format="csr")
+    X = sparse.hstack([written_out(null.problem.X), sparse.csr_array(by_level @ vectors)], format="csr")
     problem = replace(null.problem, X=X[:, find_aliasing(X).kept].sorted_indices())
     refit = estimate if null.dimension else evaluate
     adjusted = refit(problem, null.reml, null.control, null.theta)
@@ -245,7 +246,7 @@ def _refitted_tests(
 def _refitted_test(
     problem: Problem, reml: bool, control: Control, theta: Array, design: Sparse, marker: Array
 ) -> tuple[float, float]:
-    X = sparse.hstack([problem.X, sparse.csr_array(design @ marker[:, None])], format="csr")
+    X = sparse.hstack([written_out(problem.X), sparse.csr_array(design @ marker[:, None])], format="csr")
     outcome = estimate(replace(problem, X=X), reml, control, theta)
     if not outcome.converged:
         return np.nan, np.nan

@@ -25,7 +25,7 @@ import numpy as np
 from sommerpy.base.arrays import Array, Sparse, panels, unit_columns
 from sommerpy.control import Control
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.groups import plain_part
+from sommerpy.design.groups import written_out
 from sommerpy.design.problem import Problem, Term
 from sommerpy.design.variates import Variates
 from sommerpy.linalg.least_squares import LeastSquares
@@ -305,5 +305,5 @@ def coordinate_variances(term: Term, of_records: Array) -> Array:
 def fitted_exactly(X: Sparse) -> Array:
     """The records that have a fixed effect to themselves, so that P_ii = 0. Least squares leaves them no residual."""
     probes = np.random.default_rng(0).normal(size=(X.shape[0], 2))
-    residuals = LeastSquares(plain_part(X)).residuals(probes)
+    residuals = LeastSquares(written_out(X)).residuals(probes)
     return np.abs(residuals).max(axis=1) < 1e-7

@@ -28,7 +28,7 @@ from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.memory import require_memory
 from sommerpy.covariance.forms import within_levels
 from sommerpy.design.build import Design
-from sommerpy.design.groups import parts_of, plain_part, written_out
+from sommerpy.design.groups import plain_part, written_out
 from sommerpy.design.terms.new_levels import Unseen
 from sommerpy.inference.terms import effect_labels
 from sommerpy.inference.unseen import UnseenPrior
@@ -54,7 +54,8 @@ class EffectColumns(NamedTuple):
 class Combination:
     """L_b is ``mix @ basis``, so that many rows can share one average over many fixed levels.
 
-    `random` holds L_u by the position of the term, and `unseen` L_n, for some of those terms.
+    `random` holds L_u by the position of the term, and `unseen` L_n, for some of those terms. For a term's effects with
+    their groups, `mix` may be a `GroupedMatrix`.
     """
 
     estimate: Estimate
@@ -67,7 +68,8 @@ class Combination:
     @classmethod
     def of(cls, estimate: Estimate, fixed: Sparse, random: Mapping[int, Sparse] | None = None) -> Combination:
         """From the rows of L_b themselves."""
-        used = np.unique(np.concatenate([plain_part(fixed).indices, *(part.right.indices for part in parts_of(fixed))]))
+        fixed = written_out(fixed)
+        used = np.unique(fixed.indices)
         identity = sparse.eye_array(fixed.shape[1], format="csr")
         return cls(estimate, fixed[:, used], identity[used], random or {})
 

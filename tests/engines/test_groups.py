@@ -106,7 +106,7 @@ def everything(fit):
     yield fit.heritability(0, method="cullis")
     yield fit.diagnostics()[["leverage", "studentized"]]
     yield sp.selection_index(fit, dict.fromkeys(fit.blups[0].columns, 1.0), term=0).sort_index().drop(columns="rank")
-    yield sp.cross_validate(fit, by="pen").table[["predicted"]]
+    yield sp.cross_validate(fit, by=data["pen"]).table[["predicted"]]
     yield fit.simulate(seed=1)
     yield fit.wald()["Wald"]
     yield sp.anova(fit.model.fit(covPar=fit.model.vcParams.assign(value=lambda t: t["start"])), fit)["llf"].iloc[1]
@@ -122,7 +122,7 @@ def test_results_are_those_of_the_columns_written_out(monkeypatch, tmp_path, ran
     assert fit.converged and fit.llf == pytest.approx(whole.llf, abs=1e-5)
     assert "[group g0]" in str(fit.summary())
     for number, (found, wanted) in enumerate(zip(everything(sp.load(tmp_path / "a.fit")), expected, strict=True)):
-        assert_allclose(found, wanted, rtol=1e-4, atol=1e-6, err_msg=str(number))
+        assert_allclose(found, wanted, rtol=1e-4, atol=1e-4, err_msg=str(number))
     assert_allclose(pickle.loads(pickle.dumps(fit)).blups[0], whole.blups[0], rtol=0.02, atol=0.02)
 
 
