@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from sommerpy.base.arrays import Array
+from sommerpy.base.progress import fitting, tick
 
 INTERPRETED_SIZE = 20_000
 INTERPRETED_VISITS = 2 * 10**6  # about what compiling costs
@@ -54,11 +55,13 @@ def self_relationships(sire: Array, dam: Array) -> Array:
     work = _work_arrays(size)
     compiled = size > INTERPRETED_SIZE
     done = 0
-    while done < len(born):  # in instalments, so that an interrupt is heard
-        budget = INTERPRETED_VISITS * (10 if compiled else 1)
-        sire_by_sire = _runner(_sire_by_sire, compiled)
-        done = sire_by_sire(sire, dam, born, done, budget, a, x, *work)
-        compiled = True
+    with fitting(is_wanted=True, job="Inbreeding"):
+        while done < len(born):  # in instalments, so that an interrupt is heard
+            budget = INTERPRETED_VISITS * (10 if compiled else 1)
+            sire_by_sire = _runner(_sire_by_sire, compiled)
+            done = sire_by_sire(sire, dam, born, done, budget, a, x, *work)
+            compiled = True
+            tick(detail=f"{done:,} of {len(born):,}")
     return a[:-1]
 
 

@@ -44,3 +44,19 @@ def test_no_line_is_shown_where_it_is_not_wanted(terminal, method, diagnostics, 
 def test_fits_within_a_counted_run_have_no_line_of_their_own(terminal):
     text = terminal(lambda: sp.fit_many(["y ~ env", "y ~ env + x"], "id", data=trials.trial()))
     assert "2/2" in text and "Fitting" not in text
+
+
+def test_the_steps_before_a_fit_have_their_lines(terminal):
+    assert "Inbreeding" in terminal(lambda: sp.pedigree(sp.datasets.load("simulated_pedigree")))
+
+
+def test_an_interrupt_between_two_steps_of_a_solve_leaves_the_model_usable(monkeypatch):
+    def interrupt(**_):
+        raise KeyboardInterrupt
+
+    model = trials.model("vsm(ism(id), Gu=ped)")
+    solve = {"covPar": [1.0, 1.0], "control": {"solve": {"method": "pcg"}}}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("sommerpy.engines.iterative.tick", interrupt)
+        model.fit(**solve)
+    assert model.fit(**solve).converged
