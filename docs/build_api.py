@@ -34,6 +34,7 @@ TOPICS = {
     "Breeding": """fit_many two_stage factor_selection selection_index cross_validate marker_effects gwas
         Fits TwoStage CrossValidation MarkerEffects
         Association""",
+    "Genetic evaluation": "check_genotypes trim_pedigree lr_validation GenotypeCheck",
     "Large problems": """grm_matrix kernel_matrix sim_genomic reml_sketch reml_exact
         GenomicData SketchResults""",
     "Linear algebra": """pcg rpchol nystrom nystrom_precond effective_dim trace_est Solution

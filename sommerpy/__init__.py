@@ -8,6 +8,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
 from sommerpy import datasets
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
 from sommerpy.breeding.gwas import gwas
+from sommerpy.breeding.lr import lr_validation
 from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
 from sommerpy.breeding.selection import factor_selection, selection_index
@@ -29,6 +30,8 @@ from sommerpy.relationship.markers import A_mat, D_mat, E_mat
 from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.simulate import sim_genomic
 from sommerpy.relationship.single_step import H_mat
+from sommerpy.relationship.trimming import trim_pedigree
+from sommerpy.relationship.verification import check_genotypes
 from sommerpy.results.inference import anova
 from sommerpy.results.mixed import MixedModelResults
 
@@ -47,6 +50,7 @@ __all__ = [
     "ModelWarning",
     "Ordinal",
     "anova",
+    "check_genotypes",
     "covariance",
     "cross_validate",
     "datasets",
@@ -58,6 +62,7 @@ __all__ = [
     "gwas",
     "kernel_matrix",
     "load",
+    "lr_validation",
     "marker_effects",
     "mmes",
     "mmes_control",
@@ -74,5 +79,6 @@ __all__ = [
     "spl2Dmats",
     "stackTraits",
     "trace_est",
+    "trim_pedigree",
     "two_stage",
 ]

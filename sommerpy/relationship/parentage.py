@@ -11,10 +11,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.frames import layout_advice, require_frame
+from sommerpy.base.frames import as_pandas, layout_advice, require_frame
 from sommerpy.base.labels import (
     PLACEHOLDERS,
     SCIENTIFIC,
+    Labels,
     as_index,
     distinct_labels,
     in_full,
@@ -23,10 +24,12 @@ from sommerpy.base.labels import (
     locate,
     near_misses,
     plain,
+    require_levels,
 )
 from sommerpy.base.messages import few
 
 SPREADSHEET_DIGITS = 6  # all that a spreadsheet keeps of a number from 10¹¹ on, when it writes text
+EMPTIED_GROUPS = "emptied_groups"  # in a frame's attrs: groups that trimming left without offspring
 
 
 class Parentage(NamedTuple):
@@ -51,7 +54,7 @@ def read_parentage(frame: pd.DataFrame, groups: Iterable[object] | None) -> Pare
             "without a header, use pd.read_csv(..., header=None)."
         )
     _refuse_scientific_twins(names)
-    group_labels = _group_labels(groups, names, own)
+    group_labels = _group_labels(groups, frame.attrs.get(EMPTIED_GROUPS, []), names, own)
     unknown = _unknown(names, own, parents)
     if (locate(["sire", "dam"], names[parents[:, 0]].unique()) >= 0).all():
         raise ValueError("pedigree: the first row is a second header. Read the file with header=1.")
@@ -102,11 +105,28 @@ def _columns(frame: pd.DataFrame) -> list[pd.Index]:
     return [as_index(column) for _, column in table.items()]
 
 
-def _group_labels(groups: Iterable[object] | None, names: pd.Index, own: Array) -> pd.Index:
+def listed_levels(ids: Labels, labels: pd.Index, who: str, what: str) -> Array:
+    """The rising positions of some individuals, who may be listed more than once."""
+    ids = as_pandas(ids)
+    if not pd.api.types.is_list_like(ids) or getattr(ids, "ndim", 1) != 1:
+        raise ValueError(f"{who} must be a list or a column of ids, not {type(ids).__name__}.")
+    listed = as_index(ids)
+    if not len(listed) or listed.inferred_type == "boolean":
+        raise ValueError(f"{who} must name one or more individuals, as in data.loc[mask, 'id'].")
+    return np.unique(require_levels(listed, labels, who, what))
+
+
+def list_groups(groups: Iterable[object] | None) -> pd.Index:
     if groups is None:
         return pd.Index([], dtype=int)
     given = list(groups) if pd.api.types.is_list_like(groups) else [groups]
-    labels = distinct_labels(given, len(given), "pedigree", "groups")
+    return distinct_labels(given, len(given), "pedigree", "groups")
+
+
+def _group_labels(groups: Iterable[object] | None, emptied: list[object], names: pd.Index, own: Array) -> pd.Index:
+    labels = list_groups(groups)
+    if emptied:
+        labels = labels[(locate(labels, emptied) < 0) | (locate(labels, names) >= 0)]
     codes = locate(labels, names)
     unused = labels[codes < 0]
     if len(unused):
