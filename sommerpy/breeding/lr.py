@@ -82,7 +82,7 @@ def lr_validation(
     in_base = _base(partial.estimate.problem.random[position], focal, base)
     _require_determined(partial, position, focal, in_base)
 
-    is_used = in_base.any(axis=1)
+    is_used = np.count_nonzero(in_base, axis=1) > 0
     is_used[focal] = True
     require_levels(earlier.index[is_used], later.index, f"{WHO}: among ids and base", "the whole fit")
     p = _from_base(earlier.to_numpy(), focal, in_base)
