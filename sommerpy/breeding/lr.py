@@ -18,7 +18,7 @@ from sommerpy.base.labels import Labels, locate, require_levels
 from sommerpy.base.messages import few
 from sommerpy.breeding.common import choose_term, has_relationship, require_fit
 from sommerpy.design.problem import Term
-from sommerpy.inference.groups import _undetermined
+from sommerpy.inference.groups import undetermined
 from sommerpy.inference.terms import TermKey
 from sommerpy.relationship.parentage import listed_levels
 from sommerpy.results.mixed import MixedModelResults
@@ -125,7 +125,7 @@ def _require_determined(partial: MixedModelResults, position: int, focal: Array,
         return
     groups = partial.design.groups[position]
     term = partial.estimate.problem.random[position]
-    N = _undetermined(partial.design.fixed.aliasing, groups.full_columns)
+    N = undetermined(partial.design.fixed.aliasing, groups.full_columns)
     # A contrast that moves along any null vector moves along a random mixture of them.
     shift = groups.fractions @ (N @ np.random.default_rng(0).normal(size=N.shape[1]))
     moves = abs(_from_base(shift.reshape(term.shape).T, focal, in_base)) > ROUNDING

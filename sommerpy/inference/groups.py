@@ -63,7 +63,7 @@ def centring_change(design: Design, estimate: Estimate, position: int, L: Sparse
 def _centring(design: Design, position: int) -> tuple[Array, Array]:
     """N and W with g* = g − NWg."""
     groups = design.groups[position]
-    N = _undetermined(design.fixed.aliasing, groups.full_columns)
+    N = undetermined(design.fixed.aliasing, groups.full_columns)
     Z = design.random[position].Z
     ZQ = Z @ groups.fractions
     MN = np.hstack([N[:, :0], *(((ZQ @ N[:, run]).T @ ZQ).T for run in panels(N.shape[1], max(Z.shape)))])
@@ -73,7 +73,7 @@ def _centring(design: Design, position: int) -> tuple[Array, Array]:
     return N, np.where(has_records, MN @ rotation / np.where(has_records, lengths, 1.0), N).T
 
 
-def _undetermined(aliasing: Aliasing, columns: Array) -> Array:
+def undetermined(aliasing: Aliasing, columns: Array) -> Array:
     """N, orthonormal: what the null vectors of X hold in these columns, beyond rounding."""
     parts = aliasing.null[columns]
     sizes = abs(parts).max(axis=0).toarray().ravel()
