@@ -20,11 +20,13 @@ from scipy import sparse
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import distinct_labels, label_text, require_levels
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import choose_term, require_fit, require_solves, threads
+from sommerpy.breeding.common import choose_term, require_fit, threads
+from sommerpy.inference.approximate.errors import is_solved_for_each
 from sommerpy.inference.curves import At, TermCurve, covariates_of
 from sommerpy.inference.groups import centring_change, totals
 from sommerpy.inference.reliability import explained_share
 from sommerpy.inference.terms import TermKey
+from sommerpy.results.describe import approximation_note
 from sommerpy.results.mixed import MixedModelResults
 
 
@@ -89,7 +91,8 @@ def selection_index(
     term : str or int, optional
         By default the only random term that has several coordinates.
     reliability : bool
-        False leaves out `std_error` and `reliability`, which cost one solve for each candidate.
+        False leaves out `std_error` and `reliability`, which cost one solve for each candidate. For many candidates
+        on an iterative route they are approximate, as `fit.reliability` is.
     at : mapping, optional
         The values over which to sum a random regression. ``{"day": range(5, 306)}`` gives a 305-day yield.
 
@@ -118,8 +121,7 @@ def selection_index(
         w = _summed(TermCurve.of(fit.design, position, at), weights)
     table = (fit.blups[position] @ w).to_frame("index")
     if reliability:
-        require_solves(fit, len(table), "The reliability of the index")
-        table["std_error"], table["reliability"] = _index_errors(fit, position, w)
+        _add_errors(table, fit, position, w)
     return _ranked(table, "index")
 
 
@@ -145,21 +147,35 @@ def _weights(coordinates: pd.Index, label: str, weights: Mapping[Hashable, float
     return w
 
 
-def _index_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
+def _add_errors(table: pd.DataFrame, fit: MixedModelResults, position: int, w: Array) -> None:
     """The standard error and the reliability of each level's index."""
+    estimate = fit.estimate
+    term = estimate.problem.random[position]
+    solves = len(table) if np.count_nonzero(w) > 1 else term.Z.shape[1]  # one coordinate is read from the term's PEV
+    with threads(fit):
+        if is_solved_for_each(estimate, position, solves):
+            pev, reliability = _exact_errors(fit, position, w)
+        else:
+            pev, reliability, accuracy = fit._approximation(position).of_index(w)
+            table.attrs = accuracy.attrs()
+            warnings.warn(approximation_note("the index", accuracy), ModelWarning, stacklevel=3)
+    table["std_error"] = np.sqrt(pev)
+    table["reliability"] = reliability
+
+
+def _exact_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
     estimate = fit.estimate
     term = estimate.problem.random[position]
     levels = term.shape[1]
     if estimate.is_unbounded(position):
         return np.full(levels, np.nan), np.full(levels, np.nan)
     L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
-    with threads(fit):
-        centred_pev = pev = totals(fit.design, estimate, position, L_u).pev()
-        if position in fit.design.groups:
-            centred_pev = pev + centring_change(fit.design, estimate, position, L_u)
+    centred_pev = pev = totals(fit.design, estimate, position, L_u).pev()
+    if position in fit.design.groups:
+        centred_pev = pev + centring_change(fit.design, estimate, position, L_u)
     sigma = estimate.point.covariances[position]
     variance = w @ sigma.apply(w[:, None])[:, 0]
-    return np.sqrt(pev), explained_share(centred_pev, variance * term.relationship.diagonal())
+    return pev, explained_share(centred_pev, variance * term.relationship.diagonal())
 
 
 def _ranked(table: pd.DataFrame, column: str) -> pd.DataFrame:

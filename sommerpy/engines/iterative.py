@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -16,6 +17,7 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.messages import ConvergenceWarning
 from sommerpy.base.progress import fitting, tick
 from sommerpy.engines.base import Determinant, Engine, Evaluation, Ineligible, SolveCounts
+from sommerpy.engines.reductions import Wrapped
 from sommerpy.linalg.randomised.conjugate import Solution
 
 MOST_PEV = 5000  # effects, at one solve each
@@ -85,6 +87,10 @@ class IterativeEngine(Engine):
 
 class IterativeEvaluation(Evaluation):
     ledger: Ledger
+    least_tolerance = 0.0
+
+    def tolerance(self, wanted: float) -> float:
+        return max(wanted, self.least_tolerance)
 
     @abstractmethod
     def sample_traces(self) -> Array:
@@ -109,3 +115,13 @@ class IterativeEvaluation(Evaluation):
                 f"effects (the limit is {MOST_PEV:,}). Use an exact route with covPar=fit."
             )
         return super().pev(position)
+
+
+def loosened(evaluation: Evaluation, tol: float) -> Evaluation:
+    """A view of an evaluation whose iterative solves stop at this tolerance."""
+    view = copy(evaluation)
+    if isinstance(view, Wrapped):
+        view.inner = loosened(view.inner, tol)
+    elif isinstance(view, IterativeEvaluation):
+        view.least_tolerance = tol
+    return view

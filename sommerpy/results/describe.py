@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sommerpy.base.messages import counted, few
 from sommerpy.design.build import Design
+from sommerpy.inference.approximate.errors import Accuracy
 from sommerpy.optimize.outcome import Estimate
 
 
@@ -51,6 +52,14 @@ def _iterative_notes(estimate: Estimate) -> list[str]:
             "mc_error is the Monte Carlo error, which std_error does not include. More score.traceProbes lower it."
         )
     return notes
+
+
+def approximation_note(subject: str, accuracy: Accuracy) -> str:
+    return (
+        f"The errors and reliabilities of {subject} are approximate, by {accuracy.method} ({accuracy.draws:,} draws, "
+        f"seed {accuracy.seed}). Against solves for {accuracy.checked} of them, taken at random, a reliability is off "
+        f"by {accuracy.mean_error:.3f} on average and {accuracy.largest_error:.3f} at most."
+    )
 
 
 def likelihood_facts(estimate: Estimate, aic: float, bic: float) -> dict[str, object]:

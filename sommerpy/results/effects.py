@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,13 +13,16 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.memory import require_memory
+from sommerpy.base.messages import ModelWarning
 from sommerpy.inference import components, inverse, predict
+from sommerpy.inference.approximate.errors import Approximation, Errors, is_solved_for_each
 from sommerpy.inference.curves import At, TermCurve
 from sommerpy.inference.groups import centring_change, total_effects, total_pev
 from sommerpy.inference.reliability import explained_share
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import TermKey, TermTables, find_random_term, find_term
 from sommerpy.optimize.outcome import Estimate
+from sommerpy.results import describe
 from sommerpy.results.saving.contents import Tables
 
 if TYPE_CHECKING:
@@ -45,11 +49,17 @@ class FittedEffects:
         self._saved = tables
         self._pev: dict[int, Array] = {}
         self._centred_pev: dict[int, Array] = {}
+        self._approximations: dict[int, Approximation] = {}
+        self._errors: dict[int, Errors] = {}
 
     @property
     def engineDiagnostics(self) -> dict[str, Any]:
-        """The engine, the solver, the planner's estimates and the optimizer's record."""
-        return self.estimate.diagnostics()
+        """The engine, the solver, the planner's estimates and the optimizer's record.
+
+        Approximate reliabilities add their accuracy, by term, once they have been asked for.
+        """
+        accuracies = {self.design.random[i].label: errors.accuracy._asdict() for i, errors in self._errors.items()}
+        return self.estimate.diagnostics() | ({"reliability": accuracies} if accuracies else {})
 
     # Fixed effects
 
@@ -179,17 +189,42 @@ class FittedEffects:
         """
         return TermTables(self.estimate.problem, lambda i: total_effects(self.design, self.estimate, i))
 
+    def _approximation(self, position: int) -> Approximation:
+        return self._approximations.setdefault(position, Approximation(self.design, self.estimate, position))
+
+    def _approximate_errors(self, position: int) -> Errors | None:
+        """None where they are exact."""
+        if is_solved_for_each(self.estimate, position, len(self.estimate.effects[position])):
+            return None
+        if position not in self._errors:
+            self._errors[position] = self._approximation(position).of_effects()
+            warnings.warn(self._approximation_note(position), ModelWarning, stacklevel=4)
+        return self._errors[position]
+
+    def _approximation_note(self, position: int) -> str:
+        return describe.approximation_note(self.design.random[position].label, self._errors[position].accuracy)
+
+    def _error_attrs(self, position: int) -> dict[str, Any]:
+        return self._errors[position].accuracy.attrs() if position in self._errors else {}
+
     def _error_variances(self, position: int) -> Array:
+        if errors := self._approximate_errors(position):
+            return errors.pev
         if position not in self._pev:
             self._pev[position] = total_pev(self.design, self.estimate, position)
         return self._pev[position]
 
     @property
     def pev(self) -> TermTables:
-        """Prediction error variances Var(u − û), shaped like `blups`. They include the uncertainty of β̂."""
-        return TermTables(self.estimate.problem, self._error_variances)
+        """Prediction error variances Var(u − û), shaped like `blups`. They include the uncertainty of β̂.
+
+        Those of a large term on an iterative route are approximate, as `reliability` says.
+        """
+        return TermTables(self.estimate.problem, self._error_variances, self._error_attrs)
 
     def _reliabilities(self, position: int) -> Array:
+        if errors := self._approximate_errors(position):
+            return errors.reliability
         prior = self.estimate.problem.terms[position].prior_variances(self.estimate.point.covariances[position])
         if position not in self.design.groups:
             return explained_share(self._error_variances(position), prior)
@@ -203,8 +238,10 @@ class FittedEffects:
         """One less `pev` over the prior variance, inbreeding included, shaped like `blups`.
 
         Unknown-parent groups are here measured from their average over the records, so their order does not matter.
+        Those of a large term on an iterative route are approximate. Then ``attrs["approximation"]`` of the table holds
+        the method, and the errors found in a sample of levels.
         """
-        return TermTables(self.estimate.problem, self._reliabilities)
+        return TermTables(self.estimate.problem, self._reliabilities, self._error_attrs)
 
     @cached_property
     def Ci(self) -> pd.DataFrame:

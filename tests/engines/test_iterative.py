@@ -129,8 +129,7 @@ def test_solve_only_takes_the_variances_of_a_subset():
     record = fit.engineDiagnostics["iterative"]
     assert fit.converged and record["solves"] == 1 and record["residual"] <= 1e-8
     assert np.isnan(fit.llf) and "Log-likelihood" not in fit.summary().as_text()
-    with pytest.raises(ValueError, match="no PEV"):
-        pickle.loads(pickle.dumps(fit)).pev[0]
+    assert_allclose(pickle.loads(pickle.dumps(fit)).pev[0], exact.pev[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("covPar", [None, [1.0, 1.0]])
@@ -146,7 +145,7 @@ def test_a_solve_at_its_limit_never_yields_convergence(covPar):
 def test_too_many_prediction_errors_are_refused(monkeypatch):
     monkeypatch.setattr(iterative, "MOST_PEV", 100)
     with pytest.raises(ValueError, match="300 effects"):
-        single(control=SKETCH).pev[0]
+        single(control=SKETCH).VarU[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Prediction errors of every level, where no factor of the equations exists."""
