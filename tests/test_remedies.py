@@ -310,7 +310,7 @@ def test_remedies_for_a_call(words, mistake, remedy):
     follow(words, mistake, remedy)
 
 
-@pytest.mark.parametrize("job", [sp.cross_validate, lambda fit: fit.pev["id"], lambda fit: fit.diagnostics()])
+@pytest.mark.parametrize("job", [sp.cross_validate, lambda fit: fit.VarU["id"], lambda fit: fit.diagnostics()])
 def test_an_iterative_fit_past_a_limit_is_evaluated_exactly(job, monkeypatch):
     monkeypatch.setattr(common, "MOST_PEV", 5)
     monkeypatch.setattr(iterative, "MOST_PEV", 5)

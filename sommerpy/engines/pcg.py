@@ -169,6 +169,7 @@ class PCGEvaluation(IterativeEvaluation):
 
     def _solved(self, right: Array, tol: float, start: Array | None = None) -> Solution:
         limit = self.engine.control.solve.maxIters or MOST_STEPS
+        tol = self.tolerance(tol)
         solution = conjugate_gradients(
             self.C.multiply, right, self._precondition, tol, limit, start, self.ledger.tick, 1 / self.C.diagonal
         )
@@ -255,11 +256,6 @@ class PCGEvaluation(IterativeEvaluation):
                 explained += sample.explained
             rows.append((self.engine.freedom - explained) / scale_of(self.covariances[-1]))
         return np.vstack(rows)
-
-    def pev(self, position: int) -> Array:
-        if self.engine.determinant == "absent":
-            raise ValueError("covPar with solve.method='pcg' only solves, and gives no PEV. Use an exact route for it.")
-        return super().pev(position)
 
     def _residual_history(self) -> list[float]:
         assert self.solution_for_y is not None

@@ -50,7 +50,7 @@ def centring_change(design: Design, estimate: Estimate, position: int, L: Sparse
     """What the error variances of `totals` gain if g* stands for g. It takes a solve for each column of N."""
     groups = design.groups[position]
     rows = totals(design, estimate, position, L)
-    N, weights = _centring(design, position)
+    N, weights = centring(design, position)
     shifts = Combination(estimate, sparse.csr_array(weights), groups.from_beta)
     own = shifts.finite.covariance() - shifts.shifts @ shifts.shifts.T
     change = np.zeros(len(rows))
@@ -60,7 +60,7 @@ def centring_change(design: Design, estimate: Estimate, position: int, L: Sparse
     return change
 
 
-def _centring(design: Design, position: int) -> tuple[Array, Array]:
+def centring(design: Design, position: int) -> tuple[Array, Array]:
     """N and W with g* = g − NWg."""
     groups = design.groups[position]
     N = undetermined(design.fixed.aliasing, groups.full_columns)

@@ -130,6 +130,12 @@ def _labelled(responses: pd.DataFrame, classes: pd.Index | None) -> pd.DataFrame
 
 def _sampler(term: Term, covariance: Kronecker) -> Draw:
     """Draws of Zu."""
+    effects = effect_sampler(term, covariance)
+    return lambda count, rng: term.Z @ effects(count, rng)
+
+
+def effect_sampler(term: Term, covariance: Kronecker) -> Draw:
+    """Draws of u."""
     latents = [shape.latent for shape in covariance.shapes]
     roots = [latent_root(K.size, K.root.operator, K.core.entries.operator) for K in latents]
     roots.append(term.relationship.root())
@@ -139,6 +145,6 @@ def _sampler(term: Term, covariance: Kronecker) -> Draw:
         # Each turn transforms the first axis and moves it to the end, so the replicates finish in front.
         for root in roots:
             u = root.times(u.reshape(root.order, -1)).T
-        return term.Z @ u.reshape(count, -1).T
+        return u.reshape(count, -1).T
 
     return draw

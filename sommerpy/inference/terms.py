@@ -51,18 +51,24 @@ def effect_labels(design: Design) -> pd.MultiIndex:
 class TermTables(Mapping[TermKey, pd.DataFrame]):
     """A table for each random term, by name, text, main variable or position."""
 
-    def __init__(self, problem: Problem, values: Callable[[int], Array]) -> None:
+    def __init__(
+        self, problem: Problem, values: Callable[[int], Array], attrs: Callable[[int], dict[str, object]] | None = None
+    ) -> None:
         self._problem = problem
         self._values = values
+        self._attrs = attrs or (lambda position: {})
 
     def __getitem__(self, key: TermKey) -> pd.DataFrame:
         position = find_random_term(self._problem, key)
-        return effect_table(self._problem.random[position], self._values(position).copy())
+        table = effect_table(self._problem.random[position], self._values(position).copy())
+        table.attrs = self._attrs(position)
+        return table
 
     def __reduce__(self) -> tuple[object, ...]:
         """With the values themselves, since the function that computes them need not pickle."""
         values = [self._values(position) for position in range(len(self))]
-        return TermTables, (self._problem, values.__getitem__)
+        attrs = [self._attrs(position) for position in range(len(self))]
+        return TermTables, (self._problem, values.__getitem__, attrs.__getitem__)
 
     def __iter__(self) -> Iterator[str]:
         return (term.label for term in self._problem.random)

@@ -75,6 +75,7 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
         # On an iterative route each error costs a solve, so beyond a few they wait for a call of `bse`.
         if self.estimate.route.is_exact or len(fixed) * self.nobs <= SUMMARY_SOLVES:
             fixed = fixed.assign(std_error=self.bse, df=self.df_denom, t=self.tvalues, p=self.pvalues)
-        notes += describe.fit_notes(self.design, self.estimate) + [f"Warning: {text}" for text in self.warnings]
+        notes += describe.fit_notes(self.design, self.estimate) + list(map(self._approximation_note, self._errors))
+        notes += [f"Warning: {text}" for text in self.warnings]
         tables = parameter_tables(varcomp) | self._family_tables() | {"Fixed effects": fixed}
         return Summary(title, facts, tables, notes)
