@@ -44,9 +44,7 @@ def progress_bar(items: Iterable[Any], total: int, unit: str) -> Iterable[Any]:
 def fitting(is_wanted: bool, job: str = "Fitting") -> Iterator[None]:
     """The span of a fit, or of another long job. One that wants no line keeps the fits inside it quiet too."""
     is_shown = is_wanted and _may_show()
-    with (
-        _bar(desc=job, bar_format="{desc} [{elapsed}{postfix}]", miniters=0) if is_shown else nullcontext() as bar
-    ):
+    with _bar(desc=job, bar_format="{desc} [{elapsed}{postfix}]", miniters=0) if is_shown else nullcontext() as bar:
         token = _line.set(_line.get() or Line(bar))
         try:
             yield

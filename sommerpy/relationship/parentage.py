@@ -144,7 +144,8 @@ def _unknown(names: pd.Index, own: Array, parents: Array) -> Array:
         blank = np.zeros(len(names), dtype=bool)
     else:
         zero = names.to_numpy() == "0"
-        blank = np.array([not name.strip() for name in names.tolist()], dtype=bool)
+        text = names.to_numpy()
+        blank = (text == "") | np.fromiter(map(str.isspace, text), bool, len(text))
     zero = np.append(zero, False)
     blank = np.append(blank, True)
     nameless = blank[own]

@@ -95,7 +95,7 @@ class ErrorSampler:
             F.append(groups.from_beta[self.vague_groups(self.pilot)].T.toarray())
         if self.pilot is not None:
             variances = self.estimate.point.evaluation.residual_variances()
-            F.append(problem.X.T @ (problem.X @ self.pilot / variances[:, None]))
+            F.append(((problem.X @ self.pilot / variances[:, None]).T @ problem.X).T)
         directions = np.hstack(F)
         return np.asarray(directions[:, abs(directions).max(axis=0, initial=0.0) > 1e-10])
 

@@ -106,7 +106,9 @@ def test_sires_that_have_a_herd_to_themselves_are_not_known():
     assert_reliable(fit, exact, largest=0.12)
 
 
-def test_groups_bring_their_own_error():
+@pytest.mark.parametrize("few_cells", [0, np.inf])
+def test_groups_bring_their_own_error(monkeypatch, few_cells):
+    monkeypatch.setattr("sommerpy.design.groups.FEW_CELLS", few_cells)
     frame = animals()
     lost = (frame["sire"] == 0) | (frame["id"] % 10 == 0)
     frame["sire"] = frame["sire"].mask(lost, -1 - frame["id"] % 3).mask(frame["id"] > 597, -4)
