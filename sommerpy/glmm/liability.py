@@ -53,7 +53,7 @@ class LiabilityPrior:
     rows: Array  # a mask of its records, among all
 
     def _fixed_alone(self) -> Evaluation:
-        problem = replace(self.engine.problem, random=())
+        problem = replace(self.engine.problem.written_out(), random=())  # sparse groups need their term's prior
         return plan(problem, True, Control(), known=True).engine.at((problem.residual[0].template,))
 
     @cached_property

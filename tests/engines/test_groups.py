@@ -146,8 +146,16 @@ def test_reml_by_conjugate_gradients(monkeypatch):
     assert fit.history["LogLik"].isna().sum() == len(fit.history) - 1 and fit.history["LogLik"].iloc[-1] == fit.llf
 
 
-def test_a_threshold_model(monkeypatch):
-    options = {"fixed": "high ~ trait", "family": families.Binomial(families.links.Probit())}
+@pytest.mark.parametrize(
+    "fixed, family",
+    [
+        ("high ~ trait", families.Binomial(families.links.Probit())),
+        ("high ~ herd", families.Binomial()),
+        ("pen ~ herd", sp.Ordinal()),
+    ],
+)
+def test_a_threshold_model(monkeypatch, fixed, family):
+    options = {"fixed": fixed, "family": family}
     whole = model(monkeypatch, False, "vsm(ism(id), Gu=A)", **options).fit()
     fit = model(monkeypatch, True, "vsm(ism(id), Gu=A)", **options).fit()
     assert fit.llf == pytest.approx(whole.llf, abs=1e-4)
