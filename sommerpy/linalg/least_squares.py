@@ -18,6 +18,7 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.linalg.products import gram
 from sommerpy.linalg.sparse.elimination import Elimination, placement
 
 ROUNDING = 1e-13  # of the summed lengths of the columns that cancel
@@ -50,7 +51,8 @@ def find_basis(X: Sparse, tolerance: float = 0.0) -> Basis:
         if len(kept) < p:
             Z = Z[:, kept]
             lengths = lengths[kept]
-        G = sparse.csr_array(Z.T @ Z)
+        is_filled = 2 * Z.nnz > Z.shape[0] * Z.shape[1]  # then a sparse product is tens of times slower
+        G = sparse.csr_array(gram(Z.toarray(order="C")) if is_filled else Z.T @ Z)
         G.data /= np.repeat(lengths, np.diff(G.indptr)) * lengths[G.indices]
         elimination = Elimination(G)
         aside = elimination.aside

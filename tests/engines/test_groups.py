@@ -138,6 +138,20 @@ def test_every_route_solves_at_a_singular_covariance_too(monkeypatch, covariance
     assert_allclose(fit.params, whole.params, rtol=1e-5)
 
 
+def test_many_groups_that_a_fixed_effect_confounds(monkeypatch):
+    """Each cohort of founders has two groups to itself, whose fractions sum to its column."""
+    monkeypatch.setattr(groups, "FEW_CELLS", 0)
+    rng = np.random.default_rng(0)
+    cohort = np.arange(600) % 40
+    parents = {role: [f"g{k}" for k in 2 * cohort + rng.integers(2, size=600)] for role in ("sire", "dam")}
+    data = pd.DataFrame({"id": np.arange(1, 601), **parents, "cohort": cohort.astype(str), "y": rng.normal(size=600)})
+    A = sp.pedigree(data[["id", "sire", "dam"]], [f"g{k}" for k in range(80)])
+    fit = sp.mmes("y ~ cohort", "vsm(ism(id), Gu=A)", data=data, covPar=[1, 1], context={"A": A})
+    X = np.hstack([np.eye(40)[cohort], A.group_fractions.loc[data["id"]]])
+    assert fit.design.fixed.X.shape[1] == np.linalg.matrix_rank(X) == 80
+    assert_allclose(fit.predict(random=False), X @ np.linalg.lstsq(X, data["y"], rcond=None)[0], atol=1e-9)
+
+
 def test_reml_by_conjugate_gradients(monkeypatch):
     control = PCG | {"score": {"traceProbes": 40}}
     whole = model(monkeypatch, False, *MODELS[1]).fit(control=control)
