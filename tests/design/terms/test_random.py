@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from scipy import sparse, special
 
+import sommerpy as sp
 from sommerpy.base.messages import ModelWarning
 from sommerpy.design.build import build_design
 from sommerpy.relationship.base import Independent
@@ -224,12 +225,13 @@ def test_a_surface_for_each_level(data):
 
 
 def test_unknown_parent_groups_become_fixed_covariates(data):
-    class Grouped(Independent):
-        group_fractions = pd.DataFrame({"g1": [1, 0, 0.5, 0.25], "g2": [0, 1, 0.5, 0.75]}, list("abcd"))
+    parents = pd.DataFrame({"id": list("abcd"), "sire": ["g1", "g2", "g1", "c"], "dam": ["g1", "g2", "g2", "b"]})
+    fractions = pd.DataFrame({"g1": [1, 0, 0.5, 0.25], "g2": [0, 1, 0.5, 0.75]}, list("abcd"))
 
-    built = design(data, "vsm(ism(id), Gu=K)", context={"K": Grouped(pd.Index(list("abcd")))})
-    np.testing.assert_allclose(built.fixed.X.toarray()[:, 1:], dummies(data.id) @ Grouped.group_fractions[["g1"]])
-    np.testing.assert_allclose(built.groups[0].loadings @ [10.0, 2.0], [2, 0, 1, 0.5])
+    built = design(data, "vsm(ism(id), Gu=K)", context={"K": sp.pedigree(parents, ["g1", "g2"])})
+    np.testing.assert_allclose(built.fixed.X.toarray()[:, 1:], dummies(data.id) @ fractions[["g1"]])
+    effects = built.groups[0]
+    np.testing.assert_allclose(effects.fractions @ (effects.from_beta @ [10.0, 2.0]), [2, 0, 1, 0.5])
 
 
 def test_joint_terms_take_labels_and_starts(data):
