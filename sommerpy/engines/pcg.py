@@ -41,6 +41,7 @@ from sommerpy.linalg.randomised.conjugate import Solution, conjugate_gradients
 from sommerpy.linalg.randomised.traces import log_det_samples, rademacher
 
 MOST_STEPS = 10_000
+FINEST = 1e-14  # a tolerance that rounding allows
 OF_PROBES = 0.75  # the share of the digits of solve.tol that they get, which is far more than their own error allows
 
 
@@ -167,9 +168,14 @@ class PCGEvaluation(IterativeEvaluation):
         curvature = column_dots(last, self.C.multiply(last))
         return last * column_dots(last, right) / np.maximum(curvature, 1e-300)
 
+    @cached_property
+    def _easiness(self) -> float:
+        """Where the residual variance is a tiny share, what only the prior determines hardly shows in C x − b."""
+        return min(1.0, 100 * float(np.median(self.residual_variances() / self._record_variances)))
+
     def _solved(self, right: Array, tol: float, start: Array | None = None) -> Solution:
         limit = self.engine.control.solve.maxIters or MOST_STEPS
-        tol = self.tolerance(tol)
+        tol = max(self.tolerance(tol) * self._easiness, min(tol, FINEST))
         solution = conjugate_gradients(
             self.C.multiply, right, self._precondition, tol, limit, start, self.ledger.tick, 1 / self.C.diagonal
         )

@@ -183,3 +183,12 @@ def test_nothing_is_written_out_on_the_way_to_reliabilities(monkeypatch, control
     forms.as_if_sparse(monkeypatch)
     fit = model(monkeypatch, True, *MODELS[3]).fit(control=control)
     assert fit.reliability[0].to_numpy().max() > 0.5 and np.isfinite(fit.blups[0].to_numpy()).all()
+
+
+def test_conjugate_gradients_keep_their_digits_beside_a_tiny_residual(monkeypatch):
+    data, context = population()
+    once = data[data["trait"] == "a"].drop_duplicates("id")
+    monkeypatch.setattr(groups, "FEW_CELLS", 0)
+    built = sp.MixedModel.from_formula("value ~ herd", once, "vsm(ism(id), Gu=A)", context=context)
+    exact = built.fit(covPar=[1.0, 1e-6])
+    assert_allclose(built.fit(covPar=[1.0, 1e-6], control=PCG).blups[0], exact.blups[0], atol=1e-5)
