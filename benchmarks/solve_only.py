@@ -1,8 +1,9 @@
 """Breeding values at known variances, by one conjugate-gradient solve.
 
-    python benchmarks/solve_only.py [--animals 1000000] [--check]
+    python benchmarks/solve_only.py [--animals 1000000] [--check] [--reml]
 
 A unit is the time of a product of two 4000 × 4000 matrices on one thread. --check compares with the exact solutions.
+--reml estimates the variances too, by the same route.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import sommerpy as sp
 VARIANCES = [1.0, 2.25]
 
 
-def evaluate(animals: int) -> tuple[sp.MixedModelResults, float, float]:
+def evaluate(animals: int, reml: bool) -> tuple[sp.MixedModelResults, float, float]:
     """The fit, and the CPU seconds of the pedigree and of the rest."""
     work = workloads.animal_model(np.random.default_rng(1), animals)
     began = time.process_time()
@@ -26,7 +27,8 @@ def evaluate(animals: int) -> tuple[sp.MixedModelResults, float, float]:
     context["K"].latent()
     middle = time.process_time()
     pcg = {"solve": {"method": "pcg"}}
-    fit = sp.mmes(work.fixed, work.random, data=work.data, context=context, control=pcg, covPar=VARIANCES)
+    known = None if reml else VARIANCES
+    fit = sp.mmes(work.fixed, work.random, data=work.data, context=context, control=pcg, covPar=known)
     return fit, middle - began, time.process_time() - middle
 
 
@@ -34,10 +36,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--animals", type=int, default=1_000_000)
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--reml", action="store_true")
     args = parser.parse_args()
     with threadpool_limits(1):
-        evaluate(20_000)  # fills numba's cache
-        fit, pedigree, rest = evaluate(args.animals)
+        evaluate(30_000, args.reml)  # fills numba's cache
+        fit, pedigree, rest = evaluate(args.animals, args.reml)
     steps = fit.engineDiagnostics["iterative"]["iterations"]
     print(f"{args.animals:,} animals: converged {fit.converged} in {steps} steps, peak {peak_gigabytes():.2f} GB")
     seconds_per_unit = unit()
@@ -49,3 +52,5 @@ if __name__ == "__main__":
         in_values = (fit.blups[term] - exact.blups[term]).abs().max(axis=None)
         in_herds = (fit.params - exact.params).abs().max()
         print(f"  largest gap from the exact solutions: {in_values:.1e} in breeding values, {in_herds:.1e} in herds")
+    if args.reml:
+        print(fit.varcomp)

@@ -6,6 +6,7 @@ All hold simulated data. The values are those that the fits gave before they wer
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import sommerpy as sp
@@ -136,3 +137,9 @@ def test_a_maternal_effect_a_spline_dominance_and_a_variance_function_in_format_
     assert fit.bse.tolist() == close(0.5529667648, 0.5399630435, 0.01046443405)
     assert fit.blups[0].loc[70].tolist() == close(-0.5609172766, 0.005739036534, -0.1652171476)
     assert fit.predict(fit.design.data[:1]).tolist() == close(7.435457997)
+
+
+def test_a_single_step_in_marker_space_with_groups_in_format_5():
+    fit = sp.load(HERE / "format5_single_step.fit")
+    assert [fit.llf, *fit.blups[0].loc[110], *fit.pev[0].loc[110]] == close(-251.9915375, 0.4054668557, 0.9139073023)
+    assert sp.marker_effects(fit).score(pd.DataFrame([[1] * 12])).iloc[0].tolist() == close(-0.09348838902)
