@@ -31,7 +31,8 @@ TOPICS = {
     "Results of inference": "Means Prediction Loadings",
     "Relationships": """pedigree A_mat D_mat E_mat H_mat APY covariance precision
         Pedigree Genomic""",
-    "Breeding": """fit_many two_stage factor_selection selection_index cross_validate marker_effects gwas
+    "Breeding": """fit_many two_stage factor_selection selection_index selection_response
+        cross_validate marker_effects gwas
         Fits TwoStage CrossValidation MarkerEffects
         Association""",
     "Genetic evaluation": "check_genotypes trim_pedigree lr_validation GenotypeCheck",

@@ -11,7 +11,7 @@ from sommerpy.breeding.gwas import gwas
 from sommerpy.breeding.lr import lr_validation
 from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
-from sommerpy.breeding.selection import factor_selection, selection_index
+from sommerpy.breeding.selection import factor_selection, selection_index, selection_response
 from sommerpy.breeding.sketch import reml_exact, reml_sketch
 from sommerpy.breeding.stages import two_stage
 from sommerpy.breeding.validation import cross_validate
@@ -75,6 +75,7 @@ __all__ = [
     "reml_sketch",
     "rpchol",
     "selection_index",
+    "selection_response",
     "sim_genomic",
     "spl2Dmats",
     "stackTraits",

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from numbers import Real
 
-from scipy import sparse
+import numpy as np
+from scipy import sparse, special
 
 from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.messages import few
@@ -62,3 +64,10 @@ def along(term: Term, direction: Array) -> Sparse:
     pattern = sparse.csr_array(direction[:, None])
     identity = sparse.eye_array(term.shape[1])
     return term.Z @ sparse.kron(pattern, identity, format="csr")
+
+
+def intensity(selected: float) -> float:
+    """The mean of the highest share of a standard normal distribution."""
+    if not (isinstance(selected, Real) and 0 < float(selected) <= 1):
+        raise ValueError(f"selected is the share that is kept, above 0 and at most 1, not {selected!r:.60}.")
+    return float(np.exp(-(special.ndtri(selected) ** 2) / 2) / np.sqrt(2 * np.pi) / selected)

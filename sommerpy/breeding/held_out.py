@@ -26,14 +26,13 @@ from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, members, panels, unit_columns
 from sommerpy.base.messages import ConvergenceWarning, few
-from sommerpy.breeding.folds import Fold
+from sommerpy.breeding.folds import Fold, Folds
 from sommerpy.breeding.parallel import Failure, failure_report, run_all
 from sommerpy.breeding.untested import folds_with_untested, from_tested, untested_levels
 from sommerpy.control import Control
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.build import Design
 from sommerpy.design.problem import Problem
-from sommerpy.design.table import Column
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.optimize.estimate import estimate, evaluate
@@ -127,26 +126,26 @@ class Learner:
 def hold_out(
     learner: Learner,
     whole: Estimate,
-    folds: Column,
+    folds: Folds,
     n_jobs: int | None,
     refit: bool = False,
     thetas: Mapping[int, Array] | None = None,
 ) -> HeldOut:
-    """Predict each fold from all the others, by the cheaper way. `thetas` are as in `HeldOut`."""
+    """Predict each fold, by the cheaper way. A record that is in none has NaN. `thetas` are as in `HeldOut`."""
     thetas = thetas or {}
     count = len(learner.y)
-    sizes = np.bincount(folds.codes)[folds.codes]
+    sizes = np.bincount(folds.codes + 1)[folds.codes + 1]
     is_large = (sizes > 1) & (sizes * float(count) > LARGEST_BLOCK)
     has_untested = np.isin(folds.codes, folds_with_untested(learner.design.random, folds.codes))
-    is_trained = is_large | has_untested | (refit or bool(thetas) or not whole.route.is_exact)
+    is_trained = is_large | has_untested | (refit or bool(thetas or folds.train) or not whole.route.is_exact)
 
-    values = np.empty((len(Predicted._fields), count))
+    values = np.full((len(Predicted._fields), count), np.nan)
     unknowns: list[tuple[Array, Sparse]] = []
     if not is_trained.all():
         with blas_threads(whole.route.flops):
             values[:, ~is_trained], unknowns = Shortcut(learner, whole).predict(np.where(is_trained, -1, folds.codes))
     tests = {int(folds.codes[k[0]]): k for k in members(np.where(is_trained, folds.codes, -1))}
-    pairs = {code: Fold.leaving_out(k, count) for code, k in tests.items()}
+    pairs = {code: folds.fold(k) for code, k in tests.items()}
     tasks = {folds.values[code]: (fold, whole.beta, thetas.get(code, learner.theta)) for code, fold in pairs.items()}
     outcomes = dict(zip(pairs, _train_all(learner, tasks, refit, n_jobs)))
     for code, fold in pairs.items():

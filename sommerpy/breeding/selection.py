@@ -4,40 +4,53 @@ In a factor-analytic fit with loadings Λ on principal axes and scores f, candid
 
     performance_i = mean_j(λ_j1) f_i1,        rmsd_i² = mean_j (Σ_{r>1} λ_jr f_ir)².
 
-An index w'û_i over the coordinates of a term has the reliability 1 − Var(w'u_i − w'û_i) / (w'Σw A_ii). The sum of a
-random regression over some days is such an index, whose w is the sum of the days' rows of the basis.
+Over several terms, their common effects Λf are summed, a main effect has equal loadings, and the first axis is that of
+the summed ΛΛ'.
+
+An index w'û_i has the reliability 1 − Var(w'u_i − w'û_i) / Var(w'u_i). The sum of a random regression over some days is
+such an index, whose w is the sum of the days' rows of the basis.
+
+BLUPs are unbiased, so with their covariance S among the candidates, selection of intensity i moves the traits by
+i Sw / √(w'Sw). Gains in the proportions d therefore take w = S⁻¹d.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.labels import distinct_labels, label_text, require_levels
+from sommerpy.base.labels import Labels, distinct_labels, label_text, locate, require_levels
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import choose_term, require_fit, threads
-from sommerpy.inference.approximate.errors import is_solved_for_each
+from sommerpy.breeding.common import choose_term, intensity, require_fit, threads
+from sommerpy.breeding.total import IndexErrors, Summand, Total
+from sommerpy.covariance.roots import standardised
+from sommerpy.design.problem import Term
+from sommerpy.inference import factor_analytic
 from sommerpy.inference.curves import At, TermCurve, covariates_of
-from sommerpy.inference.groups import centring_change, totals
-from sommerpy.inference.reliability import explained_share
-from sommerpy.inference.terms import TermKey
+from sommerpy.inference.terms import TermKey, find_random_term
 from sommerpy.results.describe import approximation_note
 from sommerpy.results.mixed import MixedModelResults
 
+Terms: TypeAlias = TermKey | Sequence[TermKey] | None
+ByTrait: TypeAlias = Mapping[Hashable, float] | None
 
-def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.DataFrame:
+
+def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bool | None = None) -> pd.DataFrame:
     """Overall performance and stability across environments, from a `fam` or `rrm` term, best first.
 
     Parameters
     ----------
     fit : MixedModelResults
-    term : str or int, optional
-        It may be left out when one term has loadings. Other terms, such as a main effect, are not counted.
+    term : str, int or a list of them, optional
+        It may be left out when one term has loadings. A list sums terms with loadings, and main effects.
+    reliability : bool, optional
+        Whether to add the `std_error` and the `reliability` of `performance`. By default, only for a list of terms.
 
     Returns
     -------
@@ -54,9 +67,16 @@ def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.
     ['performance', 'rmsd', 'rank', 'stability_rank']
     """
     require_fit(fit, "factor_selection")
-    loadings = fit.loadings(term).loadings
-    scores = fit.scores(term)
-    first = loadings.iloc[:, 0]
+    is_list = isinstance(term, list | tuple)
+    keys = term if isinstance(term, list | tuple) else [factor_analytic.find_factor_analytic(fit.estimate, term)]
+    total = Total.of(fit, [find_random_term(fit.estimate.problem, key) for key in keys], None, "factor_selection")
+    if all(part.is_main_effect for part in total.summands):
+        raise ValueError("factor_selection: none of the terms has loadings. Use selection_index.")
+    roots, regressions = zip(*(_common_part(total, part) for part in total.summands))
+    scaled = [root * np.sqrt(part.term.relationship.typical_variance()) for part, root in zip(total.summands, roots)]
+    axis = linalg.svd(np.hstack(scaled), full_matrices=False)[0][:, 0]
+    axis *= -1 if axis.sum() < 0 else 1
+    first = pd.Series(axis, total.coordinates)
     opposed = first.index[first < -1e-6 * first.max()]
     if len(opposed):
         warnings.warn(
@@ -65,20 +85,47 @@ def factor_selection(fit: MixedModelResults, term: TermKey | None = None) -> pd.
             ModelWarning,
             stacklevel=2,
         )
-    deviations = scores.iloc[:, 1:] @ loadings.iloc[:, 1:].T
-    rmsd = np.sqrt((deviations**2).mean(axis=1))
-    performance = first.mean() * scores.iloc[:, 0]
-    table = _ranked(pd.DataFrame({"performance": performance, "rmsd": rmsd}), "performance")
-    return table.assign(stability_rank=rmsd.rank(method="min").astype(int))
+    common = sum(part.blups @ R for part, R in zip(total.summands, regressions))
+    scores = common @ axis
+    rmsd = np.sqrt(np.square(common - np.outer(scores, axis)).mean(axis=1))
+    rmsd[rmsd < 1e-10 * np.abs(common).max()] = 0.0
+    table = pd.DataFrame({"performance": axis.mean() * scores, "rmsd": rmsd}, total.candidates)
+    if is_list if reliability is None else reliability:
+        _add_errors(table, _performance_errors(total, roots, regressions, axis * axis.mean()))
+    table = _ranked(table, "performance")
+    return table.assign(stability_rank=table["rmsd"].rank(method="min").astype(int))
+
+
+def _common_part(total: Total, part: Summand) -> tuple[Array, Array]:
+    """Λ over all the coordinates, and the matrix that takes a candidate's BLUPs to its Λf̂."""
+    spread = total.spread(part)
+    if part.is_main_effect:
+        return spread.T * np.sqrt(part.variance(np.ones(1))), spread
+    parts = total.fit.loadings(part.position)
+    Lambda = spread.T @ parts.loadings.to_numpy()
+    to_scores = factor_analytic.scores(pd.DataFrame(np.eye(len(spread))), parts, "regression")
+    return Lambda, to_scores.to_numpy() @ Lambda.T
+
+
+def _performance_errors(total: Total, roots: Sequence[Array], regressions: Sequence[Array], a: Array) -> IndexErrors:
+    """a'Λf is the index that predicts it, and an independent rest that the effects u do not show."""
+    weights = [R @ a for R in regressions]
+    with threads(total.fit):
+        index = total.errors(weights)
+    prior = sum(np.square(a @ root).sum() * part.scales for part, root in zip(total.summands, roots))
+    reliability = index.reliability * index.prior / np.maximum(prior, 1e-300)
+    return IndexErrors(index.pev + np.maximum(prior - index.prior, 0.0), prior, reliability, index.accuracy)
 
 
 def selection_index(
     fit: MixedModelResults,
-    weights: Mapping[Hashable, float] | None = None,
-    term: TermKey | None = None,
+    weights: ByTrait = None,
+    term: Terms = None,
     reliability: bool = True,
     *,
     at: At | None = None,
+    gains: ByTrait = None,
+    candidates: Labels | None = None,
 ) -> pd.DataFrame:
     """A weighted sum of each candidate's BLUPs over traits, environments or days, best first.
 
@@ -87,14 +134,20 @@ def selection_index(
     fit : MixedModelResults
     weights : mapping or Series
         By trait, the worth of one of its units, negative if less is better. A trait that is left out has no weight.
-        With `at`, a single trait needs none.
-    term : str or int, optional
-        By default the only random term that has several coordinates.
+        A single trait needs none.
+    term : str, int or a list of them, optional
+        By default the only random term that has several coordinates. A list is summed, as additive and other effects
+        are, or ``["id", "env:id"]``. A main effect counts in every trait.
     reliability : bool
         False leaves out `std_error` and `reliability`, which cost one solve for each candidate. For many candidates
         on an iterative route they are approximate, as `fit.reliability` is.
     at : mapping, optional
         The values over which to sum a random regression. ``{"day": range(5, 306)}`` gives a 305-day yield.
+    gains : mapping or Series, optional
+        In place of `weights`: by trait, the desired gain in its own units. Only their proportions count, and zero
+        holds a trait still.
+    candidates : sequence, optional
+        The levels to rank, among which `gains` are to be made. By default all.
 
     Returns
     -------
@@ -111,21 +164,97 @@ def selection_index(
     ['index', 'std_error', 'reliability', 'rank']
     """
     require_fit(fit, "selection_index")
-    terms = fit.estimate.problem.random
     if at is None:
-        position = choose_term(fit, term, lambda term: term.shape[0] > 1, "selection_index")
-        w = _weights(terms[position].structure.coordinates(), terms[position].label, weights)
+        total = _total(fit, term, lambda term: term.shape[0] > 1, candidates, "selection_index")
+        w = _index_weights(total, weights, gains)
+        by_term = [total.spread(part) @ w for part in total.summands]
+    elif gains is not None:
+        raise ValueError("selection_index: gains are by trait, and cannot go with at. Give weights.")
     else:
-        regressions = [term for i, term in enumerate(terms) if covariates_of(fit.design, i)]
-        position = choose_term(fit, term, regressions.__contains__, "selection_index")
-        w = _summed(TermCurve.of(fit.design, position, at), weights)
-    table = (fit.blups[position] @ w).to_frame("index")
+        regressions = [term for i, term in enumerate(fit.estimate.problem.random) if covariates_of(fit.design, i)]
+        total = _total(fit, term, regressions.__contains__, candidates, "selection_index")
+        by_term = [_summed(TermCurve.of(fit.design, part.position, at), weights) for part in total.summands]
+    table = pd.DataFrame({"index": sum(part.blups @ w for part, w in zip(total.summands, by_term))}, total.candidates)
     if reliability:
-        _add_errors(table, fit, position, w)
+        with threads(fit):
+            _add_errors(table, total.errors(by_term))
     return _ranked(table, "index")
 
 
-def _summed(curve: TermCurve, weights: Mapping[Hashable, float] | None) -> Array:
+def selection_response(
+    fit: MixedModelResults,
+    weights: ByTrait = None,
+    term: Terms = None,
+    *,
+    gains: ByTrait = None,
+    candidates: Labels | None = None,
+    selected: float = 0.1,
+) -> pd.DataFrame:
+    """Each trait's expected response to selection on an index.
+
+    Parameters
+    ----------
+    fit, weights, term, gains, candidates
+        As in `selection_index`. Leave ancestors and checks out of the candidates.
+    selected : float
+        The share of the candidates that is kept.
+
+    Returns
+    -------
+    DataFrame
+        By trait, its `weight` in the index, and as `response` how far the selected should exceed the candidates' mean.
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> trials = sp.datasets.load("simulated_met").query("env in ['E1', 'E2']")
+    >>> fit = sp.mmes("yield ~ env", "~ vsm(usm(env), ism(id))", data=trials)
+    >>> response = sp.selection_response(fit, gains={"E1": 2, "E2": 1})["response"]
+    >>> round(float(response["E1"] / response["E2"]), 6)
+    2.0
+    """
+    require_fit(fit, "selection_response")
+    total = _total(fit, term, lambda term: term.shape[0] > 1, candidates, "selection_response")
+    w = _index_weights(total, weights, gains)
+    with_index = _covariance(total) @ w
+    deviation = np.sqrt(max(w @ with_index, 0.0))
+    response = intensity(selected) * with_index / deviation if deviation else np.zeros(len(w))
+    return pd.DataFrame({"weight": w, "response": response}, total.coordinates)
+
+
+def _total(
+    fit: MixedModelResults, term: Terms, suits: Callable[[Term], bool], candidates: Labels | None, who: str
+) -> Total:
+    keys = term if isinstance(term, list | tuple) else [term]
+    return Total.of(fit, [choose_term(fit, key, suits, who) for key in keys], candidates, who)
+
+
+def _covariance(total: Total) -> Array:
+    return np.atleast_2d(np.cov(total.blups, rowvar=False, bias=True))
+
+
+def _index_weights(total: Total, weights: ByTrait, gains: ByTrait) -> Array:
+    """Those for `gains` are scaled so that the index has the variance one among the candidates."""
+    label = " + ".join(part.term.label for part in total.summands)
+    if gains is None:
+        is_one_trait = weights is None and len(total.coordinates) == 1
+        return np.ones(1) if is_one_trait else _weights(total.coordinates, label, weights)
+    if weights is not None:
+        raise ValueError(f"{total.who}: weights and gains each define the index. Keep one.")
+    d = _weights(total.coordinates, label, gains, "gains")
+    named = locate(list(gains.keys()), total.coordinates)
+    correlations, deviations = standardised(_covariance(total)[np.ix_(named, named)])
+    if np.linalg.eigvalsh(correlations)[0] < 1e-6:
+        raise ValueError(
+            f"{total.who}: among the candidates, the BLUPs of {few(total.coordinates[named])} do not vary apart from "
+            "each other, so their gains cannot be chosen. Leave a trait out of gains."
+        )
+    w = np.zeros(len(d))
+    w[named] = np.linalg.solve(correlations, d[named] / deviations) / deviations
+    return np.asarray(w / np.sqrt(w @ d))
+
+
+def _summed(curve: TermCurve, weights: ByTrait) -> Array:
     """The weights on the coordinates. Those given are by effect and trait, and hold on every day."""
     S = curve.S
     summed = curve.named if weights is None else curve.covariates
@@ -135,47 +264,24 @@ def _summed(curve: TermCurve, weights: Mapping[Hashable, float] | None) -> Array
     return np.asarray(by_cell[codes] @ S)
 
 
-def _weights(coordinates: pd.Index, label: str, weights: Mapping[Hashable, float] | None) -> Array:
-    if not isinstance(weights, Mapping | pd.Series):
-        raise ValueError(f"selection_index: give the weights by name, in a dict over {few(coordinates)}.")
-    names = distinct_labels(list(weights.keys()), len(weights), "selection_index", "weights' names")
-    positions = require_levels(names, coordinates, "weights", f"the coordinates of {label}")
+def _weights(coordinates: pd.Index, label: str, given: ByTrait, what: str = "weights") -> Array:
+    if not isinstance(given, Mapping | pd.Series):
+        raise ValueError(f"selection_index: give the {what} by name, in a dict over {few(coordinates)}.")
+    names = distinct_labels(list(given.keys()), len(given), "selection_index", f"{what}' names")
+    positions = require_levels(names, coordinates, what, f"the coordinates of {label}")
     w = np.zeros(len(coordinates))
-    w[positions] = pd.to_numeric(pd.Series(dict(weights)), errors="coerce")
+    w[positions] = pd.to_numeric(pd.Series(dict(given)), errors="coerce")
     if not (np.isfinite(w).all() and w.any()):
-        raise ValueError(f"selection_index: the weights must be finite numbers, not all zero, but are {dict(weights)}.")
+        raise ValueError(f"selection_index: the {what} must be finite numbers, not all zero, but are {dict(given)}.")
     return w
 
 
-def _add_errors(table: pd.DataFrame, fit: MixedModelResults, position: int, w: Array) -> None:
-    """The standard error and the reliability of each level's index."""
-    estimate = fit.estimate
-    term = estimate.problem.random[position]
-    solves = len(table) if np.count_nonzero(w) > 1 else term.Z.shape[1]  # one coordinate is read from the term's PEV
-    with threads(fit):
-        if is_solved_for_each(estimate, position, solves):
-            pev, reliability = _exact_errors(fit, position, w)
-        else:
-            pev, reliability, accuracy = fit._approximation(position).of_index(w)
-            table.attrs = accuracy.attrs()
-            warnings.warn(approximation_note("the index", accuracy), ModelWarning, stacklevel=3)
-    table["std_error"] = np.sqrt(pev)
-    table["reliability"] = reliability
-
-
-def _exact_errors(fit: MixedModelResults, position: int, w: Array) -> tuple[Array, Array]:
-    estimate = fit.estimate
-    term = estimate.problem.random[position]
-    levels = term.shape[1]
-    if estimate.is_unbounded(position):
-        return np.full(levels, np.nan), np.full(levels, np.nan)
-    L_u = sparse.kron(sparse.csr_array(w[None]), sparse.eye_array(levels), format="csr")
-    centred_pev = pev = totals(fit.design, estimate, position, L_u).pev()
-    if position in fit.design.groups:
-        centred_pev = pev + centring_change(fit.design, estimate, position, L_u)
-    sigma = estimate.point.covariances[position]
-    variance = w @ sigma.apply(w[:, None])[:, 0]
-    return pev, explained_share(centred_pev, variance * term.relationship.diagonal())
+def _add_errors(table: pd.DataFrame, errors: IndexErrors) -> None:
+    if errors.accuracy is not None:
+        table.attrs = errors.accuracy.attrs()
+        warnings.warn(approximation_note("the index", errors.accuracy), ModelWarning, stacklevel=3)
+    table["std_error"] = np.sqrt(errors.pev)
+    table["reliability"] = errors.reliability
 
 
 def _ranked(table: pd.DataFrame, column: str) -> pd.DataFrame:

@@ -21,8 +21,9 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators, members
+from sommerpy.base.checks import whole_number
 from sommerpy.breeding.common import require_fit, require_solves
-from sommerpy.breeding.folds import Grouping, grouping, only_fold, partition
+from sommerpy.breeding.folds import Folds, Grouping, forward_folds, grouping, only_fold, own_split, partitions
 from sommerpy.breeding.held_out import HeldOut, Learner, hold_out
 from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.groups import written_out
@@ -31,6 +32,74 @@ from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.results.mixed import MixedModelResults
 
 FLAT = 1e-6  # predictions with less than this share of the records' spread differ only by rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """One pass over a set of folds."""
+
+    learner: Learner
+    folds: Folds
+    held_out: HeldOut
+    n_jobs: int | None
+
+    def table(self) -> pd.DataFrame:
+        design = self.learner.design
+        error, random, _ = self.held_out.predicted
+        columns = {
+            "fold": self.folds.values[self.folds.codes],
+            "observed": design.response.values,
+            "predicted": design.response.values - error,
+            "residual": error,
+            "contrast": self.held_out.contrast,
+            "random": random,
+        }
+        return pd.DataFrame(columns, design.index, copy=True)[self.folds.codes >= 0]
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        everyone = np.zeros(len(self.learner.y), dtype=int)
+        means, random = self._about_means(everyone)
+        (net,) = self._net_scores(everyone, means, random)
+
+        rows = ~self.held_out.contrast & (self.folds.codes >= 0)
+        observed = self.learner.design.response.values
+        error, moving_random, drift = self.held_out.predicted
+        steady = observed - error - drift + (random - moving_random)
+        overall = _score(observed[rows], steady[rows]) | {"rmse": _root_mean_square(error[rows])}
+        return pd.DataFrame([net, overall], ["net of fixed effects", "overall"])
+
+    def scores_by(self, groups: Column) -> pd.DataFrame:
+        scores = pd.DataFrame(self._net_scores(groups.codes, *self._about_means(groups.codes)), groups.values)
+        return scores.iloc[np.unique(groups.codes[self.folds.codes >= 0])]
+
+    def _about_means(self, groups: Array) -> tuple[Sparse, Array]:
+        """N, and a Zû in which no fold moves the means of these groups."""
+        learner = self.learner
+        N = sparse.hstack([learner.X, indicators(groups, groups.max() + 1)], format="csr")
+        N = N[:, find_aliasing(N).kept].sorted_indices()
+        adds_means = learner.X.shape[1] < N.shape[1] < N.shape[0]
+        spans_folds = (only_fold(groups, self.folds.codes) < 0).any()
+        if not (adds_means and spans_folds and learner.design.random):
+            return N, self.held_out.predicted.random
+
+        within = replace(learner, X=N)
+        whole = within.whole()
+        between = replace(learner, y=N @ whole.beta)
+        about_means = hold_out(within, whole, self.folds, self.n_jobs, thetas=self.held_out.thetas)
+        # At one θ for all folds, since a fold's own would move the shrinkage of the means with its records.
+        from_means = hold_out(between, between.whole(), self.folds, self.n_jobs)
+        return N, about_means.predicted.random + from_means.predicted.random
+
+    def _net_scores(self, groups: Array, N: Sparse, random: Array) -> list[dict[str, float]]:
+        y = self.learner.y
+        # Without a random term nothing but the fixed effects is predicted.
+        scored = ~np.isnan(self.held_out.predicted.error) & bool(self.learner.design.random)
+        net = np.zeros((len(y), 2))
+        if scored.any():
+            net[scored] = LeastSquares(N[scored]).residuals(np.column_stack([y, random])[scored])
+        net[np.abs(net[:, 0]) <= 1e-12 * np.abs(y), 0] = 0.0
+        return [_score(*net[rows[scored[rows]]].T) for rows in members(groups)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,29 +112,27 @@ class CrossValidation:
         By record: its `fold`, the `observed` response, Xβ̂ + Zû `predicted` from the other folds, the `residual`, and
         the `random` part Zû. `contrast` marks records whose fixed level lies wholly in their fold. That level's effect
         is taken from them, so only their differences are predictions, and a record alone in such a level is NaN.
+        Records that were not to be predicted are left out. Repeats follow each other, and have a column `repeat`.
     """
 
     table: pd.DataFrame
-    _learner: Learner
-    _folds: Column
-    _held_out: HeldOut
-    _n_jobs: int | None
+    _rounds: tuple[Round, ...]
 
     def __repr__(self) -> str:
-        return f"Cross-validation in {len(self._folds.values):,} folds\n{self.scores}"
+        count = len(self._rounds[0].folds.values)
+        folds = f"{count:,} folds" if count > 1 else "one split"
+        repeats = f", the mean of {len(self._rounds)} repeats" if len(self._rounds) > 1 else ""
+        return f"Cross-validation in {folds}{repeats}\n{self.scores}"
 
     @cached_property
     def _scores(self) -> pd.DataFrame:
-        everyone = np.zeros(len(self.table), dtype=int)
-        means, random = self._about_means(everyone)
-        (net,) = self._net_scores(everyone, means, random)
+        return _mean([one.scores for one in self._rounds])
 
-        rows = ~self._held_out.contrast
-        observed = self.table["observed"].to_numpy()
-        error, moving_random, drift = self._held_out.predicted
-        steady = observed - error - drift + (random - moving_random)
-        overall = _score(observed[rows], steady[rows]) | {"rmse": _root_mean_square(error[rows])}
-        return pd.DataFrame([net, overall], ["net of fixed effects", "overall"])
+    @property
+    def repeats(self) -> pd.DataFrame:
+        """The scores of each repeat, net of the fixed effects. Their spread is that of the deal, not of the data."""
+        rows = [one.scores.iloc[:1] for one in self._rounds]
+        return pd.concat(rows, ignore_index=True).rename_axis("repeat")
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -87,36 +154,15 @@ class CrossValidation:
 
     def scores_by(self, by: Grouping) -> pd.DataFrame:
         """The scores within each level of `by`, which is as in `cross_validate`, net of the fixed effects."""
-        groups = grouping(self._learner.design, by)
-        return pd.DataFrame(self._net_scores(groups.codes, *self._about_means(groups.codes)), groups.values)
+        groups = grouping(self._rounds[0].learner.design, by)
+        return _mean([one.scores_by(groups) for one in self._rounds])
 
-    def _about_means(self, groups: Array) -> tuple[Sparse, Array]:
-        """N, and a Zû in which no fold moves the means of these groups."""
-        learner = self._learner
-        N = sparse.hstack([learner.X, indicators(groups, groups.max() + 1)], format="csr")
-        N = N[:, find_aliasing(N).kept].sorted_indices()
-        adds_means = learner.X.shape[1] < N.shape[1] < N.shape[0]
-        spans_folds = (only_fold(groups, self._folds.codes) < 0).any()
-        if not (adds_means and spans_folds and learner.design.random):
-            return N, self._held_out.predicted.random
 
-        within = replace(learner, X=N)
-        whole = within.whole()
-        between = replace(learner, y=N @ whole.beta)
-        about_means = hold_out(within, whole, self._folds, self._n_jobs, thetas=self._held_out.thetas)
-        # At one θ for all folds, since a fold's own would move the shrinkage of the means with its records.
-        from_means = hold_out(between, between.whole(), self._folds, self._n_jobs)
-        return N, about_means.predicted.random + from_means.predicted.random
-
-    def _net_scores(self, groups: Array, N: Sparse, random: Array) -> list[dict[str, float]]:
-        y = self._learner.y
-        # Without a random term nothing but the fixed effects is predicted.
-        scored = ~np.isnan(self._held_out.predicted.error) & bool(self._learner.design.random)
-        net = np.zeros((len(y), 2))
-        if scored.any():
-            net[scored] = LeastSquares(N[scored]).residuals(np.column_stack([y, random])[scored])
-        net[np.abs(net[:, 0]) <= 1e-12 * np.abs(y), 0] = 0.0
-        return [_score(*net[rows[scored[rows]]].T) for rows in members(groups)]
+def _mean(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    if len(tables) == 1:
+        return tables[0]
+    means = pd.concat(tables).groupby(level=0, sort=False, observed=True).mean()
+    return means.assign(records=means["records"].round().astype(int))
 
 
 def _score(observed: Array, predicted: Array) -> dict[str, float]:
@@ -140,6 +186,10 @@ def cross_validate(
     folds: int | None = None,
     by: Grouping | None = None,
     *,
+    train: Grouping | None = None,
+    test: Grouping | None = None,
+    forward: Grouping | None = None,
+    repeats: int = 1,
     refit: bool = False,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -154,6 +204,12 @@ def cross_validate(
     by : str, list of str or vector, optional
         Records that leave together: the levels of a column or of a vector over the data, or the cells of several
         columns, as in ``["id", "env"]``.
+    train, test : masks over the data, optional
+        One split of your own. Either is by default the rest of the records.
+    forward : str or vector, optional
+        Predict each of its levels, such as the years, from the earlier ones.
+    repeats : int
+        How often to deal the random `folds`. The scores are then the means of those in `repeats`.
     refit : bool
         True estimates the variances again without each fold.
     seed : int
@@ -176,21 +232,22 @@ def cross_validate(
     require_fit(fit, "cross_validate", gaussian=True)
     design = fit.design
     whole = fit.estimate
-    fold = partition(design, folds, by, seed)
-    require_solves(fit, len(fold.values), "cross_validate")
+    ways = [folds is not None or by is not None, train is not None or test is not None, forward is not None]
+    if sum(ways) > 1:
+        raise ValueError("cross_validate: give folds and by, or train and test, or forward, but only one of these.")
+    if whole_number("repeats", repeats, most=1000) > 1 and folds is None:
+        raise ValueError("cross_validate: only random folds can be repeated. Give their number, as in folds=5.")
+    if forward is not None:
+        deals = [forward_folds(design, forward)]
+    else:
+        deals = [own_split(design, train, test)] if ways[1] else partitions(design, folds, by, seed, repeats)
+    require_solves(fit, len(deals) * len(deals[0].values), "cross_validate")
     observed = design.response.values
     y = observed if design.offset is None else observed - design.offset
     learner = Learner(design, y, written_out(design.fixed.X), whole.theta, whole.reml, whole.control)
-    held_out = hold_out(learner, whole, fold, n_jobs, refit=bool(refit))
-    error, random, _ = held_out.predicted
-    if np.isnan(error).all():
+    rounds = [Round(learner, deal, hold_out(learner, whole, deal, n_jobs, bool(refit)), n_jobs) for deal in deals]
+    tables = [one.table() for one in rounds]
+    if tables[0]["residual"].isna().all():
         raise ValueError("cross_validate: each record has a fixed effect of its own in its fold. Use other folds.")
-    columns = {
-        "fold": fold.values[fold.codes],
-        "observed": observed,
-        "predicted": observed - error,
-        "residual": error,
-        "contrast": held_out.contrast,
-        "random": random,
-    }
-    return CrossValidation(pd.DataFrame(columns, design.index, copy=True), learner, fold, held_out, n_jobs)
+    table = pd.concat([table.assign(repeat=k) for k, table in enumerate(tables)]) if repeats > 1 else tables[0]
+    return CrossValidation(table, tuple(rounds))

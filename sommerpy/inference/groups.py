@@ -46,12 +46,11 @@ def total_pev(design: Design, estimate: Estimate, position: int) -> Array:
     return totals(design, estimate, position).pev()
 
 
-def centring_change(design: Design, estimate: Estimate, position: int, L: Sparse | None = None) -> Array:
-    """What the error variances of `totals` gain if g* stands for g. It takes a solve for each column of N."""
+def centring_change(design: Design, position: int, rows: Combination) -> Array:
+    """What the error variances of rows of `totals` gain if g* stands for g. It takes a solve for each column of N."""
     groups = design.groups[position]
-    rows = totals(design, estimate, position, L)
     N, weights = centring(design, position)
-    shifts = Combination(estimate, sparse.csr_array(weights), groups.from_beta)
+    shifts = Combination(rows.estimate, sparse.csr_array(weights), groups.from_beta)
     own = shifts.finite.covariance() - shifts.shifts @ shifts.shifts.T
     change = np.zeros(len(rows))
     for run in panels(N.shape[1], len(rows)):

@@ -17,7 +17,7 @@ from sommerpy.base.messages import ModelWarning
 from sommerpy.inference import components, inverse, predict
 from sommerpy.inference.approximate.errors import Approximation, Errors, is_solved_for_each
 from sommerpy.inference.curves import At, TermCurve
-from sommerpy.inference.groups import centring_change, total_effects, total_pev
+from sommerpy.inference.groups import centring_change, total_effects, total_pev, totals
 from sommerpy.inference.reliability import explained_share
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import TermKey, TermTables, find_random_term, find_term
@@ -229,7 +229,7 @@ class FittedEffects:
         if position not in self.design.groups:
             return explained_share(self._error_variances(position), prior)
         if position not in self._centred_pev:
-            change = centring_change(self.design, self.estimate, position)
+            change = centring_change(self.design, position, totals(self.design, self.estimate, position))
             self._centred_pev[position] = self._error_variances(position) + change
         return explained_share(self._centred_pev[position], prior)
 
