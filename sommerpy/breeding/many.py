@@ -25,7 +25,7 @@ from sommerpy.model import MixedModel, check_arguments
 from sommerpy.results.mixed import MixedModelResults
 
 Arguments = Mapping[str, Any]  # of `mmes`
-Digest = TypeVar("Digest")
+Task = TypeVar("Task")
 
 
 class Fits(Mapping[Hashable, MixedModelResults]):
@@ -123,7 +123,8 @@ def fit_many(
         for formula in fixed:
             for level, part in parts.items():
                 models[formula, level] = {"fixed": formula, **part}
-    fits, _ = fit_all(models, errors, n_jobs, "models")
+    tasks = {name: attempt(build, arguments) for name, arguments in models.items()}
+    fits, _ = fit_all(_fit, tasks, errors, n_jobs, "models")
     return fits
 
 
@@ -175,23 +176,19 @@ class Finished(NamedTuple):
 
 
 def fit_all(
-    models: Mapping[Hashable, Arguments],
+    work: Callable[[Task], Finished],
+    tasks: Mapping[Hashable, Task | Failure],
     errors: str,
     n_jobs: int | None,
     what: str,
-    summarise: Callable[[MixedModelResults], Digest] | None = None,
-) -> tuple[Fits, dict[Hashable, Digest]]:
-    """The fits, and what `summarise` makes of each while its worker still holds the factorisation."""
+) -> tuple[Fits, dict[Hashable, Any]]:
+    """The fit and the summary that `work` makes of each task. Some tasks may have failed already."""
     choice("errors", errors, ("raise", "warn"))
-    if not models:
+    if not tasks:
         raise ValueError(f"There are no {what} to fit.")
-    outcomes: dict[Hashable, Any] = {name: attempt(_build, arguments) for name, arguments in models.items()}
-    tasks = {}
-    for name, built in outcomes.items():
-        if not isinstance(built, Failure):
-            tasks[name] = (*built, summarise)
-    results = run_all(_fit, list(tasks.values()), n_jobs, f" {what}")
-    outcomes.update(zip(tasks, results))
+    ready = {name: (task,) for name, task in tasks.items() if not isinstance(task, Failure)}
+    outcomes: dict[Hashable, Any] = dict(tasks)
+    outcomes.update(zip(ready, run_all(work, list(ready.values()), n_jobs, f" {what}")))
 
     failed = {}
     done = {}
@@ -201,7 +198,7 @@ def fit_all(
         else:
             done[name] = outcome
     if failed:
-        report = failure_report(failed, len(models), what)
+        report = failure_report(failed, len(tasks), what)
         if not done:
             raise ValueError(report)
         if errors == "raise":
@@ -216,16 +213,24 @@ def fit_all(
     return fits, {name: finished.summary for name, finished in done.items()}
 
 
-def _build(arguments: Arguments) -> tuple[MixedModel, Arguments]:
-    """The model, and the arguments that are for its `fit`."""
+class Built(NamedTuple):
+    """A model, and the arguments that are for its `fit`."""
+
+    model: MixedModel
+    fitting: Arguments
+
+    def fit(self) -> MixedModelResults:
+        return self.model.fit(**self.fitting)
+
+
+def build(arguments: Arguments) -> Built:
     check_arguments("mmes", arguments)
     of_fit = inspect.signature(MixedModel.fit).parameters
     fitting = {name: value for name, value in arguments.items() if name in of_fit}
     building = {name: value for name, value in arguments.items() if name not in of_fit}
     formula = building.pop("fixed")
-    return MixedModel.from_formula(formula, **building), fitting
+    return Built(MixedModel.from_formula(formula, **building), fitting)
 
 
-def _fit(model: MixedModel, arguments: Arguments, summarise: Callable[[MixedModelResults], object] | None) -> Finished:
-    fit = model.fit(**arguments)
-    return Finished(fit, None if summarise is None else summarise(fit))
+def _fit(built: Built) -> Finished:
+    return Finished(built.fit(), None)

@@ -8,38 +8,24 @@ variances, the second stage gives the BLUPs of a single model of all the plots.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.frames import require_frame
-from sommerpy.base.labels import locate
-from sommerpy.base.messages import few
-from sommerpy.breeding.common import require_fit
+from sommerpy.base.messages import ModelWarning, few
+from sommerpy.breeding.first_stage import TrialMeans, analyse, prepare_trials
+from sommerpy.breeding.known_errors import TRAIT, fit_means, refuse_settled, rows_in
 from sommerpy.breeding.many import Arguments, Fits, fit_all, split
+from sommerpy.design.stack import stackTraits
 from sommerpy.design.table import Table
-from sommerpy.model import mmes
 from sommerpy.results.mixed import MixedModelResults
-
-KNOWN_ERRORS = "~ vsm(ism(units), sigma2=1, fixedSigma2=True)"
-# The arguments of `mmes` that two_stage supplies to each stage.
-SETTLED = {"first": {"data"}, "second": {"data", "W", "weights", "family"}}
-
-
-class TrialMeans(NamedTuple):
-    values: pd.Series  # by genotype, and named after the response
-    covariance: Array  # Ω
-    precision: Array
-
-    def vcov(self) -> pd.DataFrame:
-        genotypes = self.values.index
-        return pd.DataFrame(self.covariance, genotypes, genotypes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,19 +37,38 @@ class TwoStage:
     first : Fits
         The fit of each trial, by name, with `table`, `varcomp` and `failed`.
     means : DataFrame
-        The data of the second stage: a row for each genotype in each trial, with its mean and `std_error`.
+        The data of the second stage: a row for each genotype (and trait) in each trial, with its mean and `std_error`.
     vcov : dict of DataFrame
         By trial, the covariance of its means.
     second : MixedModelResults
+    spatial : DataFrame
+        By trial and model, its `aic`, whether it was `chosen`, and any `note` on why it could not be.
+    notes : tuple of str
+        The terms that trials went without, and the errors that they borrowed.
     """
 
     first: Fits
     means: pd.DataFrame
     vcov: dict[Hashable, pd.DataFrame]
     second: MixedModelResults
+    spatial: pd.DataFrame
+    notes: tuple[str, ...]
+    _arguments: Arguments  # of `fit_means`
 
     def __repr__(self) -> str:
         return f"Two-stage analysis\n  first: {self.first}\n  second: {self.second}"
+
+    def refit(self, **second: Any) -> TwoStage:
+        """The same first stage with another second one.
+
+        Parameters
+        ----------
+        **second
+            Arguments of `mmes`, or `diagonal`. Those not given stay as they were, except `covPar` and `start`.
+        """
+        kept = {name: value for name, value in self._arguments.items() if name not in ("covPar", "start")}
+        arguments = {**kept, **second}
+        return replace(self, second=fit_means(self.means, self.vcov, **arguments), _arguments=arguments)
 
 
 def two_stage(
@@ -73,7 +78,11 @@ def two_stage(
     first: Arguments,
     second: Arguments,
     *,
+    traits: Sequence[str] | None = None,
+    spatial: Mapping[str, Arguments] | None = None,
     overrides: Mapping[Hashable, Arguments] | None = None,
+    pool: bool = False,
+    diagonal: bool = False,
     context: Mapping[str, object] | None = None,
     errors: str = "raise",
     n_jobs: int | None = None,
@@ -90,8 +99,19 @@ def two_stage(
     second : mapping
         The arguments of `mmes` for the means, which keep the name of the response. It may use any column that is
         constant for a genotype in a trial. Its residual is known, so genotype × trial belongs in `random`.
+    traits : list of str, optional
+        Columns to analyse together. Both stages see them as `stackTraits` does, in `value`, `trait` and `record`.
+        The first stage's residual is then by default ``"~ vsm(usm(trait), ism(record))"``.
+    spatial : mapping, optional
+        Models by name, of which each trial takes the best by AIC. Each may have a `random`, which is added to that of
+        `first`, and an `rcov`, which replaces it.
     overrides : mapping, optional
-        For some trials, arguments that replace those of `first`.
+        For some trials, arguments that replace those of `first`. A trial with its own `random` or `rcov` is offered
+        no `spatial` models.
+    pool : bool
+        Whether an unreplicated trial borrows the pooled error variance of the others. Otherwise it fails.
+    diagonal : bool
+        Give each mean one weight, as in `second_stage`.
     context : mapping, optional
         Objects that the formulas of either stage name.
     errors : {"raise", "warn"}
@@ -102,7 +122,7 @@ def two_stage(
     Returns
     -------
     TwoStage
-        It has `first`, `means`, `vcov` and `second`.
+        It has `first`, `means`, `vcov`, `second`, `spatial`, `notes` and `refit`.
 
     Examples
     --------
@@ -114,23 +134,66 @@ def two_stage(
     """
     data = require_frame("two_stage: data", data)
     _check(data, trial, genotype, first, second)
+    keys = [genotype]
+    if traits is not None:
+        data = stackTraits(data, traits)
+        keys = [TRAIT, genotype]
     trials = split(data, trial, {"context": context, **first}, overrides)
-    fits, trial_means = fit_all(trials, errors, n_jobs, "trials", partial(_trial_means, genotype))
+    tasks, notes = prepare_trials(trials, first, keys, spatial, pool)
+    for note in notes:
+        warnings.warn(note, ModelWarning, stacklevel=2)
+    fits, trial_means = fit_all(partial(analyse, keys), tasks, errors, n_jobs, "trials")
     responses = {means.values.name for means in trial_means.values()}
     if len(responses) > 1:
         raise ValueError(f"two_stage: the trials have different responses ({few(sorted(responses))}). Use one.")
-    response = responses.pop()
 
     plots = {name: trials[name]["data"] for name in trial_means}
-    table = _second_data(plots, trial_means, trial, genotype)
-    W = sparse.block_diag([sparse.coo_array(means.precision) for means in trial_means.values()], format="csr")
-    arguments: Arguments = {"rcov": KNOWN_ERRORS, "context": context, **second}
-    fit = mmes(**arguments, data=table, W=W)
-    means_used = table[response][fit.design.used]
-    if not np.array_equal(fit.design.response.values, means_used):
-        raise ValueError(f"two_stage: the second response must be the means as they are. Write `{response}` ~ ...")
-    vcov = {name: means.vcov() for name, means in trial_means.items()}
-    return TwoStage(fits, table, vcov, fit)
+    table = _second_data(plots, trial_means, [trial, *keys])
+    vcov = {name: means.vcov for name, means in trial_means.items()}
+    choices = pd.concat({name: means.choices for name, means in trial_means.items()}, names=[trial, "model"])
+    arguments = {"trial": trial, "response": responses.pop(), "diagonal": diagonal, "context": context, **second}
+    return TwoStage(fits, table, vcov, fit_means(table, vcov, **arguments), choices, notes, arguments)
+
+
+def second_stage(
+    means: pd.DataFrame,
+    vcov: Mapping[Hashable, pd.DataFrame] | None = None,
+    *,
+    trial: str | None = None,
+    diagonal: bool = False,
+    **second: Any,
+) -> MixedModelResults:
+    """Fit stored genotype means, with their errors as the known residual.
+
+    Parameters
+    ----------
+    means : DataFrame
+        A row for each genotype (and trait) in each trial, in any order.
+    vcov : mapping of DataFrame, optional
+        By trial, the covariance of its means, with an index named after the genotype's (and the trait's) column.
+        Without it, the errors are independent, and are read from the column `std_error`.
+    trial : str, optional
+        The column that holds the keys of `vcov`. It is needed only if several columns could.
+    diagonal : bool
+        Weigh each mean by its entry on the diagonal of the inverse of its trial's (and trait's) covariance. This is
+        an approximation, for very large trials.
+    **second
+        The arguments of `mmes`, such as `fixed` and `random`.
+
+    Returns
+    -------
+    MixedModelResults
+
+    Examples
+    --------
+    >>> import sommerpy as sp
+    >>> second = {"fixed": "yield ~ env", "random": "~ id + env:id"}
+    >>> stages = sp.two_stage(sp.datasets.load("simulated_met"), "env", "id", {"fixed": "yield ~ id + rep"}, second)
+    >>> sp.second_stage(stages.means.query("env != 'E6'"), stages.vcov, **second).nobs
+    500
+    """
+    means = require_frame("second_stage: means", means)
+    return fit_means(means, vcov, trial=trial, diagonal=diagonal, **second)
 
 
 def _check(data: pd.DataFrame, trial: str, genotype: str, first: Arguments, second: Arguments) -> None:
@@ -139,67 +202,38 @@ def _check(data: pd.DataFrame, trial: str, genotype: str, first: Arguments, seco
     for stage, arguments in {"first": first, "second": second}.items():
         if not isinstance(arguments, Mapping) or "fixed" not in arguments:
             raise ValueError(f"two_stage: {stage} must hold arguments of mmes, such as {{'fixed': 'yield ~ ...'}}.")
-        clashes = sorted(SETTLED[stage] & set(arguments))
-        if clashes:
-            raise ValueError(f"two_stage settles {few(clashes)} for the {stage} stage itself. Leave that out.")
-
-
-def _trial_means(genotype: str, fit: MixedModelResults) -> TrialMeans:
-    require_fit(fit, "two_stage", gaussian=True)
-    if genotype not in fit.design.fixed.factors:
-        raise ValueError(
-            f"{genotype!r} must be a factor of the fixed formula, or its means would be shrunk twice. Add it, as "
-            f"C({genotype}) if it holds numbers."
-        )
-    means = fit.means([genotype])
-    if genotype in means.nesting:  # a mean that held the effect of its block would pass it on as genetic
-        means = fit.means([genotype], nested=False)
-    response = fit.design.response.name.strip("`")
-    values = means.table["estimate"].rename(response)
-    confounded = values.index[values.isna()]
-    if len(confounded):
-        raise ValueError(
-            f"the means of {len(confounded):,} genotypes ({few(confounded)}) are not estimable, "
-            "since other fixed effects are confounded with them. Make those random."
-        )
-    covariance = means.vcov.to_numpy()
-    try:
-        lower = linalg.cholesky(covariance, lower=True)
-    except np.linalg.LinAlgError:
-        raise ValueError("the covariance of the means is singular. Give each genotype an effect of its own.") from None
-    whiten = linalg.solve_triangular(lower, np.eye(len(values)), lower=True)
-    return TrialMeans(values, covariance, whiten.T @ whiten)
+    if "data" in first:
+        raise ValueError("two_stage settles 'data' for the first stage itself. Leave that out.")
+    refuse_settled(second)
 
 
 def _second_data(
-    plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans], trial: str, genotype: str
+    plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans], keys: list[str]
 ) -> pd.DataFrame:
     """The means, beside the columns that are constant over the plots behind each of them."""
-    row = _rows_of_plots(plots, trial_means, genotype)
+    row = _rows_of_plots(plots, trial_means)
     has_mean = row >= 0
     records = pd.concat(plots.values(), ignore_index=True)[has_mean]
     row = row[has_mean]
     _, first_plots = np.unique(row, return_index=True)
     partners = first_plots[row]
     constant = [_agrees(column, partners) for _, column in records.items()]
-    kept = records.columns.isin([trial, genotype]) | constant
+    kept = records.columns.isin(keys) | constant
     table = records.iloc[first_plots, kept].reset_index(drop=True)
 
     values = pd.concat([means.values for means in trial_means.values()])
-    variances = np.concatenate([means.covariance.diagonal() for means in trial_means.values()])
+    variances = np.concatenate([np.diag(means.vcov) for means in trial_means.values()])
     table[values.name] = values.to_numpy()
     table["std_error"] = np.sqrt(variances)
     return table
 
 
-def _rows_of_plots(
-    plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans], genotype: str
-) -> Array:
+def _rows_of_plots(plots: Mapping[Hashable, pd.DataFrame], trial_means: Mapping[Hashable, TrialMeans]) -> Array:
     """For the plots of all trials end to end, the row of their mean in the second stage, or −1 if they have none."""
     rows = []
     first_row = 0
     for name, means in trial_means.items():
-        within_trial = locate(plots[name][genotype], means.values.index)
+        within_trial = rows_in(means.values.index, plots[name])
         rows.append(np.where(within_trial < 0, -1, first_row + within_trial))
         first_row += len(means.values)
     return np.concatenate(rows)
