@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -172,7 +173,10 @@ def analyse(keys: list[str], offers: Offers) -> Finished:
     choices["aic"] = pd.Series({name: fit.aic for name, fit in comparable.items()})
     choices["chosen"] = choices.index == best
     choices["note"] = [notes.get(name, "") for name in offers]
-    return Finished(fits[best], TrialMeans(*_means(fits[best], keys), choices))
+    fit = fits[best]
+    means = TrialMeans(*_means(fit, keys), choices)
+    # A copy of the estimate leaves its factorisation behind, which frees the memory for the second stage.
+    return Finished(MixedModelResults(fit.model, copy(fit.estimate), tuple(fit.warnings)), means)
 
 
 def _means(fit: MixedModelResults, keys: list[str]) -> tuple[pd.Series, pd.DataFrame]:

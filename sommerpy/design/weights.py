@@ -21,6 +21,8 @@ from sommerpy.base.messages import few
 from sommerpy.design.scope import RowMatrix, Scope, naming, numeric_matrix
 from sommerpy.design.table import Table
 
+BATCH_ENTRIES = 10**6  # of the blocks that are worked on at once
+
 
 def vector_column(argument: str, value: str | ArrayLike | None, scope: Scope) -> str | None:
     """The column that holds `weights` or `offset`. A vector becomes one, so that it follows its rows."""
@@ -80,15 +82,16 @@ def weight_root(W: RowMatrix, table: Table) -> Sparse:
     size = len(W.ids)
     if (position < 0).any() or len(np.unique(position)) < len(position):
         raise ValueError("W needs a row of its own for each record used.")
-    record = np.full(size, -1)
+    record = np.full(size, -1, W.values.indices.dtype)
     record[position] = np.arange(len(position))
     entries = []
     for members in _linked_rows(W.values, last=record >= 0):
         U = _block_roots(W.values, members)
         i, j = np.triu_indices(members.shape[1])
         rows, columns = record[members[:, i]], record[members[:, j]]
-        keep = (rows >= 0) & (U[:, i, j] != 0)
-        entries.append((U[:, i, j][keep], rows[keep], columns[keep]))
+        upper = U[:, i, j]
+        keep = (rows >= 0) & (upper != 0)
+        entries.append((upper[keep], rows[keep], columns[keep]))
     values, rows, columns = (np.concatenate(part) for part in zip(*entries))
     return sparse.csr_array((values, (rows, columns)), shape=(len(table), len(table)))
 
@@ -105,12 +108,15 @@ def inverse_root(U: Sparse) -> Sparse:
 
 
 def _linked_rows(W: Sparse, last: Array) -> Iterator[Array]:
-    """For each size of block, the rows of each block. Those marked `last` follow the others."""
+    """For each batch of blocks of one size, the rows of each block. Those marked `last` follow the others."""
     block = connected_components(W, directed=False)[1]
     sizes = np.bincount(block)[block]
     order = np.lexsort((last, block))
     for width in np.unique(sizes):
-        yield order[sizes[order] == width].reshape(-1, width)
+        members = order[sizes[order] == width].reshape(-1, width).astype(W.indices.dtype)
+        count = max(BATCH_ENTRIES // width**2, 1)
+        for first in range(0, len(members), count):
+            yield members[first : first + count]
 
 
 def _blocks(W: Sparse, members: Array) -> Array:

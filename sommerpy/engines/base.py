@@ -258,7 +258,8 @@ class Evaluation(ABC):
 
     @property
     def has_independent_residuals(self) -> bool:
-        return all(sigma.is_diagonal for sigma in self.residual_covariances)
+        sections = zip(self.problem.residual, self.residual_covariances)
+        return all(sigma.is_diagonal and term.relationship.is_identity for term, sigma in sections)
 
     def residual_times(self, B: Array) -> Array:
         """R B."""

@@ -26,6 +26,7 @@ from sommerpy.engines.reductions import Collapsed, Conditioned, Reduced, Reducti
 from sommerpy.engines.schur import Schur
 from sommerpy.engines.sketch import Sketch
 from sommerpy.engines.spectral import Spectral
+from sommerpy.engines.unweighted import WIDE, SchurByErrors, Unweighted
 
 ROUTES: dict[str, type[Engine]] = {"henderson": Henderson, "direct": Direct, "spectral": Spectral, "schur": Schur}
 ROUTES |= {"pcg": PCG, "solve-only": SolveOnly, "sketch": Sketch}  # only on request
@@ -134,7 +135,7 @@ def plan(
     engine = chosen.engine
     reduced = engine.problem
     route = _route(survey.best, engine, chosen.flops)
-    if route.is_exact:
+    if route.is_exact and not isinstance(engine, SchurByErrors):  # the spare routes know no Ω
         engine = Guarded(reduced, reml, control, engine, route.flops, survey.memory - chosen.bytes)
     for step in reversed(steps):
         engine = Reduced(step.problem, reml, control, engine, step)
@@ -157,6 +158,13 @@ def route_table(problem: Problem, reml: bool, control: Control) -> pd.DataFrame:
 def _survey(
     problem: Problem, reml: bool, control: Control, routes: list[str], footprint: Footprint
 ) -> tuple[list[Reduction], Survey]:
+    unweighted = Unweighted.find(problem, 0 if routes == ["schur"] else WIDE) if "schur" in routes else None
+    if unweighted is not None:
+        steps = [unweighted, *reductions(unweighted.reduced, [Conditioned, Recorded])]
+        engine = SchurByErrors(steps[-1].reduced, reml, control)
+        survey = Survey.of({"schur": engine}, footprint, control.execution.memory())
+        if survey.best is not None:
+            return steps, survey
     # A route that only multiplies by a known matrix must not form a block of it.
     steps = reductions(problem, [Collapsed, Conditioned] if control.stochastic else [Collapsed, Conditioned, Recorded])
     reduced = steps[-1].reduced if steps else problem

@@ -24,10 +24,10 @@ from sommerpy.base.memory import require_memory
 from sommerpy.covariance.forms import within_levels
 from sommerpy.covariance.structure import Kronecker
 from sommerpy.design.problem import Term
-from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible
+from sommerpy.engines.base import Cost, Diagonals, Engine, Evaluation, Ineligible, scale_of
 from sommerpy.engines.direct import Direct
 from sommerpy.engines.equations.blocks import Blocks, EnvironmentBlock, FactoredBlock, Kernels
-from sommerpy.engines.equations.kernels import kernel_of
+from sommerpy.engines.equations.kernels import SparseKernel, kernel_of
 from sommerpy.engines.equations.latent import LatentTerm, Storage, Unknowns
 from sommerpy.engines.equations.patterns import ones_like
 from sommerpy.engines.equations.splitting import Role, SplitCovariance, environments, role_of
@@ -41,6 +41,7 @@ from sommerpy.linalg.unlocked import inverse_and_log_det
 
 SMALL_BORDER = 1000  # up to here a dense factor is as quick as a sparse one
 DENSE_SHARE = 0.4  # and so it is for a border with more than this share of entries
+FEW_PAIRS = 8  # for each record, up to which single entries of P_ee are quicker than the whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +166,7 @@ class SchurEvaluation(EquationEvaluation):
         split_terms = (position for position in engine.border if engine.roles[position].local)
         self.latent_of = {position: engine.border.index(position) for position in split_terms}
 
-        grams = np.empty(engine.blocks.gram_pattern.nnz)
+        self._grams = grams = np.empty(engine.blocks.gram_pattern.nnz)
         self.blocks = list(share_out(partial(self._factorise, grams), engine.blocks.each))
         unknowns = engine.storage.unknowns
         latent = unknowns.at(self.shared)
@@ -215,10 +216,35 @@ class SchurEvaluation(EquationEvaluation):
         return sparse.vstack(parts, format="csr")[np.argsort(np.argsort(self.engine.environment, kind="stable"))]
 
     def _block_traces(self, fitted: Array, factored: FactoredBlock) -> dict[int, Array]:
+        if self._needs_few_entries(factored.block):
+            return self._sampled_traces(fitted, factored)
         P = factored.projection(fitted)
         kernels = factored.block.kernels.items()
         # A kernel takes what it is given for half of P.
         return {position: kernel.traces(P, self.local[position]) / 2 for position, kernel in kernels}
+
+    def _needs_few_entries(self, block: EnvironmentBlock) -> bool:
+        """Whether the only dense part of V_e is a known covariance of the errors."""
+        *random, _ = block.kernels.values()
+        is_known = not self.problem.residual[0].relationship.is_identity and self.problem.parameters[-1].fixed
+        most = FEW_PAIRS * len(block.records)
+        are_few = all(isinstance(kernel, SparseKernel) and kernel.entries <= most for kernel in random)
+        return is_known and are_few and len(block.touched) > 0
+
+    def _sampled_traces(self, fitted: Array, factored: FactoredBlock) -> dict[int, Array]:
+        """The errors have what the other terms leave of tr(P_ee V_e), so a quarter of the work of P_ee is enough."""
+        block = factored.block
+        *random, residual = block.kernels
+        entries = factored.projection_entries(fitted)
+        left = len(block.records) - np.vdot(block.within(fitted), block.within(self._grams))
+        traces = {}
+        for position in random:
+            kernel = block.kernels[position]
+            assert isinstance(kernel, SparseKernel)
+            P = entries(kernel.pairs.i, kernel.pairs.j)
+            traces[position] = kernel.traces_at_pairs(P, self.local[position])
+            left -= P @ kernel.values(self.local[position])
+        return traces | {residual: np.array([left / scale_of(self.local[residual])])}
 
     def traces(self) -> Array:
         unknowns = self.engine.storage.unknowns

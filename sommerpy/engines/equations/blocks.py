@@ -6,13 +6,15 @@ columns there, which are kept once, with their rows of Λ added up.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, used_columns, with_values
-from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel
+from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved
 from sommerpy.engines.equations.latent import Unknowns
 from sommerpy.engines.equations.patterns import narrowed
 
@@ -43,6 +45,17 @@ class FactoredBlock(NamedTuple):
         """P_ee, given the blocks of ΛC⁻¹Λ' end to end."""
         Y = self.block.distinct @ self.inverse
         return self.inverse - Y.T @ (self.block.within(fitted) @ Y)
+
+    def projection_entries(self, fitted: Array) -> Callable[[Array, Array], Array]:
+        """From records i and j to those entries of P_ee. With F = H + H' for a triangular H, Y'FY = Y'HY + Y'H'Y."""
+        Yt = np.ascontiguousarray((self.block.distinct @ self.inverse).T)
+        H = halved(np.array(self.block.within(fitted), order="C").T).T
+        HYt = blas.dtrmm(1.0, H, Yt.T, lower=True).T
+
+        def entries(i: Array, j: Array) -> Array:
+            return self.inverse[i, j] - np.einsum("kc,kc->k", Yt[i], HYt[j]) - np.einsum("kc,kc->k", Yt[j], HYt[i])
+
+        return entries
 
 
 class Blocks(NamedTuple):

@@ -88,7 +88,7 @@ class SparseKernel:
         return count_pairs_within(self._groups)
 
     @cached_property
-    def _pairs(self) -> RecordPairs:
+    def pairs(self) -> RecordPairs:
         Z = self._Z
         first, second = pairs_within(self._groups)
         coordinate = Z.col // self.term.shape[1]
@@ -100,14 +100,20 @@ class SparseKernel:
             b=coordinate[second],
         )
 
+    def values(self, covariance: Kronecker) -> Array:
+        """What each pair adds to V."""
+        pairs = self.pairs
+        return reduce(np.multiply, covariance.sample(pairs.a, pairs.b), pairs.weights)
+
     def add_to(self, V: Array, covariance: Kronecker) -> None:
-        pairs = self._pairs
-        values = reduce(np.multiply, covariance.sample(pairs.a, pairs.b), pairs.weights)
-        np.add.at(V, (pairs.i, pairs.j), values)
+        np.add.at(V, (self.pairs.i, self.pairs.j), self.values(covariance))
 
     def traces(self, half: Array, covariance: Kronecker) -> Array:
-        pairs = self._pairs
-        P = half[pairs.i, pairs.j] + half[pairs.j, pairs.i]
+        pairs = self.pairs
+        return self.traces_at_pairs(half[pairs.i, pairs.j] + half[pairs.j, pairs.i], covariance)
+
+    def traces_at_pairs(self, P: Array, covariance: Kronecker) -> Array:
+        pairs = self.pairs
         return covariance.contract(pairs.weights * P, pairs.a, pairs.b)
 
 
