@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from sommerpy.base.arrays import Array
 from sommerpy.base.messages import few
 from sommerpy.breeding.common import require_fit
 from sommerpy.breeding.known_errors import TRAIT, rows_in
@@ -104,7 +105,7 @@ def _has_known_error(arguments: Arguments) -> bool:
     return arguments.get("covPar") is not None or "fixedSigma2" in str(arguments.get("rcov"))
 
 
-def _pooled_error(lenders: list[MixedModelResults | Failure], design: Design, has_traits: bool) -> object:
+def _pooled_error(lenders: list[MixedModelResults | Failure], design: Design, has_traits: bool) -> Array:
     """The residual (co)variance of the plain fits, averaged by their degrees of freedom.
 
     It includes their blocks and trends, which the borrower cannot take out of its own plots.

@@ -17,10 +17,10 @@ from sommerpy.base.arrays import Array, Sparse, members
 from sommerpy.base.labels import locate, require_levels
 from sommerpy.base.matrices import numbers, symmetric
 from sommerpy.base.messages import few
+from sommerpy.breeding.many import Arguments, build
 from sommerpy.design.scope import naming
 from sommerpy.design.table import Table
 from sommerpy.linalg.unlocked import inverse_and_log_det
-from sommerpy.model import mmes
 from sommerpy.results.mixed import MixedModelResults
 
 TRAIT = "trait"  # the column that `stackTraits` makes
@@ -42,20 +42,14 @@ def fit_means(
     refuse_settled(second)
     if "fixed" not in second:
         raise ValueError("The second stage needs its formulas, such as fixed='yield ~ env', random='~ id + env:id'.")
-    if vcov is None:
-        second["weights"] = _independent_weights(means)
-    elif diagonal:
-        second["weights"] = np.empty(len(means))
-        for rows, precision in _precisions(means, vcov, trial, by_trait=True):
-            second["weights"][rows] = precision.diagonal()
-    else:
-        second["W"] = _block_diagonal(list(_precisions(means, vcov, trial, by_trait=False)))
-    second["rcov"] = second.get("rcov") or KNOWN_ERRORS
-    fit = mmes(**second, data=means)
-    column = response or fit.design.response.name.strip("`")
-    if column not in means or not np.array_equal(fit.design.response.values, means[column][fit.design.used]):
+    rcov = second.get("rcov") or KNOWN_ERRORS
+    # The model copies W, and the original is gone before the fit needs the memory.
+    built = build({**second, "rcov": rcov, "data": means, **_weights(means, vcov, trial, diagonal)})
+    design = built.model.design
+    column = response or design.response.name.strip("`")
+    if column not in means or not np.array_equal(design.response.values, means[column][design.used]):
         raise ValueError(f"The second response must be the means as they are. Write `{response or 'column'}` ~ ...")
-    return fit
+    return built.fit()
 
 
 def refuse_settled(second: Mapping[str, Any]) -> None:
@@ -68,6 +62,17 @@ def rows_in(labels: pd.Index, frame: pd.DataFrame) -> Array:
     index = pd.MultiIndex.from_frame(labels.to_frame())
     codes = [locate(Table(frame).series(name), level) for name, level in zip(index.names, index.levels)]
     return pd.MultiIndex.from_arrays(index.codes).get_indexer(pd.MultiIndex.from_arrays(codes))
+
+
+def _weights(means: pd.DataFrame, vcov: Covariances | None, trial: str | None, diagonal: bool) -> Arguments:
+    if vcov is None:
+        return {"weights": _independent_weights(means)}
+    if not diagonal:
+        return {"W": _block_diagonal(list(_precisions(means, vcov, trial, by_trait=False)))}
+    weights = np.empty(len(means))
+    for rows, precision in _precisions(means, vcov, trial, by_trait=True):
+        weights[rows] = precision.diagonal()
+    return {"weights": weights}
 
 
 def _independent_weights(means: pd.DataFrame) -> Array:
