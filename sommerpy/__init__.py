@@ -13,7 +13,7 @@ from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
 from sommerpy.breeding.selection import factor_selection, selection_index, selection_response
 from sommerpy.breeding.sketch import reml_exact, reml_sketch
-from sommerpy.breeding.stages import two_stage
+from sommerpy.breeding.stages import second_stage, two_stage
 from sommerpy.breeding.validation import cross_validate
 from sommerpy.control import mmes_control
 from sommerpy.design.stack import stackTraits
@@ -74,6 +74,7 @@ __all__ = [
     "reml_exact",
     "reml_sketch",
     "rpchol",
+    "second_stage",
     "selection_index",
     "selection_response",
     "sim_genomic",

@@ -9,7 +9,7 @@ terms' Z are those of Uy, UX and UZ.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ from sommerpy.design.groups import GroupedMatrix, plain_part, written_out
 from sommerpy.formula.identity import TermIdentity
 from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.relationship.base import Independent, Relationship
+
+FILLED = 100  # entries in a row of Z
 
 
 class Origin(NamedTuple):
@@ -74,7 +76,7 @@ class Term:
     origin: Origin = Origin()
 
     def __getstate__(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
     @cached_property
     def identity(self) -> TermIdentity:
@@ -94,6 +96,11 @@ class Term:
         """Z, in a form whose products do not pass over the records of other sections."""
         return self.Z.tocsc()
 
+    @property
+    def _for_products(self) -> Sparse:
+        """A Z that a weight matrix has filled is too large to keep twice."""
+        return self.Z if self.Z.nnz > FILLED * self.Z.shape[0] else self.by_column
+
     def on_records(self, rows: Array) -> Term:
         """The same term, with these rows of Z."""
         term = replace(self, Z=self.Z[rows])
@@ -102,7 +109,7 @@ class Term:
 
     def totals(self, r: Array) -> Array:
         """Z'r."""
-        return self.by_column.T @ r
+        return self._for_products.T @ r
 
     def relate(self, U: Array) -> Array:
         """(I ⊗ A) U, laid out as coordinates × (levels · columns of U): ready for Σ or ∂Σ on the left."""
@@ -121,7 +128,7 @@ class Term:
     def rough_variances(self, covariance: Kronecker) -> Array:
         """About the diagonal of Z(Σ ⊗ A)Z': each effect is taken as independent, with the typical variance of A."""
         by_effect = np.repeat(covariance.diagonal(), self.shape[1])
-        return self.by_column.power(2) @ by_effect * self.relationship.typical_variance()
+        return self._for_products.power(2) @ by_effect * self.relationship.typical_variance()
 
 
 def unit_residual(records: int) -> Term:
@@ -154,6 +161,8 @@ class Problem:
         The diagonal of U, when W is diagonal. Rows that differ only by it are replicates.
     working_weights
         They divide the diagonal of R, and nothing else. An engine for such a problem takes new ones at each point.
+    absorbed
+        U and the problem before it, when W is not diagonal. `replace` drops it, since it would no longer be true.
     """
 
     y: Array
@@ -164,9 +173,10 @@ class Problem:
     log_det_weights: float = 0.0
     row_scale: Array | None = None
     working_weights: Array | None = None
+    absorbed: tuple[Sparse, Problem] | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {item.name: getattr(self, item.name) for item in fields(self)}
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -224,7 +234,7 @@ class Problem:
         if U is None:
             return self
         is_diagonal = U.nnz <= len(self.y)
-        return replace(
+        weighted = replace(
             self,
             y=U @ self.y,
             X=(U @ self.X).sorted_indices(),
@@ -232,6 +242,9 @@ class Problem:
             log_det_weights=2 * np.log(U.diagonal()).sum(),
             row_scale=U.diagonal() if is_diagonal else None,
         )
+        if not is_diagonal:
+            object.__setattr__(weighted, "absorbed", (U, self))
+        return weighted
 
     def take(self, rows: Array) -> Subset:
         """The problem on a mask of its records. Take them before `weighted`, since a matrix of weights mixes them.
