@@ -14,12 +14,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
+from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array
 from sommerpy.base.checks import choice
+from sommerpy.base.labels import label_text
 from sommerpy.base.messages import few
 from sommerpy.covariance.shape import has_vanished
+from sommerpy.inference.components import jacobian, status_behind
 from sommerpy.inference.terms import TermKey, find_term
 from sommerpy.optimize.outcome import Estimate
 
@@ -86,10 +88,11 @@ def find_factor_analytic(estimate: Estimate, term: TermKey | None) -> int:
     return found[0]
 
 
-def _decomposition(estimate: Estimate, position: int) -> tuple[Array, Array] | None:
-    """Λ and ψ on the scale of the data, if the term has them."""
+def _decomposition(estimate: Estimate, position: int, theta: Array | None = None) -> tuple[Array, Array] | None:
+    """Λ and ψ on the scale of the data, if the term has them. By default they are those at the estimates."""
     structure = estimate.problem.terms[position].structure
-    theta = estimate.theta[estimate.problem.slices[position]]
+    if theta is None:
+        theta = estimate.theta[estimate.problem.slices[position]]
     for factor, values in structure.split(theta):
         unscaled = factor.loadings(values) if factor.size == structure.size else None
         if unscaled is None:
@@ -115,8 +118,7 @@ def loadings(estimate: Estimate, position: int, variance_scale: bool, rotation: 
         Lambda = Lambda / np.sqrt(sigma2)
         psi = psi / sigma2
     if rotation:
-        _, _, principal_axes = linalg.svd(Lambda, full_matrices=False)
-        Lambda = Lambda @ principal_axes.T
+        Lambda = _on_principal_axes(Lambda)
     signs = np.where(Lambda.sum(axis=0) < 0, -1, 1)
     Lambda = Lambda * signs + 0.0  # adding zero turns −0 into 0
 
@@ -124,6 +126,52 @@ def loadings(estimate: Estimate, position: int, variance_scale: bool, rotation: 
     factors = [f"F{j + 1}" for j in range(Lambda.shape[1])]
     specific = pd.Series(psi, levels, name="specific")
     return Loadings(pd.DataFrame(Lambda, levels, factors), specific, sigma2)
+
+
+def _on_principal_axes(Lambda: Array) -> Array:
+    _, _, axes = linalg.svd(Lambda, full_matrices=False)
+    return np.asarray(Lambda @ axes.T)
+
+
+def with_rotated_loadings(estimate: Estimate, varcomp: pd.DataFrame) -> pd.DataFrame:
+    """`varcomp` with the rows of `loadings` in place of its triangular ones, or itself if it has none."""
+    for position, term in enumerate(estimate.problem.terms):
+        if _decomposition(estimate, position) is None or estimate.is_unbounded(position):
+            continue
+        old = (varcomp["term"] == term.label) & varcomp["parameter"].str.match(r"[^\[]*loading\[")
+        if term.section is not None:
+            old &= varcomp["section"] == term.section
+        # A loading that the data do not determine would spread to all the others.
+        if old.any() and varcomp.loc[old, "estimate"].notna().all():
+            first = old.argmax()
+            rows = _loading_rows(estimate, position).assign(term=term.label, section=term.section)
+            rest = varcomp[~old]
+            varcomp = pd.concat([rest[:first], rows, rest[first:]], ignore_index=True)[varcomp.columns]
+    return varcomp
+
+
+def _loading_rows(estimate: Estimate, position: int) -> pd.DataFrame:
+    """By factor and then level, with errors by the delta method."""
+    shown = loadings(estimate, position, variance_scale=True, rotation=True).loadings
+
+    def rotated(theta: Array) -> Array:
+        decomposition = _decomposition(estimate, position, theta)
+        assert decomposition is not None
+        Lambda = _on_principal_axes(decomposition[0])
+        signs = np.sign(np.sum(Lambda * shown.to_numpy(), axis=0))
+        return np.asarray((Lambda * signs).T)
+
+    own = estimate.problem.slices[position]
+    J = jacobian(estimate, position, rotated)
+    in_all = J @ sparse.eye_array(len(estimate.theta), format="csr")[own]
+    statuses = estimate.uncertainty.status[own]
+    columns = {
+        "parameter": [f"loading[{label_text(level)},{factor}]" for factor in shown for level in shown.index],
+        "estimate": shown.to_numpy().T.ravel(),
+        "std_error": estimate.uncertainty.errors(in_all),
+        "status": [status_behind(statuses[gradient != 0]) for gradient in J.toarray()],
+    }
+    return pd.DataFrame(columns)
 
 
 def scores(blups: pd.DataFrame, parts: Loadings, method: str) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Where the records lie in the field, and the sample variogram of their residuals.
+"""Where the records lie in the field, its fitted trend, and the sample variogram of their residuals.
 
     γ(s, t) = ½ mean (e_i − e_j)²   over the pairs of plots s rows and t columns apart, in either direction.
 
@@ -22,6 +22,8 @@ from sommerpy.base.messages import few, suggestion
 from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
 from sommerpy.formula.arguments import as_list
+from sommerpy.inference.predict import fitted_predictor
+from sommerpy.optimize.outcome import Estimate
 
 MOST_FIELDS = 100
 SPARSEST_GRID = 5  # steps for each position in use, beyond which the records are mere points in a plane
@@ -173,6 +175,48 @@ def _axis(name: str, values: Array) -> FieldAxis:
     regular = bool(np.abs(steps - steps.round()).max() < 0.01 and steps.max() < SPARSEST_GRID * len(distinct))
     step = float(step if regular else offsets.max() / np.ceil(np.sqrt(len(values))))
     return FieldAxis(name, values, np.round(offsets / step).astype(np.intp), distinct[0], step, regular)
+
+
+def trend(design: Design, estimate: Estimate, layout: Sequence[Field]) -> Array:
+    """For each record, the fitted effects of its position, about their mean in its field.
+
+    They are those of the terms that run along the axes, fixed or random, and the residual where it is correlated.
+    """
+    records = design.records
+    X = design.fixed.X
+    effects = [(term.variables, X @ _only(estimate.beta, term.columns)) for term in design.fixed.terms]
+    for term, encoder, u in zip(design.random, design.encoders, estimate.effects):
+        effects.append((frozenset(term.origin.axes or encoder.variables), term.Z @ u))
+    residuals = design.response.values - fitted_predictor(design, estimate, random=True).to_numpy()
+    for term in design.residual:
+        if term.origin.axes:
+            effects.append((frozenset(term.origin.axes), np.where(term.Z.sum(axis=1) != 0, residuals, 0.0)))
+
+    total = np.full(len(records), np.nan)
+    for field in layout:
+        within = records.iloc[field.records]
+        varying = {name for name in within if within[name].nunique() > 1}
+        axes = {name for name in varying if _is_axis(within[name], field)}
+        parts = [values[field.records] for names, values in effects if names & axes and names & varying <= axes]
+        if parts:
+            summed = np.sum(parts, axis=0)
+            total[field.records] = summed - summed.mean()
+    if np.isnan(total).all():
+        raise ValueError(
+            "No term of this model runs along the field, so it has no trend. Add one, such as spl2Dc(row, column), "
+            'or map values="residual".'
+        )
+    return total
+
+
+def _only(beta: Array, columns: Array) -> Array:
+    return np.where(np.isin(np.arange(len(beta)), columns), beta, 0.0)
+
+
+def _is_axis(column: pd.Series, field: Field) -> bool:
+    """Whether it is the row or the column under any name, as a copy for use as a factor is."""
+    codes = column.factorize()[0]
+    return any(np.array_equal(codes, pd.factorize(axis.values)[0]) for axis in (field.row, field.column))
 
 
 def variogram(field: Field, residuals: Array) -> tuple[Array, Array]:

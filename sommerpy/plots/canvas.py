@@ -6,12 +6,16 @@ import math
 from collections.abc import Iterable, Sequence
 from io import BytesIO
 from itertools import product, repeat
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.text import Annotation, Text
+from matplotlib.transforms import Bbox
 from scipy.optimize import isotonic_regression
 
 from sommerpy.base.arrays import Array
@@ -25,7 +29,8 @@ GREY = "0.55"
 DIVERGING = colormaps["RdBu_r"].with_extremes(bad="0.6")
 MANY_POINTS = 5_000  # beyond which a vector file holds them as an image
 MOST_PANELS = 100
-LINE = 9.0  # the height of a small label, in points
+SHIFTS = (0, 10, -10, 20, -20, 30, -30)  # of a label from the height of its point, in points
+MOST_AROUND = 90  # labels on a ring
 
 
 class Plot(Figure):
@@ -96,66 +101,70 @@ def points(axes: Axes, x: Array, y: Array) -> None:
     axes.plot(x, y, "o", color=INK, markersize=size, mew=0, alpha=alpha, rasterized=many)
 
 
-class LabelBox(NamedTuple):
-    """The centre and the length of a label, in points from the corner of its axes."""
+class Labels(Artist):
+    """Names of points, in order of importance. They are placed as they are drawn, when their sizes are known.
 
-    x: float
-    y: float
-    length: float
+    A name keeps clear of other text and of the named points, and is left out if there is no room for it.
+    """
 
-    def overlaps(self, other: LabelBox) -> bool:
-        across = abs(self.x - other.x) <= (self.length + other.length) / 2
-        return across and abs(self.y - other.y) <= LINE - 1
+    zorder = 0  # before the names themselves
+
+    def __init__(self, axes: Axes, names: Sequence[Annotation]) -> None:
+        super().__init__()
+        self.names = names
+        self.set_in_layout(False)
+        axes.add_artist(self)
+
+    def draw(self, renderer: RendererBase) -> None:
+        axes = cast(Axes, self.axes)
+        point = renderer.points_to_pixels(1.0)
+        centres = [axes.transData.transform(name.xy) for name in self.names]
+        taken = [Bbox([centre, centre]).padded(2 * point) for centre in centres]
+        taken += [other.get_window_extent(renderer) for other in axes.texts if other not in self.names]
+        for name in self.names:
+            name.set_visible(True)
+            for shift, side in product(SHIFTS, (1, -1)):
+                name.set(position=(4 * side, shift), horizontalalignment="left" if side > 0 else "right")
+                name.update_positions(renderer)
+                box = Text.get_window_extent(name, renderer)  # without its line
+                if all(axes.bbox.contains(*corner) for corner in box.get_points()) and not box.count_overlaps(taken):
+                    taken.append(box.padded(point))
+                    break
+            else:
+                name.set_visible(False)
+            cast(Artist, name.arrow_patch).set_visible(shift != 0)
 
 
 def name_points(axes: Axes, x: Array, y: Array, labels: Iterable[object], colours: Iterable[str] = ()) -> None:
-    """Label points in order of importance, leaving out those for which there is no room. Set the limits first."""
-    left, right = axes.get_xlim()
-    bottom, top = axes.get_ylim()
-    width = axes.bbox.width * 72 / axes.figure.dpi  # in points
-    height = axes.bbox.height * 72 / axes.figure.dpi
-    shifts = (0, LINE, -LINE, 2 * LINE, -2 * LINE)
-    taken: list[LabelBox] = []
-    colours = colours or repeat("0.15")
-    for x_i, y_i, label, colour in zip(x, y, map(text, labels), colours):
-        u = width * (x_i - left) / (right - left)
-        v = height * (y_i - bottom) / (top - bottom)
-        length = 5 * len(label) + 4
-        for shift, side in product(shifts, (1, -1)):
-            box = LabelBox(u + side * length / 2, v + shift, length)
-            inside = 0 < u + side * length < width and 0 < box.y < height
-            if inside and not any(map(box.overlaps, taken)):
-                taken.append(box)
-                _name(axes, label, (x_i, y_i), side, shift, colour)
-                break
-
-
-def _name(axes: Axes, label: str, point: tuple[float, float], side: int, shift: float, colour: str) -> None:
-    """On the right of the point if `side` is 1, and else on its left. A shifted label has a line to its point."""
-    near_end = (0 if side > 0 else 1, 0.5)
-    leader = {"arrowstyle": "-", "color": "0.7", "lw": 0.5, "shrinkA": 0, "relpos": near_end}
-    axes.annotate(
-        label,
-        point,
-        (4 * side, shift),
-        textcoords="offset points",
-        arrowprops=leader if shift else None,
-        in_layout=False,
-        ha="left" if side > 0 else "right",
-        va="center",
-        fontsize=8,
-        color=colour,
-    )
+    """Label points in order of importance. A label that is moved up or down has a line to its point."""
+    leader = {"arrowstyle": "-", "color": "0.6", "lw": 0.5, "shrinkA": 0}
+    style: dict[str, Any] = {"textcoords": "offset points", "in_layout": False, "va": "center", "fontsize": 8}
+    names = [
+        axes.annotate(text(label), (x_i, y_i), (4, 0), arrowprops=leader, color=colour, **style)
+        for x_i, y_i, label, colour in zip(x, y, labels, colours or repeat("0.15"))
+    ]
+    Labels(axes, names)
 
 
 def name_around(axes: Axes, x: Array, y: Array, labels: Sequence[object], radius: float) -> None:
-    """Label crowded arrows on a ring, as near to their own directions as the labels' heights allow."""
+    """Label crowded arrows on a ring, as near to their own directions as the labels' heights allow.
+
+    If the ring cannot hold them all, the longest arrows are named.
+    """
     angles = np.arctan2(y, x)
-    order = np.argsort(angles)
+    longest = np.argsort(-np.hypot(x, y))[:MOST_AROUND]
+    order = longest[np.argsort(angles[longest])]
+    # The ring is cut open where the arrows leave the most room.
+    room = np.diff(angles[order], prepend=angles[order[-1]] - 2 * np.pi)
+    order = np.roll(order, -room.argmax())
+    angles = angles[order[0]] + (angles[order] - angles[order[0]]) % (2 * np.pi)
     # Angles that stay a gap apart are those that still increase when the gaps are taken off.
-    gap = min(0.065, 2 * np.pi / len(x))
-    gaps = gap * np.arange(len(x))
-    spaced = isotonic_regression(angles[order] - gaps).x + gaps
+    gap = 2 * np.pi / MOST_AROUND
+    gaps = gap * np.arange(len(order))
+    closed = isotonic_regression(angles - gaps).x
+    middle = (closed[0] + closed[-1]) / 2
+    slack = np.pi - gap * len(order) / 2
+    spaced = closed.clip(middle - slack, middle + slack) + gaps
     for i, angle in zip(order, spaced):
         u = radius * np.cos(angle)
         v = radius * np.sin(angle)

@@ -43,7 +43,7 @@ def blups(
         figure = _one_coordinate(rankings[0], min(levels, top or 30), lowest, figure)
     else:
         count = min(levels, top or 10)
-        figure, grid = multiples(figure, coordinates, stretch=max(1.0, count / 10))
+        figure, grid = multiples(figure, coordinates, stretch=max(1.0, (count + 5) / 12))
         for axes, ranking, coordinate in zip(grid, rankings, effects.columns):
             _named_levels(axes, ranking.head(count), label_width=14)
             title(axes, text(coordinate))
@@ -145,7 +145,9 @@ def biplot(
     figure, (axes,) = canvas(figure, (7.4, 7))
     x, y = loadings.to_numpy().T
     radius = np.hypot(x, y).max() or 1.0
-    crowded = len(loadings) > MOST_NUMBERS
+    angles = np.sort(np.arctan2(y, x))
+    is_bundled = (angles[2:] - angles[:-2] < 0.15).any()  # three arrows that leave no room between them
+    crowded = len(loadings) > MOST_NUMBERS or is_bundled
     reach = radius * (1.6 if crowded else 1.2)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
     axes.axhline(0, color="0.85", linewidth=0.8, zorder=0)
@@ -162,6 +164,8 @@ def biplot(
         outermost = _draw_scores(axes, scores, radius).head(8)
     if crowded:
         name_around(axes, x, y, loadings.index, 1.05 * radius)
+        x, y = outermost.to_numpy().T
+        name_points(axes, x, y, outermost.index, [INK] * len(outermost))
     else:
         x, y = np.vstack([loadings, outermost]).T
         colours = [ACCENT] * len(loadings) + [INK] * len(outermost)
@@ -186,6 +190,19 @@ def _draw_scores(axes: Axes, scores: pd.DataFrame, radius: float) -> pd.DataFram
     axes.secondary_xaxis("top", functions=to_scores_and_back).set_xlabel(f"Score on {across}", color=INK)
     axes.secondary_yaxis("right", functions=to_scores_and_back).set_ylabel(f"Score on {up}", color=INK)
     return places.iloc[np.argsort(-lengths)]
+
+
+def stability(table: pd.DataFrame, named: int, figure: Target) -> Figure:
+    """The best performers come first in the table, and are named."""
+    figure, (axes,) = canvas(figure, (7, 5))
+    x, y = table[["rmsd", "performance"]].to_numpy(dtype=float).T
+    points(axes, x[named:], y[named:])
+    axes.plot(x[:named], y[:named], "o", color=ACCENT, markersize=4.5, mew=0)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.set(xlim=(0, None), xlabel="RMSD: the smaller, the more stable", ylabel="Overall performance")
+    axes.margins(y=0.08)
+    name_points(axes, x[:named], y[:named], table.index[:named])
+    return figure
 
 
 def single_factor(loadings: pd.Series, share: float, label: str, figure: Target) -> Figure:

@@ -19,7 +19,7 @@ from sommerpy.inference.curve_variance import CurveVariance
 from sommerpy.inference.curves import At, covariates_of
 from sommerpy.inference.diagnostics import outlier_limit
 from sommerpy.inference.factor_analytic import find_factor_analytic
-from sommerpy.inference.field import fields
+from sommerpy.inference.field import fields, trend
 from sommerpy.inference.record_variance import RecordVariance
 from sommerpy.inference.terms import TermKey, find_random_term, find_term
 from sommerpy.plots import curves as curve_plots
@@ -117,12 +117,13 @@ class Plots:
             named ``row`` and ``column``, ``col`` or ``range``.
         by : str or list of str, optional
             What tells fields or traits apart. By default, the factors that leave one record in each plot.
-        values : {"residual", "studentized", "fitted", "observed"}
-            Residuals are multiplied by the roots of any weights, and are Pearson's under a family.
+        values : {"residual", "studentized", "fitted", "observed", "trend"}
+            Residuals are multiplied by the roots of any weights, and are Pearson's under a family. The trend is the
+            sum of the terms that run along the rows and columns, with the residual if that does too.
         data : DataFrame, optional
             The frame that was fitted, if the model does not use all of these columns.
         """
-        choice("values", values, ("residual", "studentized", "fitted", "observed"))
+        choice("values", values, ("residual", "studentized", "fitted", "observed", "trend"))
         fit = self._fit
         layout = fields(fit.design, row, column, by, data)
         response = fit.design.response
@@ -130,11 +131,15 @@ class Plots:
             shown = self._residuals()
         elif values == "studentized":
             shown = _standardised(fit.diagnostics())
+        elif values == "trend":
+            if fit.family is not None and any(term.origin.axes for term in fit.design.residual):
+                raise ValueError('Under a family, a spatial residual is not on the scale of a trend. Map "residual".')
+            shown = pd.Series(trend(fit.design, fit.estimate, layout), name="Spatial trend")
         elif values == "fitted":
             shown = fit.fittedvalues.rename(f"Fitted {response.name}")
         else:
             shown = pd.Series(response.values, name=response.name)
-        centred = values in ("residual", "studentized")
+        centred = values in ("residual", "studentized", "trend")
         return residual_plots.field_map(layout, shown.to_numpy(), shown.name, centred, figure)
 
     def variogram(

@@ -187,11 +187,9 @@ def variograms(fields: list[Field], residuals: Array, figure: Target) -> Figure:
         variance = e.var(ddof=1) if len(e) > 1 else 0.0
         curves = _draw_faces(axes, field, gamma, variance)
     if len(fields) == 1:
-        faces.legend(curves, names, loc="lower right", frameon=False)
         _draw_surface(figure, surface, fields[0], gamma)
         surface.set(xlabel=column_lag, ylabel=row_lag)
-    else:
-        figure.legend(curves, names, loc="outside upper right", ncols=3, frameon=False)
+    figure.legend(curves, names, loc="outside upper left", ncols=3, frameon=False)
     _name_axes(figure, grid, "Lag", "Semivariance of the residuals")
     return figure
 

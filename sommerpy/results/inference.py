@@ -70,7 +70,7 @@ class InferenceMethods(FittedEffects):
         Returns
         -------
         Means
-            With `table`, `vcov`, `sed`, `avsed`, `nesting`, `conf_int()` and `pairwise()`.
+            With `table`, `vcov`, `sed`, `avsed`, `nesting`, `conf_int()`, `pairwise()`, `lsd()` and `letters()`.
 
         Examples
         --------

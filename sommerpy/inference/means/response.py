@@ -74,6 +74,14 @@ class ResponseMeans(Means):
         columns = np.arange(len(errors)) % self._transformed.shape[1]
         return pd.DataFrame(np.where(columns[:, None] == columns, errors, np.nan), self._labels, self._labels)
 
+    @property
+    def _compared_covariance(self) -> Array:
+        return self.vcov.to_numpy()
+
+    def _require_one_family(self, who: str) -> None:
+        if self._transformed.by_class:
+            raise ValueError(f'{who} needs one value for each mean, not one for each class. Ask for which="mean".')
+
     def _differences(self, i: Array, j: Array, variances: Array, degrees: Array) -> pd.DataFrame:
         """Each takes the degrees of freedom of its difference on the scale of the link."""
         transformed = self._transformed

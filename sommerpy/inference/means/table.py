@@ -16,7 +16,7 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, panels
-from sommerpy.base.checks import choice
+from sommerpy.base.checks import choice, fraction
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
@@ -26,6 +26,7 @@ from sommerpy.inference.combination import SEPARATED, Combination
 from sommerpy.inference.contrasts import read_matrix
 from sommerpy.inference.means import averaging
 from sommerpy.inference.means.grid import MeansGrid
+from sommerpy.inference.means.letters import compact_letters
 from sommerpy.inference.satterthwaite import QuickVariances
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
 from sommerpy.inference.terms import effect_labels
@@ -40,6 +41,7 @@ ADJUSTMENTS = {
     "BH": "fdr_bh",
     "BY": "fdr_by",
 }
+SIMULTANEOUS = ("tukey", "dunnett")
 MOST_HOMMEL = 20_000  # comparisons: its cost is their square
 
 
@@ -187,12 +189,19 @@ class Means:
         ----------
         versus : label, optional
             Compare the others with this row of `table`. The default is all pairs, of up to 2,000 means.
-        adjust : {"none", "holm", "hochberg", "hommel", "bonferroni", "BH", "BY"}
+        adjust : {"none", "holm", "hochberg", "hommel", "bonferroni", "BH", "BY", "tukey", "dunnett"}
+            "tukey" allows for all pairs, even beside `versus`. "dunnett" allows for the comparisons with `versus`.
         df : {"satterthwaite", "kr", "residual"} or float
             "kr" also takes `SED` from the adjusted covariance, for differences that involve no random effect.
             ``np.inf`` gives normal tests.
         """
-        choice("adjust", adjust, list(ADJUSTMENTS))
+        choice("adjust", adjust, [*ADJUSTMENTS, *SIMULTANEOUS])
+        if adjust in SIMULTANEOUS:
+            self._require_one_family(f'adjust="{adjust}"')
+        if adjust == "dunnett" and versus is None:
+            raise ValueError('adjust="dunnett" compares with one mean. Name it in pairwise(versus=), or use "tukey".')
+        if adjust == "dunnett" and len(self._index) > MOST_PAIRED:
+            raise ValueError(f'"dunnett" takes up to {MOST_PAIRED:,} means, not {len(self._index):,}. Use "holm".')
         if isinstance(df, str):
             choice("df", df, ["satterthwaite", "kr", "residual"])
         elif not (isinstance(df, Real) and df > 0):
@@ -201,12 +210,67 @@ class Means:
         variances = _variances_of_pairs(self._combination.finite, i, j)
         degrees = self._df_of_pairs(i, j, variances, df)
         if df == "kr":
-            adjusted = self._denominators.kr_moments(self._combination.fixed_rows()).adjusted
-            variances = np.where(self._is_fixed(i, j), _of_differences(adjusted, i, j), variances)
+            inflated = self._denominators.kr_moments(self._combination.fixed_rows()).adjusted
+            variances = np.where(self._is_fixed(i, j), _of_differences(inflated, i, j), variances)
         table = self._differences(i, j, variances, degrees)
         table.insert(table.shape[1] - 1, "statistic", table["difference"] / table["SED"].where(table["SED"] > 1e-20))
         p = t_pvalues(table["statistic"].to_numpy(), table["df"].to_numpy())
-        return table.assign(p_value=p, p_adjusted=_adjusted(p, adjust))
+        table["p_value"] = p
+        adjusted = self._simultaneous(table, i, j, adjust) if adjust in SIMULTANEOUS else _adjusted(p, adjust)
+        return table.assign(p_adjusted=adjusted)
+
+    def _simultaneous(self, table: pd.DataFrame, i: Array, j: Array, adjust: str) -> Array:
+        """The family is that of the comparisons that have a test."""
+        from sommerpy.inference.means import simultaneous
+
+        p = table["p_value"].to_numpy(copy=True)
+        tested = ~np.isnan(p)
+        if tested.sum() < 2:
+            return p
+        t, df = table.loc[tested, ["statistic", "df"]].to_numpy().T
+        i, j = i[tested], j[tested]
+        if adjust == "tukey":
+            p[tested] = simultaneous.tukey(t, df, len(np.union1d(i, j)))
+        else:
+            C = self._compared_covariance
+            with_check = C[i, j]
+            p[tested] = simultaneous.dunnett(t, df, C[np.ix_(i, i)] - with_check - with_check[:, None] + C[j, j])
+        return p
+
+    @property
+    def _compared_covariance(self) -> Array:
+        """Of the means, on the scale of their differences."""
+        return self._covariance
+
+    def _require_one_family(self, who: str) -> None:
+        """Every mean can be compared with every other."""
+
+    def lsd(self, alpha: float = 0.05, df: float | str = "satterthwaite") -> pd.Series:
+        """The mean, the least and the greatest over pairs of the least significant difference, t × `SED`.
+
+        Each pair has its own degrees of freedom, as in `pairwise`. There is no allowance for the number of pairs.
+        """
+        fraction("alpha", alpha)
+        pairs = self.pairwise(df=df)
+        return (t_quantiles(alpha, pairs["df"].to_numpy()) * pairs["SED"]).agg(["mean", "min", "max"]).rename("lsd")
+
+    def letters(self, alpha: float = 0.05, adjust: str = "tukey", df: float | str = "satterthwaite") -> pd.DataFrame:
+        """`table` from the highest mean down, with `letters`. Two means share one unless they differ at `alpha`.
+
+        `adjust` and `df` are those of `pairwise`, and ``adjust="none"`` gives the letters of the LSD. A mean without a
+        finite estimate has none. After a to z and A to Z come a1, b1 and so on.
+        """
+        fraction("alpha", alpha)
+        self._require_one_family("letters")
+        p = self.pairwise(adjust=adjust, df=df)["p_adjusted"]
+        table = self.table
+        differ = np.zeros((len(table), len(table)), dtype=bool)
+        differ[self._pairs(None)] = p <= alpha
+        order = np.argsort(-table["estimate"].to_numpy(), kind="stable")
+        shown = order[pd.isna(self._remarks)[order]]
+        letters = np.full(len(table), "", dtype=object)
+        letters[shown] = compact_letters(~(differ | differ.T)[np.ix_(shown, shown)])
+        return table.assign(letters=letters).iloc[order]
 
     def _differences(self, i: Array, j: Array, variances: Array, degrees: Array) -> pd.DataFrame:
         values = self._combination.finite.values() + self._offset

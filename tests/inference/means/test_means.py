@@ -155,7 +155,7 @@ def test_means_survive_a_pickle(oats):
         (lambda fit: fit.means("variety", Dtable={"block": True}), "flags"),
         (lambda fit: fit.means(np.ones(3)), "a column for each"),
         (lambda fit: fit.means("variety").pairwise("Nope"), "Nope"),
-        (lambda fit: fit.means("variety").pairwise(adjust="tukey"), "adjust must be"),
+        (lambda fit: fit.means("variety").pairwise(adjust="scheffe"), "adjust must be"),
         (lambda fit: fit.means("variety").pairwise(df=0), "positive"),
     ],
 )
