@@ -44,7 +44,7 @@ def _factors(fit: MixedModelResults) -> set[str]:
     """The columns that group the records in some term."""
     design = fit.design
     random = [encoder.factors - set(term.origin.axes) for term, encoder in zip(design.random, design.encoders)]
-    return set(design.fixed.factors).union(*random) - {"units"}
+    return set(design.fixed.factors).union(*random)
 
 
 def _genotype(fits: Trials, genotype: str | None) -> str:

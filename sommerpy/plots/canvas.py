@@ -117,7 +117,7 @@ class Labels(Artist):
 
     def draw(self, renderer: RendererBase) -> None:
         axes = cast(Axes, self.axes)
-        point = renderer.points_to_pixels(1.0)
+        point = cast(float, renderer.points_to_pixels(1.0))
         centres = [axes.transData.transform(name.xy) for name in self.names]
         taken = [Bbox([centre, centre]).padded(2 * point) for centre in centres]
         taken += [other.get_window_extent(renderer) for other in axes.texts if other not in self.names]
