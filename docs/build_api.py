@@ -34,7 +34,7 @@ TOPICS = {
     "Breeding": """fit_many two_stage factor_selection selection_index selection_response
         cross_validate marker_effects gwas
         Fits TwoStage CrossValidation MarkerEffects
-        Association""",
+        Association plot_stability""",
     "Genetic evaluation": "check_genotypes trim_pedigree lr_validation GenotypeCheck",
     "Large problems": """grm_matrix kernel_matrix sim_genomic reml_sketch reml_exact
         GenomicData SketchResults""",

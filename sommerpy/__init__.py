@@ -12,6 +12,7 @@ from sommerpy.breeding.lr import lr_validation
 from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
 from sommerpy.breeding.selection import factor_selection, selection_index, selection_response
+from sommerpy.breeding.report import plot_stability
 from sommerpy.breeding.sketch import reml_exact, reml_sketch
 from sommerpy.breeding.stages import second_stage, two_stage
 from sommerpy.breeding.validation import cross_validate
@@ -70,6 +71,7 @@ __all__ = [
     "nystrom_precond",
     "pcg",
     "pedigree",
+    "plot_stability",
     "precision",
     "reml_exact",
     "reml_sketch",

@@ -18,6 +18,7 @@ from sommerpy.base.frames import require_frame
 from sommerpy.base.labels import require_levels
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.breeding.parallel import Failure, attempt, failure_report, run_all
+from sommerpy.breeding.report import shared_lines, trial_table
 from sommerpy.design.scope import Scope
 from sommerpy.design.table import Table
 from sommerpy.design.weights import read_weight_matrix, vector_column
@@ -66,6 +67,29 @@ class Fits(Mapping[Hashable, MixedModelResults]):
         tables = {name: fit.varcomp for name, fit in self.items()}
         return pd.concat(tables).droplevel(-1)
 
+    def summary(self, genotype: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """A row for each fit, by which to judge its trial.
+
+        Parameters
+        ----------
+        genotype : str, optional
+            The column of the lines, fixed or random. By default, the factor of the models that has the most levels.
+        alpha : float
+            As in `outliers`.
+
+        Returns
+        -------
+        DataFrame
+            `nobs`, `lines`, the `mean` of the records, the `cv` of a plot's error in percent, Cullis's `heritability`
+            if the lines are random, the mean `sed` of two lines, the number of `outliers`, and `converged`. The
+            columns are headed by the name of `genotype`.
+        """
+        return trial_table(self, genotype, alpha)
+
+    def shared_lines(self, genotype: str | None = None) -> pd.DataFrame:
+        """How many lines have records in both of two fits. The diagonal has each one's own. See `summary`."""
+        return shared_lines(self, genotype)
+
 
 def fit_many(
     fixed: str | Sequence[str],
@@ -99,7 +123,8 @@ def fit_many(
     Returns
     -------
     Fits
-        A mapping from the level, the formula, or (formula, level). It also has `table`, `varcomp` and `failed`.
+        A mapping from the level, the formula, or (formula, level). It also has `table`, `varcomp`, `failed`,
+        `summary()` and `shared_lines()`.
 
     Examples
     --------

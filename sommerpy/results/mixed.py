@@ -11,6 +11,7 @@ import pandas as pd
 
 from sommerpy.glmm.pql import Linearisation
 from sommerpy.glmm.propagation import Propagation
+from sommerpy.inference.factor_analytic import with_rotated_loadings
 from sommerpy.results import describe
 from sommerpy.results.checks import CheckingMethods
 from sommerpy.results.inference import InferenceMethods
@@ -69,7 +70,10 @@ class MixedModelResults(InferenceMethods, CheckingMethods):
 
         title, facts, notes = self._headline()
         facts = describe.fit_facts(self.design, self.estimate) | facts
-        varcomp = self.varcomp
+        reported = self.varcomp
+        varcomp = with_rotated_loadings(self.estimate, reported)
+        if varcomp is not reported:
+            notes.append("Loadings are on principal axes, as in loadings(). varcomp and vpredict have them unrotated.")
         varcomp.insert(varcomp.shape[1] - 1, "z", varcomp["estimate"] / varcomp["std_error"].replace(0.0, np.nan))
         fixed = pd.DataFrame({"estimate": self.params})
         # On an iterative route each error costs a solve, so beyond a few they wait for a call of `bse`.
