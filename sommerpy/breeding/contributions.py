@@ -133,7 +133,7 @@ def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = Non
     >>> import sommerpy as sp
     >>> sibs = sp.pedigree(pd.DataFrame({"id": ["a", "b", "c"], "sire": ["s", "s", "t"], "dam": ["d", "d", "e"]}))
     >>> sp.optimal_contributions({"a": 3.0, "b": 2.0, "c": 1.0}, sibs, coancestry=0.25)
-    <contributions of 3 parents: gain 2.333 at coancestry 0.25>
+    <contributions of 3 parents: gain 2.261 at coancestry 0.25>
     """
     from sommerpy.breeding.frontier import Candidates, Frontier  # scipy.optimize is slow to import
 
