@@ -1,4 +1,4 @@
-"""Crosses and contributions: their times, and ten cycles against truncation. python benchmarks/crossing.py [times|cycles]"""
+"""Times of crosses and contributions, and gain against truncation: python benchmarks/crossing.py [times|cycles]"""
 
 import sys
 import time
@@ -18,7 +18,9 @@ HERITABILITY = 0.25
 
 def inbred_lines(count, rng):
     """Mosaics of 20 founders, at 5,000 markers on ten chromosomes of 150 cM."""
-    positions = pd.DataFrame({"chromosome": np.repeat(range(1, 11), 500), "position": np.tile(np.arange(500) * 0.3, 10)})
+    positions = pd.DataFrame(
+        {"chromosome": np.repeat(range(1, 11), 500), "position": np.tile(np.arange(500) * 0.3, 10)}
+    )
     positions.index = [f"m{k}" for k in range(5000)]
     founders = 2 * rng.integers(2, size=(20, 5000), dtype=np.int8)
     origins = rng.integers(20, size=(count, 50)).repeat(100, axis=1)
@@ -46,7 +48,7 @@ def times():
     fit = sp.mmes("y ~ 1", "~ vsm(ism(id), Gu=G)", data=trial, context={"G": sp.A_mat(lines[:500])})
     timed("Crosses of 500 parents", sp.crosses, fit, positions)
 
-    ids = np.arange(10_001, 105_001)
+    ids = np.arange(10_001, 55_001)
     earlier = (ids - 1) // 5000 * 5000 - 5000
     sires = earlier + 1 + 2 * rng.integers(50, size=len(ids))
     dams = earlier + 2 + 2 * rng.integers(2500, size=len(ids))
@@ -54,7 +56,7 @@ def times():
     young = pd.Series(pedigree.sample(1, rng)[:, 0], pedigree.labels)[ids[-5000:]]
     cases = {
         "G": (merit, sp.A_mat(lines), 0.01, None, None),
-        "pedigree": (young, pedigree, 0.035, young.index.to_series() % 2, 0.02),
+        "pedigree": (young, pedigree, 0.025, young.index.to_series() % 2, 0.02),
     }
     for name, (merit, Gu, limit, sex, upper) in cases.items():
         plan = timed(f"5,000 candidates, {name}", sp.optimal_contributions, merit, Gu, limit, sex, upper)

@@ -85,7 +85,7 @@ class Contributions:
         return pd.DataFrame({"parent_1": ids[i[pairs]], "parent_2": ids[j[pairs]], "coancestry": coancestry[pairs]})
 
     def frontier(self) -> pd.DataFrame:
-        """The most `gain` at each `coancestry`, and its number of `parents`, from the least coancestry to the most gain."""
+        """The most `gain` at each `coancestry`, with its number of `parents`, from the least coancestry upwards."""
         return self._frontier.copy()
 
     @cached_property

@@ -7,7 +7,7 @@ R_jk = 1 − 2r_jk = exp(−2 d_jk) for markers d Morgans apart (Haldane), and i
 own(x) is zero for an inbred parent with every call. Otherwise its gamete is uncertain, with the variance x(2 − x)/4 at
 each marker, and a heterozygous marker adds another 1/4 between the F1 plants. That is the mean over all phases.
 
-With ρ_k the entry of R between marker k and the one before, b'Rb = Σ (1 − ρ_k²) t_k², where t_k = b_k + ρ_{k+1} t_{k+1}.
+With ρ_k the entry of R between markers k − 1 and k, b'Rb = Σ (1 − ρ_k²) t_k², where t_k = b_k + ρ_{k+1} t_{k+1}.
 So R is never formed, and one product gives all pairs.
 """
 
@@ -127,7 +127,7 @@ def _own_variances(x: Array, missing: Array, a: Array, labels: pd.Index) -> Arra
     if len(outbred):
         warnings.warn(
             f"crosses: {len(outbred):,} parents are heterozygous at over {MOST_HETEROZYGOUS:.0%} of the markers "
-            f"({few(outbred)}). Dosages do not show their phases, so the sd of their crosses is a mean over all phases.",
+            f"({few(outbred)}). Dosages do not show their phases, so their crosses' sd is a mean over all phases.",
             ModelWarning,
             stacklevel=3,
         )

@@ -120,12 +120,11 @@ class Frontier:
         while True:
             c[self.shortlist], multipliers = self._on_shortlist(t, c[self.shortlist], multipliers)
             gradient = self.candidates.times(c) / self.scale - t * self.m + multipliers @ sexes
-            gradient[self.shortlist] = 0
-            wanted = np.flatnonzero((gradient < -TOLERANCE) & (self.candidates.upper > 0))
-            if not len(wanted):
+            outside = np.setdiff1d(np.flatnonzero(self.candidates.upper), self.shortlist)
+            if (gradient[outside] >= -TOLERANCE).all():
                 return self.candidates.point(self._tidied(c))
-            room = max(SHORTLIST, len(self.shortlist))
-            self._enlist(wanted[np.argsort(gradient[wanted])[:room]])
+            room = max(SHORTLIST, len(self.shortlist))  # it doubles, so that few blocks of A are formed
+            self._enlist(outside[np.argsort(gradient[outside])[:room]])
 
     def _tidied(self, c: Array) -> Array:
         """With exact sums, and without the dust of rounding."""
