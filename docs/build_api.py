@@ -31,10 +31,9 @@ TOPICS = {
     "Results of inference": "Means Prediction Loadings",
     "Relationships": """pedigree A_mat D_mat E_mat H_mat APY covariance precision
         Pedigree Genomic""",
-    "Breeding": """fit_many two_stage factor_selection selection_index selection_response
-        cross_validate marker_effects gwas
-        Fits TwoStage CrossValidation MarkerEffects
-        Association plot_stability""",
+    "Breeding": """fit_many two_stage second_stage factor_selection plot_stability selection_index selection_response
+        cross_validate marker_effects gwas crosses optimal_contributions
+        Fits TwoStage CrossValidation MarkerEffects Association Contributions""",
     "Genetic evaluation": "check_genotypes trim_pedigree lr_validation GenotypeCheck",
     "Large problems": """grm_matrix kernel_matrix sim_genomic reml_sketch reml_exact
         GenomicData SketchResults""",

@@ -7,12 +7,14 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
 
 from sommerpy import datasets
 from sommerpy.base.messages import ConvergenceWarning, ModelWarning
+from sommerpy.breeding.contributions import optimal_contributions
+from sommerpy.breeding.crossing import crosses
 from sommerpy.breeding.gwas import gwas
 from sommerpy.breeding.lr import lr_validation
 from sommerpy.breeding.many import fit_many
 from sommerpy.breeding.markers import marker_effects
-from sommerpy.breeding.selection import factor_selection, selection_index, selection_response
 from sommerpy.breeding.report import plot_stability
+from sommerpy.breeding.selection import factor_selection, selection_index, selection_response
 from sommerpy.breeding.sketch import reml_exact, reml_sketch
 from sommerpy.breeding.stages import second_stage, two_stage
 from sommerpy.breeding.validation import cross_validate
@@ -54,6 +56,7 @@ __all__ = [
     "check_genotypes",
     "covariance",
     "cross_validate",
+    "crosses",
     "datasets",
     "effective_dim",
     "factor_selection",
@@ -69,6 +72,7 @@ __all__ = [
     "mmes_control",
     "nystrom",
     "nystrom_precond",
+    "optimal_contributions",
     "pcg",
     "pedigree",
     "plot_stability",

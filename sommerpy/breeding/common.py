@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from numbers import Real
+from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, special
 
 from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.checks import fraction
+from sommerpy.base.labels import distinct_labels, require_levels
 from sommerpy.base.messages import few
 from sommerpy.design.problem import Term
 from sommerpy.engines.iterative import MOST_PEV
 from sommerpy.inference.terms import TermKey, find_random_term
 from sommerpy.linalg.threads import blas_threads
 from sommerpy.results.mixed import MixedModelResults
+
+ByTrait: TypeAlias = Mapping[Hashable, float] | None
 
 
 def require_fit(fit: object, who: str, gaussian: bool = False) -> None:
@@ -68,6 +73,18 @@ def along(term: Term, direction: Array) -> Sparse:
 
 def intensity(selected: float) -> float:
     """The mean of the highest share of a standard normal distribution."""
-    if not (isinstance(selected, Real) and 0 < float(selected) <= 1):
-        raise ValueError(f"selected is the share that is kept, above 0 and at most 1, not {selected!r:.60}.")
-    return float(np.exp(-(special.ndtri(selected) ** 2) / 2) / np.sqrt(2 * np.pi) / selected)
+    share = fraction("selected", selected, allow_one=True)
+    return float(np.exp(-(special.ndtri(share) ** 2) / 2) / np.sqrt(2 * np.pi) / share)
+
+
+def weights_by_name(given: ByTrait, coordinates: pd.Index, label: str, who: str, what: str = "weights") -> Array:
+    """A number for each coordinate of the term `label`, which is zero for those that are not named."""
+    if not isinstance(given, Mapping | pd.Series):
+        raise ValueError(f"{who}: give the {what} by name, in a dict over {few(coordinates)}.")
+    names = distinct_labels(list(given.keys()), len(given), who, f"{what}' names")
+    positions = require_levels(names, coordinates, what, f"the coordinates of {label}")
+    w = np.zeros(len(coordinates))
+    w[positions] = pd.to_numeric(pd.Series(dict(given)), errors="coerce")
+    if not (np.isfinite(w).all() and w.any()):
+        raise ValueError(f"{who}: the {what} must be finite numbers, not all zero, but are {dict(given)}.")
+    return w

@@ -19,17 +19,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, special
+from scipy import linalg
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import as_number, fraction
+from sommerpy.base.checks import as_number
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import distinct_labels, keys, locate, near_misses, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import require_fit
+from sommerpy.breeding.common import intensity, require_fit, weights_by_name
 from sommerpy.breeding.markers import MarkerEffects, marker_effects
-from sommerpy.breeding.selection import _weights
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.storage import ALL, is_missing
 from sommerpy.relationship.genomic import Genomic
@@ -67,7 +66,7 @@ def crosses(
         `parent_1`, `parent_2`, the `mean` and `sd` of the lines' genomic values, the mean of the selected ones as
         `usefulness`, and the parents' `coancestry`, which is half their entry of G.
     """
-    share = fraction("selected", selected, allow_one=True)
+    sds_gained = intensity(selected)
     if not isinstance(fit, MarkerEffects):
         require_fit(fit, "crosses")
         fit = marker_effects(fit)
@@ -91,9 +90,8 @@ def crosses(
     i, j = np.triu_indices(n, 1)
     mean = (values[i] + values[j]) / 2
     sd = np.sqrt(np.maximum(alone[i] + alone[j] - 2 * Q[i, j], 0))
-    intensity = np.exp(-(special.ndtri(share) ** 2) / 2) / np.sqrt(2 * np.pi) / share
     table = pd.DataFrame({"parent_1": labels[i], "parent_2": labels[j], "mean": mean, "sd": sd})
-    table = table.assign(usefulness=mean + intensity * sd, coancestry=G[i, j] / 2)
+    table = table.assign(usefulness=mean + sds_gained * sd, coancestry=G[i, j] / 2)
     return table.sort_values("usefulness", ascending=False, kind="stable", ignore_index=True)
 
 
@@ -102,7 +100,7 @@ def _index_weights(effects: MarkerEffects, weights: Any) -> Array:
     number = 1.0 if weights is None else as_number(weights)
     if term.shape[0] == 1 and np.isfinite(number) and number:
         return np.array([number])
-    return _weights(term.structure.coordinates(), term.label, weights)
+    return weights_by_name(weights, term.structure.coordinates(), term.label, "crosses")
 
 
 def _parents(genomic: Genomic, parents: Any) -> tuple[pd.Index, CentredCalls, Array]:

@@ -17,7 +17,7 @@ i Sw / √(w'Sw). Gains in the proportions d therefore take w = S⁻¹d.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,9 +25,9 @@ import pandas as pd
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.labels import Labels, distinct_labels, label_text, locate, require_levels
+from sommerpy.base.labels import Labels, label_text, locate
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import choose_term, intensity, require_fit, threads
+from sommerpy.breeding.common import ByTrait, choose_term, intensity, require_fit, threads, weights_by_name
 from sommerpy.breeding.total import IndexErrors, Summand, Total
 from sommerpy.covariance.roots import standardised
 from sommerpy.design.problem import Term
@@ -38,7 +38,6 @@ from sommerpy.results.describe import approximation_note
 from sommerpy.results.mixed import MixedModelResults
 
 Terms: TypeAlias = TermKey | Sequence[TermKey] | None
-ByTrait: TypeAlias = Mapping[Hashable, float] | None
 
 
 def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bool | None = None) -> pd.DataFrame:
@@ -238,10 +237,10 @@ def _index_weights(total: Total, weights: ByTrait, gains: ByTrait) -> Array:
     label = " + ".join(part.term.label for part in total.summands)
     if gains is None:
         is_one_trait = weights is None and len(total.coordinates) == 1
-        return np.ones(1) if is_one_trait else _weights(total.coordinates, label, weights)
+        return np.ones(1) if is_one_trait else weights_by_name(weights, total.coordinates, label, total.who)
     if weights is not None:
         raise ValueError(f"{total.who}: weights and gains each define the index. Keep one.")
-    d = _weights(total.coordinates, label, gains, "gains")
+    d = weights_by_name(gains, total.coordinates, label, total.who, "gains")
     named = locate(list(gains.keys()), total.coordinates)
     correlations, deviations = standardised(_covariance(total)[np.ix_(named, named)])
     if np.linalg.eigvalsh(correlations)[0] < 1e-6:
@@ -260,20 +259,9 @@ def _summed(curve: TermCurve, weights: ByTrait) -> Array:
     summed = curve.named if weights is None else curve.covariates
     cells = curve.labels.to_frame(index=False).drop(columns=list(summed))
     codes, names = pd.factorize(pd.Index([":".join(map(label_text, cell)) or "effect" for cell in cells.to_numpy()]))
-    by_cell = np.ones(1) if weights is None and len(names) == 1 else _weights(names, curve.label, weights)
+    is_one_trait = weights is None and len(names) == 1
+    by_cell = np.ones(1) if is_one_trait else weights_by_name(weights, names, curve.label, "selection_index")
     return np.asarray(by_cell[codes] @ S)
-
-
-def _weights(coordinates: pd.Index, label: str, given: ByTrait, what: str = "weights") -> Array:
-    if not isinstance(given, Mapping | pd.Series):
-        raise ValueError(f"selection_index: give the {what} by name, in a dict over {few(coordinates)}.")
-    names = distinct_labels(list(given.keys()), len(given), "selection_index", f"{what}' names")
-    positions = require_levels(names, coordinates, what, f"the coordinates of {label}")
-    w = np.zeros(len(coordinates))
-    w[positions] = pd.to_numeric(pd.Series(dict(given)), errors="coerce")
-    if not (np.isfinite(w).all() and w.any()):
-        raise ValueError(f"selection_index: the {what} must be finite numbers, not all zero, but are {dict(given)}.")
-    return w
 
 
 def _add_errors(table: pd.DataFrame, errors: IndexErrors) -> None:
