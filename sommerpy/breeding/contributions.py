@@ -104,7 +104,8 @@ class Contributions:
         """Gain against coancestry, with these contributions marked. `figure` is an empty one to draw on."""
         from sommerpy.plots.frontier import frontier
 
-        return frontier(self._frontier, self.coancestry, self.gain, np.count_nonzero(self.contributions), figure)
+        parents = int(np.count_nonzero(self.contributions))
+        return frontier(self._frontier, self.coancestry, self.gain, parents, figure)
 
 
 def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = None, upper: Any = None) -> Contributions:

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -37,7 +37,7 @@ from sommerpy.inference.terms import TermKey, find_random_term
 from sommerpy.results.describe import approximation_note
 from sommerpy.results.mixed import MixedModelResults
 
-Terms: TypeAlias = TermKey | Sequence[TermKey] | None
+Terms: TypeAlias = TermKey | list[Any] | tuple[TermKey, ...] | None
 
 
 def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bool | None = None) -> pd.DataFrame:
@@ -111,7 +111,7 @@ def _performance_errors(total: Total, roots: Sequence[Array], regressions: Seque
     weights = [R @ a for R in regressions]
     with threads(total.fit):
         index = total.errors(weights)
-    prior = sum(np.square(a @ root).sum() * part.scales for part, root in zip(total.summands, roots))
+    prior = np.sum([np.square(a @ root).sum() * part.scales for part, root in zip(total.summands, roots)], axis=0)
     reliability = index.reliability * index.prior / np.maximum(prior, 1e-300)
     return IndexErrors(index.pev + np.maximum(prior - index.prior, 0.0), prior, reliability, index.accuracy)
 

@@ -133,7 +133,7 @@ def test_refusals(arguments, message):
 
 
 def by_hand(fit, frame, train, test):
-    part = sp.mmes("y ~ x", "vsm(ism(id), Gu=ped) + env", data=frame[train], context=trials.context(), covPar=fit)
+    part = sp.mmes("y ~ x", "vsm(ism(id), Gu=ped) + env:rep", data=frame[train], context=trials.context(), covPar=fit)
     return part.predict(frame[test])
 
 
@@ -141,7 +141,7 @@ def by_hand(fit, frame, train, test):
 def whole():
     frame = trials.trial()
     frame = frame.assign(y=frame["y"].mask(frame["x"] > 1.8), year=frame["env"].map(ENVS.index) * 3 + 2010)
-    return frame, sp.mmes("y ~ x", "vsm(ism(id), Gu=ped) + env", data=frame, context=trials.context())
+    return frame, sp.mmes("y ~ x", "vsm(ism(id), Gu=ped) + env:rep", data=frame, context=trials.context())
 
 
 def test_a_split_of_ones_own_learns_from_its_training_records_alone():
@@ -161,7 +161,7 @@ def test_a_split_of_ones_own_learns_from_its_training_records_alone():
 @pytest.mark.parametrize("as_dates", [False, True])
 def test_forward_by_year(as_dates):
     frame, fit = whole()
-    forward = pd.to_datetime(frame["year"], format="%Y") if as_dates else "year"
+    forward = pd.to_datetime(frame["year"].astype(str), format="%Y") if as_dates else "year"
     table = sp.cross_validate(fit, forward=forward).table
     known = frame["y"].notna()
     expected = [by_hand(fit, frame, frame["year"] < y, known & (frame["year"] == y)) for y in range(2013, 2023, 3)]
