@@ -34,6 +34,30 @@ def test_the_simulated_tables_describe_the_same_lines():
     assert np.corrcoef(A.to_numpy()[pairs], G.to_numpy()[pairs])[0, 1] > 0.6
 
 
+def test_the_inbred_tables_describe_the_same_lines_and_markers():
+    plots, markers, positions = (datasets.load(f"inbred_{name}") for name in ("plots", "markers", "map"))
+    assert set(markers.index) - set(plots["line"]) == {f"D{k:02d}" for k in range(1, 49)}
+    assert set(plots["line"]) < set(markers.index)
+    assert (plots.groupby(["trial", "line"]).size() == 2).all()
+    assert markers.isin([0, 2]).all(axis=None)
+    assert positions.index.tolist() == markers.columns.tolist()
+
+
+def test_the_inbred_map_gives_the_recombination_within_families():
+    families = datasets.load("inbred_markers").drop(index=[f"P{k:02d}" for k in range(1, 13)]).to_numpy()
+    first, second = families[::2], families[1::2]  # pairs of full sibs
+    positions = datasets.load("inbred_map")
+    linked = np.diff(positions["chromosome"]) == 0
+    distance = np.diff(positions["position"])[linked].mean()
+    # Where both markers segregate and the sibs differ at one, a crossover in either makes them agree at the other.
+    segregates = np.repeat(np.ptp(families.reshape(-1, 6, len(positions)), axis=1) > 0, 3, axis=0)
+    differ = first != second
+    informative = segregates[:, :-1] & segregates[:, 1:] & differ[:, :-1] & linked
+    r = (1 - np.exp(-distance / 50)) / 2
+    # About 1,500 informative intervals give a standard error of 0.008.
+    assert 1 - differ[:, 1:][informative].mean() == pytest.approx(2 * r * (1 - r), abs=0.025)
+
+
 def test_a_misspelt_name_is_corrected():
     with pytest.raises(ValueError, match="Did you mean 'wheat'"):
         datasets.load("weat")
@@ -46,9 +70,10 @@ def test_the_folder_is_found_inside_an_installed_package(tmp_path, monkeypatch):
     assert datasets.load("oats").shape == (1, 1)
 
 
-def test_the_script_reproduces_the_simulated_tables(tmp_path):
+@pytest.mark.parametrize(("script", "prefix"), [("simulate.py", "simulated"), ("simulate_inbreds.py", "inbred")])
+def test_the_scripts_reproduce_the_simulated_tables(tmp_path, script, prefix):
     folder = Path(__file__).parents[1] / "data"
-    subprocess.run([sys.executable, shutil.copy(folder / "simulate.py", tmp_path)], check=True)
-    for name in ("met", "pedigree", "markers"):
-        file = f"simulated_{name}.csv"
-        assert (tmp_path / file).read_text() == (folder / file).read_text()
+    shutil.copytree(folder, tmp_path, ignore=shutil.ignore_patterns("*.csv"), dirs_exist_ok=True)
+    subprocess.run([sys.executable, tmp_path / script], check=True)
+    written = {file.name: file.read_text() for file in tmp_path.glob("*.csv")}
+    assert written == {file.name: file.read_text() for file in folder.glob(f"{prefix}_*.csv")}
