@@ -238,7 +238,7 @@ class Problem:
             self,
             y=U @ self.y,
             X=(U @ self.X).sorted_indices(),
-            random=tuple(replace(term, Z=(U @ term.Z).sorted_indices()) for term in self.random),
+            random=tuple(replace(term, Z=narrowed(U @ term.Z)) for term in self.random),
             log_det_weights=2 * np.log(U.diagonal()).sum(),
             row_scale=U.diagonal() if is_diagonal else None,
         )
@@ -264,3 +264,11 @@ class Problem:
         groups = [tuple((int(place[i]), scale) for i, scale in group if kept[i]) for group in self.ties]
         ties = tuple(group for group in groups if len(group) > 1)
         return Subset(Problem(self.y[rows], X[:, columns].sorted_indices(), random, residual, ties), columns, kept)
+
+
+def narrowed(M: Sparse) -> Sparse:
+    """With sorted indices of 32 bits, which the compiled kernels take without a copy."""
+    M.sort_indices()
+    if max(M.nnz, *M.shape) >= 2**31:
+        return M
+    return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)

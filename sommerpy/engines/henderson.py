@@ -22,12 +22,13 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse
 from sommerpy.covariance.structure import Kronecker
+from sommerpy.design.problem import narrowed
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly, scale_of
 from sommerpy.engines.equations.congruence import Congruence, operand, sample
 from sommerpy.engines.equations.groups import GroupPrior, group_patterns, group_priors, less_groups
 from sommerpy.engines.equations.latent import EquationSize
 from sommerpy.engines.equations.layout import EquationLayout
-from sommerpy.engines.equations.patterns import MOSTLY_ZERO, narrowed, ones_like
+from sommerpy.engines.equations.patterns import MOSTLY_ZERO, ones_like
 from sommerpy.engines.equations.residual import GridPrecision
 from sommerpy.engines.equations.storage import DenseStorage, FullCholmodStorage, SparseStorage
 from sommerpy.engines.equations.system import EquationEvaluation, Equations, sandwich_bytes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -135,13 +135,21 @@ def plan(
     engine = chosen.engine
     reduced = engine.problem
     route = _route(survey.best, engine, chosen.flops)
-    if route.is_exact and not isinstance(engine, SchurByErrors):  # the spare routes know no Ω
-        engine = Guarded(reduced, reml, control, engine, route.flops, survey.memory - chosen.bytes)
-    for step in reversed(steps):
-        engine = Reduced(step.problem, reml, control, engine, step)
+    # The spare routes know no Ω, so they stand beside its reductions and take the weighted records.
+    outer, inner = ([], steps) if isinstance(engine, SchurByErrors) else (steps, [])
+    engine = _behind(inner, engine)
+    if route.is_exact:
+        engine = Guarded(engine.problem, reml, control, engine, route.flops, survey.memory - chosen.bytes)
+    engine = _behind(outer, engine)
     reason = "requested" if len(allowed) == 1 else "the fewest estimated flops among the routes that fit in memory"
     estimates = {name: candidate.counters() for name, candidate in survey.candidates.items()}
     return Plan(engine, route, {"reason": reason, "estimates": estimates, "records": len(reduced.y)})
+
+
+def _behind(steps: Sequence[Reduction], engine: Engine) -> Engine:
+    for step in reversed(steps):
+        engine = Reduced(step.problem, engine.reml, engine.control, engine, step)
+    return engine
 
 
 def route_table(problem: Problem, reml: bool, control: Control) -> pd.DataFrame:

@@ -183,7 +183,13 @@ def _variance_groups(problem: Problem) -> Array:
 
 
 def _spreads(problem: Problem) -> Array:
-    """For each record, the standard deviation of y among the records that share its residual variance."""
+    """For each record, the standard deviation of y among the records that share its residual variance.
+
+    Where the errors have a known covariance, it is that of the record's error.
+    """
+    known = problem.residual[0].relationship
+    if not known.is_identity:
+        return np.sqrt(known.variances)
     y = problem.y
     groups = _variance_groups(problem)
     counts = np.maximum(np.bincount(groups), 1)

@@ -6,6 +6,7 @@ import trials
 from numpy.testing import assert_allclose
 
 import sommerpy as sp
+from sommerpy.engines.unweighted import UnweightedEvaluation
 
 KNOWN = "vsm(ism(units), sigma2=1, fixedSigma2=True)"
 BY_BLOCKS = {"solve": {"blockSchur": "force"}}
@@ -47,3 +48,12 @@ def test_the_blocks_give_the_numbers_of_the_direct_route(random, rcov, reml):
         assert_allclose(blocks.pev[term], direct.pev[term], atol=1e-8)
     assert_allclose(blocks.means("env:id").table["std_error"], direct.means("env:id").table["std_error"], rtol=1e-6)
     assert_allclose(*(fit.estimate.point.evaluation.diagonals() for fit in (blocks, direct)), atol=1e-8)
+
+
+def test_a_point_that_loses_its_digits_goes_to_a_spare_route(monkeypatch):
+    data = trials.trial()
+    model = sp.MixedModel.from_formula("y ~ env", data, "id + env:id", KNOWN, W=linked_errors(data))
+    direct = model.fit(control={"formulation": "direct"})
+    monkeypatch.setattr(UnweightedEvaluation, "rounding", np.inf)
+    monkeypatch.setattr(UnweightedEvaluation, "log_det", np.nan)
+    assert model.fit(control=BY_BLOCKS).llf == pytest.approx(direct.llf, abs=1e-6)

@@ -14,9 +14,9 @@ from scipy import sparse
 from scipy.linalg import blas
 
 from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, used_columns, with_values
+from sommerpy.design.problem import narrowed
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved
 from sommerpy.engines.equations.latent import Unknowns
-from sommerpy.engines.equations.patterns import narrowed
 
 Kernels: TypeAlias = dict[int, SparseKernel | DenseKernel]  # by the position of the term
 

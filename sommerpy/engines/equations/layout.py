@@ -13,9 +13,8 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Sparse
 from sommerpy.design.groups import plain_part
-from sommerpy.design.problem import Problem
+from sommerpy.design.problem import Problem, narrowed
 from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Storage, Unknowns
-from sommerpy.engines.equations.patterns import narrowed
 from sommerpy.engines.equations.residual import ResidualPrecision
 
 

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators, number_rows, with_values
 from sommerpy.covariance.entries import Entries
-from sommerpy.design.problem import Term
+from sommerpy.design.problem import Term, narrowed
 
 MOSTLY_ZERO = 0.05  # the share of entries below which a sparse product beats a dense one
 
@@ -78,14 +78,6 @@ class Pattern:
 
     def ones(self) -> Sparse:
         return self.matrix(np.ones(len(self)))
-
-
-def narrowed(M: Sparse) -> Sparse:
-    """With sorted indices of 32 bits, which the compiled kernels take without a copy."""
-    M.sort_indices()
-    if max(M.nnz, *M.shape) >= 2**31:
-        return M
-    return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)
 
 
 def ones_like(M: Sparse, kind: type = np.float32) -> Sparse:

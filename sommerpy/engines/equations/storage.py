@@ -15,9 +15,10 @@ import numpy as np
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Matrix, Sparse, entry_rows, with_values
+from sommerpy.design.problem import narrowed
 from sommerpy.engines.equations.congruence import Congruence
 from sommerpy.engines.equations.latent import Unknowns
-from sommerpy.engines.equations.patterns import narrowed, ones_like, split_into
+from sommerpy.engines.equations.patterns import ones_like, split_into
 from sommerpy.linalg.cholesky import DenseCholesky, analyse
 from sommerpy.linalg.signed import SignedCholesky
 
