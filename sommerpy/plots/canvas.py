@@ -104,7 +104,8 @@ def points(axes: Axes, x: Array, y: Array) -> None:
 class Labels(Artist):
     """Names of points, in order of importance. They are placed as they are drawn, when their sizes are known.
 
-    A name keeps clear of other text and of the named points, and is left out if there is no room for it.
+    A name keeps clear of other text and of the named points, and is left out if there is no room for it. Where it
+    can, it keeps clear of the other points too.
     """
 
     zorder = 0  # before the names themselves
@@ -121,18 +122,26 @@ class Labels(Artist):
         centres = [axes.transData.transform(name.xy) for name in self.names]
         taken = [Bbox([centre, centre]).padded(2 * point) for centre in centres]
         taken += [other.get_window_extent(renderer) for other in axes.texts if other not in self.names]
+        clouds = [line.get_xydata() for line in axes.lines if line.get_linestyle() == "None"]
+        dots = axes.transData.transform(np.vstack([np.empty((0, 2)), *clouds]))
         for name in self.names:
-            name.set_visible(True)
-            for shift, side in product(SHIFTS, (1, -1)):
-                name.set(position=(4 * side, shift), horizontalalignment="left" if side > 0 else "right")
-                name.update_positions(renderer)
-                box = Text.get_window_extent(name, renderer)  # without its line
-                if all(axes.bbox.contains(*corner) for corner in box.get_points()) and not box.count_overlaps(taken):
-                    taken.append(box.padded(point))
-                    break
-            else:
-                name.set_visible(False)
-            cast(Artist, name.arrow_patch).set_visible(shift != 0)
+            name.set_visible(True)  # or it has no size
+            boxes = {place: _put(name, *place, renderer) for place in product(SHIFTS, (1, -1))}
+            inside = (place for place, box in boxes.items() if all(axes.bbox.contains(*xy) for xy in box.get_points()))
+            free = [place for place in inside if not boxes[place].count_overlaps(taken)]
+            name.set_visible(bool(free))
+            if free:
+                clear = (place for place in free if not boxes[place].padded(2 * point).count_contains(dots))
+                shift, side = next(clear, free[0])
+                taken.append(_put(name, shift, side, renderer).padded(point))
+                cast(Artist, name.arrow_patch).set_visible(shift != 0)
+
+
+def _put(name: Annotation, shift: int, side: int, renderer: RendererBase) -> Bbox:
+    """Move a name to the right or left of its point. The box is that of its text, without its line."""
+    name.set(position=(4 * side, shift), horizontalalignment="left" if side > 0 else "right")
+    name.update_positions(renderer)
+    return Text.get_window_extent(name, renderer)
 
 
 def name_points(axes: Axes, x: Array, y: Array, labels: Iterable[object], colours: Iterable[str] = ()) -> None:

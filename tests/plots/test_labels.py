@@ -35,6 +35,14 @@ def test_stability_names_the_best_at_any_size(size):
     assert collisions(figure, labels) == 0
 
 
+def test_a_name_goes_round_another_point():
+    selection = pd.DataFrame({"performance": [1.0, 0.999, -1.0], "rmsd": [0.5, 0.54, 1.0]}, ["a long name", "b", "c"])
+    figure = sp.plot_stability(selection, top=1)
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert not Text.get_window_extent(axes.texts[0]).contains(*axes.transData.transform((0.54, 0.999)))
+
+
 def test_a_biplot_of_like_environments():
     loadings = 0.05 * table(12, ["F1", "F2"]) + [1, 0]
     figure = effects.biplot(loadings, pd.Series({"F1": 0.7, "F2": 0.1}), table(200, ["F1", "F2"]), "", None)
