@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, number_rows, unit_columns
+from sommerpy.base.labels import coded
 from sommerpy.base.messages import few
 from sommerpy.breeding.common import require_fit
-from sommerpy.breeding.known_errors import TRAIT, rows_in
+from sommerpy.breeding.known_errors import rows_in
 from sommerpy.breeding.many import Arguments, Built, Finished, build
 from sommerpy.breeding.parallel import Failure, attempt
 from sommerpy.design.build import Design
+from sommerpy.design.stack import TRAIT
 from sommerpy.engines.base import fitted_exactly
 from sommerpy.formula.terms import parse_terms
 from sommerpy.formula.tree import Call, Chain, Name, Node
+from sommerpy.linalg.least_squares import LeastSquares
 from sommerpy.results.mixed import MixedModelResults
 
 BETWEEN_TRAITS = f"~ vsm(usm({TRAIT}), ism(record))"
@@ -43,9 +47,7 @@ def prepare_trials(
     """The models of each trial, and notes on how they differ from those asked for. `keys` label the means."""
     _check_spatial(spatial)
     has_traits = len(keys) > 1
-    rcov = BETWEEN_TRAITS if has_traits else None
-    plain = {name: _plain(arguments, rcov) for name, arguments in trials.items()}
-    outlines = {name: attempt(build, arguments) for name, arguments in plain.items()}
+    outlines = {name: attempt(_plain_model, arguments, has_traits) for name, arguments in trials.items()}
     built = {name: outline for name, outline in outlines.items() if not isinstance(outline, Failure)}
     replicated = {name: outline for name, outline in built.items() if _is_replicated(outline.model.design, has_traits)}
     borrowers = [name for name in built if name not in replicated and not _has_known_error(trials[name])]
@@ -59,12 +61,12 @@ def prepare_trials(
             tasks[name] = outline
             continue
         design = outline.model.design
+        left_out = _constant_columns(design)
         if name not in borrowers:
             is_own = any(arguments.get(part) != first.get(part) for part in ("random", "rcov"))
             models = {"own": {}} if is_own else spatial or {"first": {}}
-            tasks[name], left_out = _offers({**arguments, "rcov": arguments.get("rcov") or rcov}, models, design)
-            if left_out:
-                notes.append(f"{name}: left out {few(left_out, 20)}, with no more than one level in this trial.")
+            tasks[name], needless = _offers(arguments, models, design, keys)
+            left_out += needless
         elif not pool:
             tasks[name] = Failure("it has no replicates to show its error. To borrow that of others, use pool=True.")
         elif isinstance(error := attempt(_pooled_error, lenders, design, has_traits), Failure):
@@ -73,6 +75,9 @@ def prepare_trials(
             tasks[name] = {"pooled": outline._replace(fitting={**outline.fitting, "covPar": [error]})}
             shown = ", ".join(f"{variance:.4g}" for variance in np.diag(np.atleast_2d(error)))
             notes.append(f"{name}: unreplicated, so its plots are independent, with the pooled error variance {shown}.")
+        if left_out and not isinstance(tasks[name], Failure):
+            shown = few(dict.fromkeys(left_out), 20)
+            notes.append(f"{name}: left out {shown}, with only one level here, or the levels of another term.")
     return tasks, tuple(notes)
 
 
@@ -87,9 +92,29 @@ def _check_spatial(spatial: Mapping[str, Arguments] | None) -> None:
         )
 
 
-def _plain(arguments: Arguments, rcov: str | None) -> Arguments:
+def _plain_model(arguments: Arguments, has_traits: bool) -> Built:
     """The fixed effects alone, with independent plots."""
-    return {name: value for name, value in arguments.items() if name not in OF_VARIANCES} | {"rcov": rcov}
+    plain = {name: value for name, value in arguments.items() if name not in OF_VARIANCES}
+    return build(_for_one_trial(plain, has_traits))
+
+
+def _for_one_trial(arguments: Arguments, has_traits: bool) -> Arguments:
+    """A column of the design that the trial leaves empty is given one level, so that no plot is lost for it."""
+    plots = arguments["data"]
+    terms = f"{str(arguments['fixed']).partition('~')[2]} + {arguments.get('random') or 1}"
+    empty = map(str, plots.columns[plots.isna().all()])
+    constants = {name: 1 for name in empty if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", terms)}
+    arguments = {**arguments, "data": plots.assign(**constants)}
+    if not has_traits:
+        return arguments
+    # Beside a main effect, the means of a trait are averaged over the replicates in which it was measured.
+    return {**arguments, "fixed": f"{arguments['fixed']} + {TRAIT}", "rcov": arguments.get("rcov") or BETWEEN_TRAITS}
+
+
+def _constant_columns(design: Design) -> list[str]:
+    records = design.records
+    names = [*design.fixed.factors, *design.fixed.covariates]
+    return [name for name in names if name != TRAIT and records[name].nunique() == 1]
 
 
 def _is_replicated(design: Design, has_traits: bool) -> bool:
@@ -124,29 +149,52 @@ def _pooled_error(lenders: list[MixedModelResults | Failure], design: Design, ha
     return np.average(errors, axis=0, weights=freedoms).squeeze()
 
 
-def _offers(arguments: Arguments, models: Mapping[str, Arguments], design: Design) -> tuple[Offers, list[str]]:
-    """A trial's models, and the terms that it goes without. `design` is that of its plain model."""
-    plots = arguments["data"][design.used]
-    left_out = [name for name in design.fixed.factors if name != TRAIT and design.records[name].nunique() == 1]
+def _offers(
+    arguments: Arguments, models: Mapping[str, Arguments], design: Design, keys: list[str]
+) -> tuple[Offers, list[str]]:
+    """A trial's models, and the random terms that it goes without. `design` is that of its plain model."""
+    left_out = []
     offers: Offers = {}
     for name, model in models.items():
         formulas = filter(None, [arguments.get("random"), model.get("random")])
         terms = {term.text: term for formula in formulas for term in parse_terms(formula, "random")}
-        constant = [text for text, term in terms.items() if _has_one_level(term, plots)]
-        random = " + ".join(text for text in terms if text not in constant)
-        offers[name] = attempt(build, {**arguments, **model, "random": random or None})
-        left_out += constant
-    return offers, list(dict.fromkeys(left_out))
+        own = _for_one_trial({**arguments, **model, "random": " + ".join(terms)}, has_traits=len(keys) > 1)
+        needless = list(_needless(terms.values(), own, design, genotype=keys[-1]))
+        random = " + ".join(text for text in terms if text not in needless)
+        offers[name] = attempt(build, {**own, "random": random or None})
+        left_out += needless
+    return offers, left_out
+
+
+def _needless(terms: Iterable[Node], arguments: Arguments, design: Design, genotype: str) -> Iterator[str]:
+    """The random terms with one level, or with those of another design term, as `rep:block` in complete blocks."""
+    plots = arguments["data"][design.used]
+    earlier = [] if arguments.get("rcov") else [np.arange(len(plots))]  # the groups of the residual
+    for term in terms:
+        columns = list(set(_names(term)))
+        if not columns or not set(columns) <= set(plots.columns):
+            continue
+        groups = number_rows([coded(plots[name])[0] for name in columns])
+        is_plain = not isinstance(term, Call)
+        repeats = is_plain and any(np.array_equal(groups, other) for other in earlier)
+        if repeats or _has_one_level(term, plots) or _are_fixed(groups, design, genotype):
+            yield term.text
+        elif is_plain:
+            earlier.append(groups)
 
 
 def _has_one_level(term: Node, plots: pd.DataFrame) -> bool:
-    """Or none, as when a trial has no blocks and leaves their column empty."""
     if isinstance(term, Call) and term.function == "vsm" and term.arguments:
         term = term.arguments[-1]
     columns = list(set(_names(term)) - {TRAIT})
-    if not columns or not set(columns) <= set(plots.columns):
-        return False
-    return len(plots[columns].dropna().drop_duplicates()) <= 1
+    return bool(columns) and len(plots[columns].dropna().drop_duplicates()) <= 1
+
+
+def _are_fixed(groups: Array, design: Design, genotype: str) -> bool:
+    """Whether the groups have fixed effects already. Those of the genotypes do not count: that is confounding."""
+    columns = [column for term in design.fixed.terms if genotype not in term.variables for column in term.columns]
+    effects = np.random.default_rng(0).normal(size=len(groups))[groups]
+    return bool(columns) and np.abs(LeastSquares(design.fixed.X[:, columns]).residuals(effects)).max() < 1e-7
 
 
 def _names(node: Node) -> Iterator[str]:
@@ -169,15 +217,28 @@ def analyse(keys: list[str], offers: Offers) -> Finished:
     comparable = {name: fit for name, fit in fits.items() if np.array_equal(fit.design.used, fullest)}
     notes |= {name: "it did not converge" for name, fit in fits.items() if not fit.converged}
     notes |= {name: "it loses plots that lack its variables" for name in fits if name not in comparable}
-    best = min(comparable, key=lambda name: (not fits[name].converged, fits[name].aic))
+    aic = {name: _comparable_aic(fit) for name, fit in comparable.items()}
+    best = min(aic, key=lambda name: (not fits[name].converged, aic[name]))
     choices = pd.DataFrame(index=list(offers))
-    choices["aic"] = pd.Series({name: fit.aic for name, fit in comparable.items()})
+    choices["aic"] = pd.Series(aic)
     choices["chosen"] = choices.index == best
     choices["note"] = [notes.get(name, "") for name in offers]
     fit = fits[best]
     means = TrialMeans(*_means(fit, keys), choices)
     # A copy of the estimate leaves its factorisation behind, which frees the memory for the second stage.
     return Finished(MixedModelResults(fit.model, copy(fit.estimate), tuple(fit.warnings)), means)
+
+
+def _comparable_aic(fit: MixedModelResults) -> float:
+    """REML integrates out the plane b that a surface adds to the fixed effects, which would tie the choice to the
+    units of the response. Here b counts as parameters, at its estimate: −2ℓ gains log|2π Var(b̂)|.
+    """
+    added = [term.columns for term in fit.design.fixed.terms if term.implied]
+    if not added or not fit.reml:
+        return fit.aic
+    columns = np.concatenate(added)
+    covariance = fit.estimate.fixed_covariance(unit_columns(len(fit.estimate.beta), columns))[columns]
+    return fit.aic + float(np.linalg.slogdet(2 * np.pi * covariance)[1])
 
 
 def _means(fit: MixedModelResults, keys: list[str]) -> tuple[pd.Series, pd.DataFrame]:
@@ -188,9 +249,6 @@ def _means(fit: MixedModelResults, keys: list[str]) -> tuple[pd.Series, pd.DataF
             f"{genotype!r} must be a factor of the fixed formula, or its means would be shrunk twice. Add it, as "
             f"C({genotype}) if it holds numbers."
         )
-    own_effects = f"Give each genotype an effect of its own, as by {':'.join(keys)}."
-    if not set(keys) <= set(fit.design.fixed.factors):
-        raise ValueError(f"the fixed formula does not tell the traits apart. {own_effects}")
     means = fit.means(keys)
     if set(keys) & set(means.nesting):  # a mean that held the effect of its block would pass it on as genetic
         means = fit.means(keys, nested=False)
@@ -209,5 +267,7 @@ def _means(fit: MixedModelResults, keys: list[str]) -> tuple[pd.Series, pd.DataF
     except np.linalg.LinAlgError:
         is_singular = True
     if is_singular:
-        raise ValueError(f"the covariance of the means is singular. {own_effects}")
+        raise ValueError(
+            f"the covariance of the means is singular. Give each genotype an effect of its own, as by {':'.join(keys)}."
+        )
     return values, pd.DataFrame(covariance, values.index, values.index, copy=False)

@@ -14,16 +14,17 @@ import pandas as pd
 from scipy import sparse
 
 from sommerpy.base.arrays import Array, Sparse, members
-from sommerpy.base.labels import locate, require_levels
+from sommerpy.base.labels import label_text, locate, near_misses, require_levels
 from sommerpy.base.matrices import numbers, symmetric
 from sommerpy.base.messages import few
 from sommerpy.breeding.many import Arguments, build
+from sommerpy.design.build import Design
 from sommerpy.design.scope import naming
+from sommerpy.design.stack import TRAIT
 from sommerpy.design.table import Table
 from sommerpy.linalg.unlocked import inverse_and_log_det
 from sommerpy.results.mixed import MixedModelResults
 
-TRAIT = "trait"  # the column that `stackTraits` makes
 KNOWN_ERRORS = "~ vsm(ism(units), sigma2=1, fixedSigma2=True)"
 
 Covariances = Mapping[Hashable, pd.DataFrame]
@@ -42,6 +43,8 @@ def fit_means(
     refuse_settled(second)
     if "fixed" not in second:
         raise ValueError("The second stage needs its formulas, such as fixed='yield ~ env', random='~ id + env:id'.")
+    if vcov is not None:
+        trial = _trial_column(means, vcov, trial)
     rcov = second.get("rcov") or KNOWN_ERRORS
     # The model copies W, and the original is gone before the fit needs the memory.
     built = build({**second, "rcov": rcov, "data": means, **_weights(means, vcov, trial, diagonal)})
@@ -49,7 +52,19 @@ def fit_means(
     column = response or design.response.name.strip("`")
     if column not in means or not np.array_equal(design.response.values, means[column][design.used]):
         raise ValueError(f"The second response must be the means as they are. Write `{response or 'column'}` ~ ...")
+    if _has_slope_on(design, trial):
+        raise ValueError(
+            f"{trial!r} numbers the trials, but the second stage fits a slope on it. For an effect of each trial, "
+            f"write C({trial}); if the slope is meant, I({trial})."
+        )
     return built.fit()
+
+
+def _has_slope_on(design: Design, name: str | None) -> bool:
+    """By its bare name. Over two values, a slope and a factor are one model."""
+    expressions = [factor.expression for factor in design.fixed.encoder.factors]
+    is_bare = any(expression.is_column and name in expression.columns for expression in expressions)
+    return is_bare and name in design.fixed.covariates and design.records[name].nunique() > 2
 
 
 def refuse_settled(second: Mapping[str, Any]) -> None:
@@ -65,7 +80,7 @@ def rows_in(labels: pd.Index, frame: pd.DataFrame) -> Array:
 
 
 def _weights(means: pd.DataFrame, vcov: Covariances | None, trial: str | None, diagonal: bool) -> Arguments:
-    if vcov is None:
+    if vcov is None or trial is None:
         return {"weights": _independent_weights(means)}
     if not diagonal:
         return {"W": _block_diagonal(list(_precisions(means, vcov, trial, by_trait=False)))}
@@ -83,14 +98,9 @@ def _independent_weights(means: pd.DataFrame) -> Array:
     return errors**-2.0
 
 
-def _precisions(
-    means: pd.DataFrame, vcov: Covariances, trial: str | None, by_trait: bool
-) -> Iterator[tuple[Array, Array]]:
+def _precisions(means: pd.DataFrame, vcov: Covariances, trial: str, by_trait: bool) -> Iterator[tuple[Array, Array]]:
     """The rows of the means of each trial, or of each trait in it, and the inverse of their covariance."""
-    if not isinstance(vcov, Mapping) or not all(isinstance(frame, pd.DataFrame) for frame in vcov.values()):
-        raise ValueError("vcov must map each trial to a frame. For independent errors, give a column std_error.")
     names = pd.Index(list(vcov))
-    trial = _trial_column(means, names) if trial is None else trial
     trial_of = require_levels(Table(means).series(trial), names, f"The column {trial!r}", "vcov")
     for position in np.unique(trial_of):
         rows = np.flatnonzero(trial_of == position)
@@ -104,11 +114,17 @@ def _precisions(
                 yield rows, _inverse(covariance)
 
 
-def _trial_column(means: pd.DataFrame, names: pd.Index) -> str:
-    found = [name for name, column in means.items() if (locate(column.astype(str).unique(), names) >= 0).all()]
+def _trial_column(means: pd.DataFrame, vcov: Covariances, trial: str | None) -> str:
+    """The column that holds the keys of `vcov`."""
+    if not isinstance(vcov, Mapping) or not all(isinstance(frame, pd.DataFrame) for frame in vcov.values()):
+        raise ValueError("vcov must map each trial to a pandas frame. For independent errors, give a column std_error.")
+    if trial is not None:
+        return trial
+    names = set(map(label_text, vcov))
+    found = [name for name, column in means.items() if names.issuperset(map(label_text, column))]
     if len(found) != 1:
         columns = f"The columns {few(found)} each hold" if found else "No column of the means holds"
-        raise ValueError(f"{columns} only trials of vcov ({few(names)}). Name the trial's column in trial=.")
+        raise ValueError(f"{columns} only trials of vcov ({few(vcov)}). Name the trial's column in trial=.")
     return str(found[0])
 
 
@@ -122,7 +138,10 @@ def _covariance_of(means: pd.DataFrame, frame: pd.DataFrame) -> Array:
     rows, columns = (rows_in(axis.set_names(keys), means) for axis in frame.axes)
     absent = (rows < 0) | (columns < 0)
     if absent.any():
-        raise ValueError(f"it lacks {absent.sum():,} means ({few(means[keys[-1]][absent])}). Add or drop them.")
+        lacking = means[keys[-1]][absent]
+        labels = [label for axis in frame.axes for label in axis.get_level_values(-1)]
+        advice = near_misses(lacking, labels) or "Add or drop them."
+        raise ValueError(f"it lacks {len(lacking):,} means ({few(lacking)}). {advice}")
     return symmetric("it", numbers("it", frame.to_numpy()[np.ix_(rows, columns)]))
 
 

@@ -32,7 +32,10 @@ Task = TypeVar("Task")
 class Fits(Mapping[Hashable, MixedModelResults]):
     """Fits by name. `failed` maps the name of each model that could not be fitted to the reason."""
 
-    def __init__(self, fits: Mapping[Hashable, MixedModelResults], failed: Mapping[Hashable, str]) -> None:
+    def __init__(
+        self, fits: Mapping[Hashable, MixedModelResults], failed: Mapping[Hashable, str], genotype: str | None = None
+    ) -> None:
+        self._genotype = genotype
         self._fits = dict(fits)
         self.failed = dict(failed)
 
@@ -68,27 +71,28 @@ class Fits(Mapping[Hashable, MixedModelResults]):
         return pd.concat(tables).droplevel(-1)
 
     def summary(self, genotype: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """A row for each fit, by which to judge its trial.
+        """A row for each fit, or for each of its stacked traits, by which to judge its trial.
 
         Parameters
         ----------
         genotype : str, optional
-            The column of the lines, fixed or random. By default, the factor of the models that has the most levels.
+            The column of the lines, fixed or random. By default that of `two_stage`, or else the factor of the models
+            that has the most levels.
         alpha : float
             As in `outliers`.
 
         Returns
         -------
         DataFrame
-            `nobs`, `lines`, the `mean` of the records, the `cv` of a plot's error in percent, Cullis's `heritability`
-            if the lines are random, the mean `sed` of two lines, the number of `outliers`, and `converged`. The
-            columns are headed by the name of `genotype`.
+            The `genotype` column, its number of `lines`, `nobs`, the `mean` of the records, the `cv` of a plot's error
+            in percent, the `heritability` of the lines' means, the mean `sed` of two lines, the number of `outliers`,
+            and `converged`.
         """
-        return trial_table(self, genotype, alpha)
+        return trial_table(self, genotype or self._genotype, alpha)
 
     def shared_lines(self, genotype: str | None = None) -> pd.DataFrame:
         """How many lines have records in both of two fits. The diagonal has each one's own. See `summary`."""
-        return shared_lines(self, genotype)
+        return shared_lines(self, genotype or self._genotype)
 
 
 def fit_many(

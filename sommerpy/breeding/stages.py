@@ -21,9 +21,9 @@ from sommerpy.base.arrays import Array
 from sommerpy.base.frames import require_frame
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.first_stage import TrialMeans, analyse, prepare_trials
-from sommerpy.breeding.known_errors import TRAIT, fit_means, refuse_settled, rows_in
+from sommerpy.breeding.known_errors import fit_means, refuse_settled, rows_in
 from sommerpy.breeding.many import Arguments, Fits, fit_all, split
-from sommerpy.design.stack import stackTraits
+from sommerpy.design.stack import TRAIT, stackTraits
 from sommerpy.design.table import Table
 from sommerpy.results.mixed import MixedModelResults
 
@@ -152,7 +152,8 @@ def two_stage(
     vcov = {name: means.vcov for name, means in trial_means.items()}
     choices = pd.concat({name: means.choices for name, means in trial_means.items()}, names=[trial, "model"])
     arguments = {"trial": trial, "response": responses.pop(), "diagonal": diagonal, "context": context, **second}
-    return TwoStage(fits, table, vcov, fit_means(table, vcov, **arguments), choices, notes, arguments)
+    first_fits = Fits(fits, fits.failed, genotype)
+    return TwoStage(first_fits, table, vcov, fit_means(table, vcov, **arguments), choices, notes, arguments)
 
 
 def second_stage(

@@ -14,12 +14,14 @@ from sommerpy.base.messages import few
 from sommerpy.design.scope import naming
 from sommerpy.design.table import NUMBERS, Table, not_numbers
 
+TRAIT = "trait"  # the column by which workflows know that traits are stacked
+
 
 def stackTraits(
     data: pd.DataFrame,
     traits: Sequence[str],
     keep: Sequence[str] | None = None,
-    trait: str = "trait",
+    trait: str = TRAIT,
     value: str = "value",
     record: str = "record",
 ) -> pd.DataFrame:

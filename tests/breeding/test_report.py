@@ -21,12 +21,37 @@ def test_summary_of_complete_blocks_is_the_analysis_of_variance(random):
 
     y = data["y"].to_numpy().reshape(2, 3, 20)[0]
     error = np.square(y - y.mean(axis=0) - y.mean(axis=1, keepdims=True) + y.mean()).sum() / (2 * 19)
-    h2 = 1 - error / (3 * y.mean(axis=0).var(ddof=1)) if random else np.nan
+    h2 = 1 - error / (3 * y.mean(axis=0).var(ddof=1))
     sed = np.sqrt(2 * error / 3 * (h2 if random else 1))
-    expected = [60, 20, y.mean(), 100 * np.sqrt(error) / y.mean(), h2, sed]
-    assert table.loc["A"].iloc[:6].tolist() == pytest.approx(expected, rel=1e-5, nan_ok=True)
+    expected = [20, 60, y.mean(), 100 * np.sqrt(error) / y.mean(), h2, sed]
+    assert table.loc["A", "lines":"sed"].tolist() == pytest.approx(expected, rel=1e-5)
     assert table["outliers"].tolist() == [0, 1]
-    assert table.columns.name == "id"
+    assert table["genotype"].tolist() == ["id", "id"]
+
+
+@pytest.mark.parametrize(
+    ("alone", "stacked"),
+    [
+        (("value ~ id + rep", None), ("value ~ trait + trait:id + trait:rep", None)),
+        (("value ~ rep", "id"), ("value ~ trait:rep", "vsm(dsm(trait), ism(id))")),
+    ],
+)
+def test_stacked_traits_have_a_row_each(alone, stacked):
+    data = sp.stackTraits(TRIALS.query("env < 'E3'"), ["yield", "protein"])
+    data.loc[10, "value"] += 5
+    table = sp.fit_many(*stacked, "vsm(dsm(trait), ism(units))", data=data, by="env").summary()
+    for trait, own in data.groupby("trait"):
+        expected = sp.fit_many(*alone, data=own, by="env").summary().loc[:, :"sed"]
+        found = table.xs(trait, level=1).loc[:, :"sed"]
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-3)  # the optimizer's tolerance
+    assert table.query("outliers > 0").index.tolist() == [("E1", "yield")]
+
+
+def test_a_first_stage_knows_its_genotype():
+    data = TRIALS.query("env < 'E3'").assign(family=lambda frame: frame["id"].str[:3])
+    stages = sp.two_stage(data, "env", "family", {"fixed": "yield ~ family", "random": "id"}, {"fixed": "yield ~ env"})
+    families = data.groupby("env")["family"].nunique().tolist()
+    assert stages.first.summary()["lines"].tolist() == np.diag(stages.first.shared_lines()).tolist() == families
 
 
 def test_the_error_of_a_plot_includes_the_nugget():
@@ -34,7 +59,7 @@ def test_the_error_of_a_plot_includes_the_nugget():
     varcomp = fits["yield ~ 1"].varcomp
     error = varcomp.query("term != 'variety' and not parameter.str.startswith('rho')")["estimate"].sum()
     assert fits.summary()["cv"].item() == pytest.approx(100 * np.sqrt(error) / WHEAT["yield"].mean())
-    assert fits.summary().columns.name == "variety"
+    assert fits.summary()["genotype"].item() == "variety"
     with pytest.raises(ValueError, match="genotype must be one of"):
         fits.summary("line")
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import sommerpy as sp
 
 FIRST, SECOND = {"fixed": "y ~ id + x", "random": "col"}, {"fixed": "y ~ env", "random": "id + env:id"}
+ONLY_ENV = {"fixed": "yield ~ env"}
 TRAITS = ["yield", "protein"]
 OF_TRAITS = {"fixed": "value ~ trait:env", "random": "vsm(usm(trait), ism(id))"}
 
@@ -90,10 +91,11 @@ def test_diagonal_weights_do_not_count_one_trait_as_known_for_another():
     ("change", "message"),
     [
         (lambda frame: frame.iloc[1:, 1:], "lacks 1 means"),
+        (lambda frame: frame.rename(columns=lambda line: f" {line}"), "spell these alike"),
         (lambda frame: frame.rename_axis(None), "name the index"),
         (lambda frame: -frame, "positive definite"),
         (lambda frame: frame + np.tri(len(frame)), "symmetric"),
-        (lambda frame: frame.to_numpy(), "map each trial to a frame"),
+        (lambda frame: frame.to_numpy(), "map each trial to a pandas frame"),
     ],
 )
 def test_bad_covariances_are_refused(stages, change, message):
@@ -147,3 +149,103 @@ def test_each_trial_takes_the_spatial_model_of_least_aic():
     assert result.spatial.loc["e"].index.tolist() == ["own"]
     with pytest.raises(ValueError, match="Put 'fixed' in first"):
         sp.two_stage(data, "env", "id", FIRST, SECOND, spatial={"trend": {"fixed": "y ~ id + row"}})
+
+
+@pytest.mark.parametrize("unit", [1.0, 1000.0])
+def test_a_surface_is_compared_on_the_same_contrasts_in_any_unit(unit):
+    data = met().assign(y=lambda frame: frame["yield"] * unit)
+    spatial = {"surface": {"random": "spl2Dc(row, column, nsegments=3)"}}
+    result = sp.two_stage(data, "env", "id", {"fixed": "y ~ id"}, SECOND, spatial=spatial)
+    fit = result.first["E1"]
+    terms = [(term.Z @ term.Z.T).toarray() for term in fit.design.random] + [np.eye(fit.nobs)]
+    V = np.tensordot(fit.varcomp["estimate"], terms, 1)
+    plane = fit.params.index.str.startswith("spl2Dc")
+    X = fit.design.fixed.X.toarray()
+    y = fit.design.response.values - X[:, plane] @ fit.params[plane]
+    X = X[:, ~plane]
+    deviance = np.linalg.slogdet(V)[1] + np.linalg.slogdet(X.T @ np.linalg.solve(V, X))[1]
+    deviance += y @ textbook.projection(V, X) @ y + (len(y) - X.shape[1]) * np.log(2 * np.pi)
+    assert result.spatial.loc[("E1", "surface"), "aic"] == pytest.approx(deviance + 2 * fit.df_modelwc)
+
+
+@pytest.mark.parametrize(("reps", "only"), [(["R1", "R2"], None), ([1, 2], None), ([1, 2], 1)])
+def test_a_fixed_column_that_is_empty_or_constant_is_left_out(reps, only):
+    data = met()
+    data["rep"] = data["rep"].map(dict(zip(["R1", "R2"], reps))).mask(data["env"] == "E2", only)
+    with pytest.warns(sp.ModelWarning, match="E2: left out 'rep'"):
+        result = sp.two_stage(data, "env", "id", {"fixed": "yield ~ id + rep"}, ONLY_ENV)
+    plots = data.query("env == 'E2'")
+    assert_allclose(result.means.query("env == 'E2'")["yield"], plots.groupby("id")["yield"].mean())
+
+
+def test_a_trait_may_be_measured_in_one_replicate():
+    data = met()
+    data.loc[(data["env"] == "E2") & (data["rep"] == "R2"), "protein"] = np.nan
+    with pytest.warns(sp.ModelWarning, match="E2: unreplicated"):
+        result = sp.two_stage(
+            data, "env", "id", {"fixed": "value ~ trait:id + trait:rep"}, OF_TRAITS, traits=TRAITS, pool=True
+        )
+    means = result.means.query("env == 'E2'").pivot(index="id", columns="trait", values="value")
+    plots = data.query("env == 'E2'")
+    assert_allclose(means["yield"], plots.groupby("id")["yield"].mean())
+    assert means["protein"].mean() == pytest.approx(plots["protein"].mean())
+
+
+def test_numbered_trials_are_found_and_are_no_slope(stages):
+    numbers = {env: 2020.0 + position for position, env in enumerate(stages.vcov)}
+    means = stages.means.assign(env=stages.means["env"].map(numbers))
+    vcov = {int(numbers[env]): frame for env, frame in stages.vcov.items()}
+    assert sp.second_stage(means, vcov, **SECOND | {"fixed": "y ~ C(env)"}).llf == pytest.approx(stages.second.llf)
+    assert len(sp.second_stage(means, vcov, fixed="y ~ I(env)", random="id").params) == 2
+    with pytest.raises(ValueError, match=r"write C\(env\)"):
+        sp.second_stage(means, vcov, fixed="y ~ env", random="id")
+
+
+def test_traits_in_very_different_units():
+    second = OF_TRAITS | {"random": "vsm(usm(trait), ism(id)) + vsm(dsm(trait), ism(env:id))"}
+    second["control"] = {"solve": {"blockSchur": "force"}}
+    data = met()
+    units = np.array([1e4, 1e-4])
+    plain, scaled = (
+        sp.two_stage(frame, "env", "id", {"fixed": "value ~ trait:id"}, second, traits=TRAITS).second
+        for frame in (data, data.assign(**data[TRAITS] * units))
+    )
+    assert_allclose(scaled.blups[0] / units, plain.blups[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("block", ["B1", "rep"])
+@pytest.mark.parametrize(("fixed", "random"), [("yield ~ id + rep", ""), ("yield ~ id", "rep")])
+def test_complete_blocks_among_incomplete_ones(block, fixed, random):
+    data = met()
+    data["block"] = ("B" + (data["row"] // 3).astype(str)).mask(data["env"] == "E2", data.get(block, block))
+    first = {"fixed": fixed, "random": f"{random} + rep:block".strip(" +")}
+    with pytest.warns(sp.ModelWarning, match="E2: left out 'rep:block'"):
+        result = sp.two_stage(data, "env", "id", first, ONLY_ENV)
+    assert len(result.notes) == 1
+    assert result.first["E2"].llf == pytest.approx(sp.mmes(fixed, random or None, data=data.query("env == 'E2'")).llf)
+
+
+def test_blocks_that_share_no_lines_are_not_left_out():
+    data = met().assign(block=lambda frame: frame["id"].str[:3])
+    with pytest.raises(ValueError, match="block"):
+        sp.two_stage(data, "env", "id", {"fixed": "yield ~ id", "random": "block"}, ONLY_ENV)
+
+
+def test_blocks_are_kept_where_the_replicate_is_blank():
+    data = met().assign(
+        block=lambda frame: frame["row"] // 3, rep=lambda frame: frame["rep"].mask(frame["env"] == "E2")
+    )
+    first = {"fixed": "yield ~ id", "random": "rep + rep:block"}
+    with pytest.warns(sp.ModelWarning, match="E2: left out 'rep', with"):
+        result = sp.two_stage(data, "env", "id", first, ONLY_ENV)
+    assert result.first["E2"].llf == pytest.approx(sp.mmes("yield ~ id", "block", data=data.query("env == 'E2'")).llf)
+
+
+def test_a_trial_in_one_column_has_neither_rows_nor_columns():
+    data = met()
+    is_strip = data["env"] == "E2"
+    data.loc[is_strip, "row"] = np.arange(is_strip.sum())
+    data.loc[is_strip, "column"] = 1
+    with pytest.warns(sp.ModelWarning, match="E2: left out 'row', 'column'"):
+        result = sp.two_stage(data, "env", "id", {"fixed": "yield ~ id", "random": "row + column"}, ONLY_ENV)
+    assert result.first["E2"].llf == pytest.approx(sp.mmes("yield ~ id", data=data[is_strip]).llf)
