@@ -97,7 +97,7 @@ class Contributions:
         points = [frontier.top, *map(frontier.at, prices), self._candidates.point(self.contributions.to_numpy())]
         rows = [(point.coancestry, point.c @ self._candidates.merit, np.count_nonzero(point.c)) for point in points]
         table = pd.DataFrame(rows, columns=["coancestry", "gain", "parents"]).sort_values("coancestry")
-        is_new = table["gain"].diff().fillna(np.inf) > 1e-6 * (self._candidates.merit.std() or 1.0)
+        is_new = table["gain"].diff().fillna(np.inf) > 1e-7 * (np.ptp(self._candidates.merit) or 1.0)
         return table[is_new].reset_index(drop=True)
 
     def plot_frontier(self, figure: Figure | None = None) -> Figure:
@@ -113,8 +113,8 @@ def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = Non
 
     Parameters
     ----------
-    merit : Series, mapping, or frame of one column
-        By candidate, a BLUP or an index. More is better.
+    merit : Series, mapping, or frame
+        By candidate, a BLUP or an index. More is better. A frame has one column, or is that of `selection_index`.
     Gu : a known matrix
         As in `vsm`. It may be singular, and may hold others than the candidates.
     coancestry : float
@@ -142,7 +142,8 @@ def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = Non
     if np.isnan(limit):
         raise ValueError(f"{WHO}: coancestry must be a number, the limit on c'Ac/2, not {coancestry!r:.60}.")
     A = as_relationship(Gu, WHO)
-    merit = _by_candidate("merit", merit)
+    is_index_table = isinstance(merit, pd.DataFrame) and {"index", "rank"} <= set(merit.columns)
+    merit = _by_candidate("merit", merit["index"] if is_index_table else merit)
     ids = merit.index
     m = pd.to_numeric(merit, errors="coerce").astype(float).to_numpy()
     if not np.isfinite(m).all():

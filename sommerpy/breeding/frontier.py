@@ -161,7 +161,9 @@ class Frontier:
             gaps = sexes @ c - 1 / len(sexes)
             multipliers = multipliers + penalty * gaps
             gap = np.abs(gaps).max()
-            if gap < TOLERANCE and (result.status == 0 or result.fun > -1e-11):
+            # L-BFGS-B leaves alone whatever is within its tolerance of a bound, and those slacks add up.
+            allowed_gap = TOLERANCE if result.x.any() else TOLERANCE * len(c)
+            if gap < allowed_gap and (result.status == 0 or result.fun > -1e-11):
                 return c, multipliers
             if gap > earlier_gap / 2 > TOLERANCE:
                 penalty *= 5

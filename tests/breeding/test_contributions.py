@@ -25,7 +25,8 @@ def general(Gu, limit, sex=None, upper=None):
     if limit is not None:
         rules.append({"type": "ineq", "fun": lambda c: limit - c @ A @ c / 2, "jac": lambda c: -A @ c})
     objective = (lambda c: (c @ A @ c / 2, A @ c)) if limit is None else (lambda c: (-m @ c, -m))
-    settings = {"bounds": [(0, upper)] * len(m), "constraints": rules, "options": {"ftol": 1e-13, "maxiter": 500}}
+    bounds = optimize.Bounds(np.zeros(len(m)), np.inf if upper is None else upper)
+    settings = {"bounds": bounds, "constraints": rules, "options": {"ftol": 1e-13, "maxiter": 500}}
     c = optimize.minimize(objective, np.full(len(m), 1 / len(m)), jac=True, method="SLSQP", **settings).x
     return c, c @ A @ c / 2
 
@@ -55,6 +56,28 @@ def test_an_impossible_limit_gives_the_lowest_which_can_be_met(matrix):
     lowest = float(str(error.value).split("possible is ")[1].split(". ")[0])
     assert lowest == pytest.approx(general(Gu, None, SEX)[1], abs=1.1e-6)
     assert sp.optimal_contributions(MERIT, Gu, lowest, SEX).coancestry <= lowest + 1e-8
+
+
+@pytest.mark.parametrize("count", [10, 60, 150])
+def test_upper_limits_may_leave_no_choice(count):
+    merit = pd.Series(np.random.default_rng(1).normal(size=count), MARKERS.index[:count])
+    even = PEDIGREE.submatrix(merit.index).to_numpy().mean() / 2
+    with pytest.raises(ValueError, match=f"lowest possible is {even:.5f}"[:-1]):
+        sp.optimal_contributions(merit, PEDIGREE, 0, upper=1 / count)
+
+
+def test_every_dam_may_be_needed():
+    upper = (SEX == "F") / (SEX == "F").sum() / 2 + (SEX == "M")
+    plan = sp.optimal_contributions(MERIT, PEDIGREE, 0.08, SEX, upper)
+    np.testing.assert_allclose(plan.contributions[SEX == "F"], upper[SEX == "F"], rtol=1e-12)
+    assert plan.gain == pytest.approx(general(PEDIGREE, 0.08, SEX, upper)[0] @ MERIT, abs=1e-6)
+    assert plan.frontier()["coancestry"][0] == pytest.approx(general(PEDIGREE, None, SEX, upper)[1])
+
+
+def test_the_table_of_an_index_serves_as_merit():
+    table = sp.selection_index(sp.mmes("yield ~ env", "id", data=sp.datasets.load("simulated_met")))
+    plans = [sp.optimal_contributions(merit, PEDIGREE, 0.1) for merit in (table, table["index"])]
+    pd.testing.assert_series_equal(*(plan.contributions for plan in plans))
 
 
 def test_units_and_order_do_not_matter():
