@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from sommerpy.base.arrays import Array, indicators
 from sommerpy.base.checks import as_number, whole_number
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import distinct_labels, keys, locate, require_levels
-from sommerpy.base.messages import few
+from sommerpy.base.messages import ModelWarning, few
 from sommerpy.relationship.given import as_relationship
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 WHO = "optimal_contributions"
 MOST_PAIRS = 250_000
+ROUNDING = 1e-9  # of a relationship
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +46,7 @@ class Contributions:
     gain: float
     coancestry: float
     _candidates: Candidates
+    _limit: float
 
     def __repr__(self) -> str:
         parents = np.count_nonzero(self.contributions)
@@ -54,35 +57,54 @@ class Contributions:
 
         A row has `parent_1`, `parent_2` and their `coancestry`, which is the offspring's inbreeding. A pair may fill
         several rows. With sexes, `parent_1` has the one that sorts first. Without, a parent is selfed only as far as
-        its contribution exceeds a half.
+        its contribution exceeds a half. It warns if rounding breaks a limit.
         """
         from scipy import optimize
 
         n = whole_number("n", n)
         sexes = self._candidates.sexes
-        uses = np.zeros(len(self.contributions), dtype=int)
-        for sex in sexes:
-            uses[sex] = _apportioned(self.contributions.to_numpy()[sex], 2 * n // len(sexes))
+        uses = self._uses(2 * n)
         parents = np.flatnonzero(uses)
         uses = uses[parents]
-        first = np.flatnonzero(sexes[0, parents])
-        second = np.flatnonzero(sexes[-1, parents])
-        if len(first) * len(second) > MOST_PAIRS:
-            raise ValueError(
-                f"matings: {len(parents):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask for fewer "
-                "matings, with more offspring from each."
-            )
-        i, j = (grid.ravel() for grid in np.meshgrid(first, second, indexing="ij"))
         if len(sexes) == 1:
             i, j = np.triu_indices(len(parents))
+        else:
+            i, j = np.nonzero(np.outer(*sexes[:, parents]))
         coancestry = self._candidates.A.block(self._candidates.levels[parents])[i, j] / 2
         takes_part = (indicators(i, len(parents)) + indicators(j, len(parents))).T
         most = np.where(i == j, np.maximum(uses[i] - n, 0), n)
         cost = (coancestry - coancestry.min()) / (np.ptp(coancestry) or 1.0)
-        plan = optimize.milp(cost, integrality=1, bounds=(0, most), constraints=(takes_part, uses, uses))
+        # With sexes every vertex is whole. Presolving takes minutes, where solving takes a second.
+        rules = {"integrality": len(sexes) == 1, "bounds": (0, most), "constraints": (takes_part, uses, uses)}
+        plan = optimize.milp(cost, **rules, options={"presolve": False})
         pairs = np.repeat(np.arange(len(i)), np.rint(plan.x).astype(int))
         ids = self.contributions.index[parents]
         return pd.DataFrame({"parent_1": ids[i[pairs]], "parent_2": ids[j[pairs]], "coancestry": coancestry[pairs]})
+
+    def _uses(self, places: int) -> Array:
+        """How many of these places each candidate gets."""
+        A, _, _, sexes, upper = self._candidates
+        c = self.contributions.to_numpy()
+        most = np.floor(places * upper + 1e-9) * (c > 0)
+        uses = np.zeros(len(c), dtype=int)
+        for sex in sexes & (c > 0):
+            uses[sex] = _apportioned(places * c[sex], most[sex])
+        counts = np.count_nonzero(sexes * uses, axis=1)
+        if counts[0] * counts[-1] > MOST_PAIRS:
+            raise ValueError(
+                f"matings: {np.count_nonzero(uses):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask for fewer "
+                "matings, with more offspring from each."
+            )
+        coancestry = self._candidates.point(uses / places).coancestry
+        limit = self._limit + ROUNDING * A.typical_variance()
+        if coancestry > limit or (uses > most).any():
+            warnings.warn(
+                f"matings: a list of {places // 2:,} does not keep the limits. Their parents have a coancestry of "
+                f"{coancestry:.4g}, and {np.sum(uses > most):,} of them exceed upper. Ask for more matings.",
+                ModelWarning,
+                stacklevel=3,
+            )
+        return uses
 
     def frontier(self) -> pd.DataFrame:
         """The most `gain` at each `coancestry`, with its number of `parents`, from the least coancestry upwards."""
@@ -153,13 +175,14 @@ def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = Non
     candidates = Candidates(A, levels, m, sexes, _upper_limits(upper, ids, sexes, A.labels))
     frontier = Frontier(candidates)
     best = frontier.within(limit)
-    if best.coancestry > limit + 1e-9 * frontier.scale:
+    if best.coancestry > limit + ROUNDING * frontier.scale:
         lowest = np.ceil(1e6 * best.coancestry - 1e-4 * frontier.scale) / 1e6 + 0.0  # rounded up, so that it can be met
         raise ValueError(
             f"{WHO}: no contributions have a coancestry of {limit:g} or less. The lowest possible is {lowest:.6f}. "
             "Raise the limit, or add less related candidates."
         )
-    return Contributions(pd.Series(best.c, ids, name="contribution"), float(best.c @ m), best.coancestry, candidates)
+    contributions = pd.Series(best.c, ids, name="contribution")
+    return Contributions(contributions, float(best.c @ m), best.coancestry, candidates, limit)
 
 
 def _by_candidate(name: str, values: Any) -> pd.Series:
@@ -202,9 +225,9 @@ def _upper_limits(upper: Any, ids: pd.Index, sexes: Array, known: pd.Index) -> A
     return limits
 
 
-def _apportioned(shares: Array, total: int) -> Array:
-    """Whole numbers in these proportions, by largest remainders."""
-    quotas = total * shares / shares.sum()
-    counts = np.floor(quotas).astype(int)
-    counts[np.argsort(counts - quotas, kind="stable")[: total - counts.sum()]] += 1
+def _apportioned(quotas: Array, most: Array) -> Array:
+    """Whole numbers with the same sum, by largest remainders. Those who have their `most` come last."""
+    counts = np.floor(quotas + 1e-9).astype(int)
+    in_turn = np.lexsort((counts - quotas, counts >= most))
+    counts[in_turn[: round(quotas.sum()) - counts.sum()]] += 1
     return counts

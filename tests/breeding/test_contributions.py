@@ -95,6 +95,21 @@ def test_ties_share_and_a_limit_may_name_a_few():
     assert sp.optimal_contributions(dict.fromkeys("abcd", 1), unrelated, 0.125).gain == pytest.approx(1)
 
 
+def shares(matings):
+    return pd.concat([matings["parent_1"], matings["parent_2"]]).value_counts(normalize=True)
+
+
+def test_rounding_keeps_the_upper_limits_or_says_so():
+    plan = sp.optimal_contributions(MERIT, PEDIGREE, 1, upper={MERIT.idxmax(): 0.39})
+    assert plan.contributions[MERIT.idxmax()] == pytest.approx(0.39)
+    assert shares(plan.matings(5))[MERIT.idxmax()] == 0.3
+    with pytest.warns(sp.ModelWarning, match="2 of them exceed upper"):
+        sp.optimal_contributions(MERIT, PEDIGREE, 1, upper=0.3).matings(1)
+    with pytest.warns(sp.ModelWarning, match="coancestry of 0.[23].*0 of them"):
+        sp.optimal_contributions(MERIT, PEDIGREE, 0.1).matings(1)
+
+
+@pytest.mark.filterwarnings("ignore:matings")
 @pytest.mark.parametrize("sex", [None, SEX])
 def test_no_other_pairing_is_less_inbred(sex):
     plan = sp.optimal_contributions(MERIT, PEDIGREE, 0.12, sex)
