@@ -87,14 +87,22 @@ def _mask(design: Design, name: str, mask: Grouping) -> Array:
 def forward_folds(design: Design, forward: Grouping) -> Folds:
     """Each level but the first, from those before it."""
     times = grouping(design, forward, "forward")
-    values = times.values
-    is_ordered = times.kind == "ordered" or values.dtype.kind in "iufmM" or isinstance(values, pd.PeriodIndex)
-    if not is_ordered or not (times.kind == "ordered" or values.is_monotonic_increasing) or len(values) < 2:
+    order = np.arange(len(times.values)) if times.kind == "ordered" else _in_time(times.values)
+    if len(order) < 2:
         raise ValueError(
-            f"cross_validate: forward needs two or more levels in a known order, but has {few(values)}. Give numbers, "
-            "dates or an ordered categorical."
+            f"cross_validate: forward needs two or more levels in a known order, but has {few(times.values)}. Give "
+            "numbers, dates or an ordered categorical."
         )
-    return Folds(times.codes - 1, values[1:], {code: times.codes <= code for code in range(len(values) - 1)})
+    steps = np.argsort(order)[times.codes]
+    return Folds(steps - 1, times.values[order[1:]], {code: steps <= code for code in range(len(order) - 1)})
+
+
+def _in_time(values: pd.Index) -> Array:
+    """The positions of dates or numbers, earliest first. A year may be text. Other text has no order."""
+    if values.inferred_type.startswith(("date", "timedelta", "period")):
+        return np.asarray(values.argsort())
+    numbers = pd.to_numeric(values, errors="coerce")
+    return np.asarray([] if numbers.hasnans or numbers.has_duplicates else numbers.argsort(), dtype=int)
 
 
 def grouping(design: Design, by: Grouping, name: str = "by") -> Column:

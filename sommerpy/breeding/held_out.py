@@ -25,7 +25,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, members, panels, unit_columns
-from sommerpy.base.messages import ConvergenceWarning, few
+from sommerpy.base.messages import ConvergenceWarning, ModelWarning, few
 from sommerpy.breeding.folds import Fold, Folds
 from sommerpy.breeding.parallel import Failure, failure_report, run_all
 from sommerpy.breeding.untested import folds_with_untested, from_tested, untested_levels
@@ -147,9 +147,11 @@ def hold_out(
     tests = {int(folds.codes[k[0]]): k for k in members(np.where(is_trained, folds.codes, -1))}
     pairs = {code: folds.fold(k) for code, k in tests.items()}
     tasks = {folds.values[code]: (fold, whole.beta, thetas.get(code, learner.theta)) for code, fold in pairs.items()}
-    outcomes = dict(zip(pairs, _train_all(learner, tasks, refit, n_jobs)))
-    for code, fold in pairs.items():
-        values[:, fold.test] = outcomes[code].predicted
+    trained = _train_all(learner, tasks, refit, n_jobs, may_start_late=refit and bool(folds.train))
+    outcomes = {code: trained[folds.values[code]] for code in pairs if folds.values[code] in trained}
+    for code, outcome in outcomes.items():
+        fold = pairs[code]
+        values[:, fold.test] = outcome.predicted
         unknowns.append((fold.test, unknown_directions(learner.X, fold)))
 
     predicted = Predicted(*values)
@@ -161,19 +163,27 @@ def hold_out(
 
 
 def _train_all(
-    learner: Learner, tasks: Mapping[object, tuple[Fold, Array, Array]], refit: bool, n_jobs: int | None
-) -> list[Trained]:
-    """`Learner.train` for each fold, by name."""
+    learner: Learner,
+    tasks: Mapping[object, tuple[Fold, Array, Array]],
+    refit: bool,
+    n_jobs: int | None,
+    may_start_late: bool,
+) -> dict[object, Trained]:
+    """`Learner.train` for each fold, by name. Going forward, the first years may be too few for the model."""
     if not tasks:
-        return []
-    outcomes = run_all(learner.train, [(*task, refit) for task in tasks.values()], n_jobs, " folds")
-    if failed := {name: outcome.reason for name, outcome in zip(tasks, outcomes) if isinstance(outcome, Failure)}:
-        advice = "\nWith refit=False the variances come from all the records." if refit else ""
-        raise ValueError(failure_report(failed, len(tasks), "folds") + advice)
-    if unsettled := [name for name, outcome in zip(tasks, outcomes) if not outcome.converged]:
+        return {}
+    outcomes = dict(zip(tasks, run_all(learner.train, [(*task, refit) for task in tasks.values()], n_jobs, " folds")))
+    trained = {name: outcome for name, outcome in outcomes.items() if not isinstance(outcome, Failure)}
+    if failed := {name: outcome.reason for name, outcome in outcomes.items() if isinstance(outcome, Failure)}:
+        report = failure_report(failed, len(tasks), "folds")
+        if not (may_start_late and trained and list(tasks) == [*failed, *trained]):
+            raise ValueError(report + ("\nWith refit=False the variances come from all the records." if refit else ""))
+        message = f"The predictions start at {few(list(trained)[:1])}, as too little comes before. {report}"
+        warnings.warn(message, ModelWarning, stacklevel=4)
+    if unsettled := [name for name, outcome in trained.items() if not outcome.converged]:
         message = f"The fits without {len(unsettled):,} of the folds did not converge: {few(unsettled)}."
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
-    return outcomes
+    return trained
 
 
 class Shortcut:

@@ -29,6 +29,7 @@ from sommerpy.design.aliasing import find_aliasing
 from sommerpy.design.groups import written_out
 from sommerpy.design.table import Column
 from sommerpy.linalg.least_squares import LeastSquares
+from sommerpy.optimize.outcome import Estimate
 from sommerpy.results.mixed import MixedModelResults
 
 FLAT = 1e-6  # predictions with less than this share of the records' spread differ only by rounding
@@ -42,6 +43,12 @@ class Round:
     folds: Folds
     held_out: HeldOut
     n_jobs: int | None
+
+    @classmethod
+    def run(cls, learner: Learner, whole: Estimate, folds: Folds, n_jobs: int | None, refit: bool) -> Round:
+        held_out = hold_out(learner, whole, folds, n_jobs, refit)
+        is_predicted = ~np.isnan(held_out.predicted.random)
+        return cls(learner, folds._replace(codes=np.where(is_predicted, folds.codes, -1)), held_out, n_jobs)
 
     def table(self) -> pd.DataFrame:
         design = self.learner.design
@@ -79,7 +86,8 @@ class Round:
         N = sparse.hstack([learner.X, indicators(groups, groups.max() + 1)], format="csr")
         N = N[:, find_aliasing(N).kept].sorted_indices()
         adds_means = learner.X.shape[1] < N.shape[1] < N.shape[0]
-        spans_folds = (only_fold(groups, self.folds.codes) < 0).any()
+        # A split of one's own and a step forward leave no mean moved against their records, and must not see them.
+        spans_folds = not self.folds.train and (only_fold(groups, self.folds.codes) < 0).any()
         if not (adds_means and spans_folds and learner.design.random):
             return N, self.held_out.predicted.random
 
@@ -119,7 +127,7 @@ class CrossValidation:
     _rounds: tuple[Round, ...]
 
     def __repr__(self) -> str:
-        count = len(self._rounds[0].folds.values)
+        count = self.table["fold"].nunique()
         folds = f"{count:,} folds" if count > 1 else "one split"
         repeats = f", the mean of {len(self._rounds)} repeats" if len(self._rounds) > 1 else ""
         return f"Cross-validation in {folds}{repeats}\n{self.scores}"
@@ -245,7 +253,7 @@ def cross_validate(
     observed = design.response.values
     y = observed if design.offset is None else observed - design.offset
     learner = Learner(design, y, written_out(design.fixed.X), whole.theta, whole.reml, whole.control)
-    rounds = [Round(learner, deal, hold_out(learner, whole, deal, n_jobs, bool(refit)), n_jobs) for deal in deals]
+    rounds = [Round.run(learner, whole, deal, n_jobs, bool(refit)) for deal in deals]
     tables = [one.table() for one in rounds]
     if tables[0]["residual"].isna().all():
         raise ValueError("cross_validate: each record has a fixed effect of its own in its fold. Use other folds.")
