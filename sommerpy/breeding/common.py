@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
@@ -77,8 +78,12 @@ def intensity(selected: float) -> float:
     return float(np.exp(-(special.ndtri(share) ** 2) / 2) / np.sqrt(2 * np.pi) / share)
 
 
-def weights_by_name(given: ByTrait, coordinates: pd.Index, label: str, who: str, what: str = "weights") -> Array:
-    """A number for each coordinate of the term `label`, which is zero for those that are not named."""
+def weights_by_name(
+    given: ByTrait | float, coordinates: pd.Index, label: str, who: str, what: str = "weights"
+) -> Array:
+    """A number for each coordinate of the term `label`, which is zero for those not named. A lone one needs no name."""
+    if len(coordinates) == 1 and (given is None or isinstance(given, Real)):
+        given = {coordinates[0]: 1.0 if given is None else float(given)}
     if not isinstance(given, Mapping | pd.Series):
         raise ValueError(f"{who}: give the {what} by name, in a dict over {few(coordinates)}.")
     names = distinct_labels(list(given.keys()), len(given), who, f"{what}' names")

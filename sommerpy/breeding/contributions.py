@@ -92,8 +92,8 @@ class Contributions:
         counts = np.count_nonzero(sexes * uses, axis=1)
         if counts[0] * counts[-1] > MOST_PAIRS:
             raise ValueError(
-                f"matings: {np.count_nonzero(uses):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask for fewer "
-                "matings, with more offspring from each."
+                f"matings: {np.count_nonzero(uses):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask "
+                "for fewer matings, with more offspring from each."
             )
         coancestry = self._candidates.point(uses / places).coancestry
         limit = self._limit + ROUNDING * A.typical_variance()

@@ -14,7 +14,6 @@ So R is never formed, and one product gives all pairs.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,27 +21,29 @@ import pandas as pd
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.checks import as_number
-from sommerpy.base.frames import as_pandas
+from sommerpy.base.frames import as_pandas, require_frame
 from sommerpy.base.labels import distinct_labels, keys, locate, near_misses, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import intensity, require_fit, weights_by_name
-from sommerpy.breeding.markers import MarkerEffects, marker_effects
+from sommerpy.breeding.common import ByTrait, intensity, require_fit
+from sommerpy.breeding.markers import MarkerEffects, marker_effects, own_markers
+from sommerpy.breeding.total import Total, parts_with
+from sommerpy.genotypes import plink
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.storage import ALL, is_missing
 from sommerpy.relationship.genomic import Genomic
 from sommerpy.results.mixed import MixedModelResults
 
-LONGEST_CHROMOSOME = (8, 2000)  # in cM. A map outside this range is in another unit
+LONGEST_CHROMOSOME = (8, 500, 2000)  # in cM: the least, the most that is usual, and the most. Wheat's has 830 Mb
+MANY = 20  # markers, which do not share a place by chance
 MOST_HETEROZYGOUS = 0.25  # of a parent's markers, as in an F3 plant if all of them segregate
 
 
 def crosses(
     fit: MixedModelResults | MarkerEffects,
-    positions: pd.DataFrame,
+    positions: Any,
     parents: Any = None,
-    weights: Mapping[Hashable, float] | float | None = None,
+    weights: ByTrait | float = None,
     selected: float = 0.1,
 ) -> pd.DataFrame:
     """The mean, spread and usefulness of the doubled haploids from every pair of inbred parents, best first.
@@ -50,13 +51,14 @@ def crosses(
     Parameters
     ----------
     fit : MixedModelResults, or the result of `marker_effects`
-        Give the latter to name the term or its markers.
-    positions : DataFrame
-        `chromosome` and `position` in cM, indexed by marker. Markers without a place count as unlinked.
+        Terms with the same variable and G are summed. Give the latter to name one term, or its markers.
+    positions : DataFrame, or PLINK file
+        `chromosome` and `position` in cM, by the index or a column `marker`. Markers without a place count as unlinked.
     parents : list of ids, or a marker table, optional
         By default all who are genotyped. A table, as in `A_mat`, may hold new individuals.
     weights : mapping or float, optional
-        By trait, as in `selection_index`. A single trait needs none, or −1 if less is better.
+        By trait, as in `selection_index`. A single trait needs none, or −1 if less is better. For desired gains,
+        give the `weight` of `selection_response`.
     selected : float
         The share of each cross's lines that will be kept.
 
@@ -67,21 +69,21 @@ def crosses(
         `usefulness`, and the parents' `coancestry`, which is half their entry of G.
     """
     sds_gained = intensity(selected)
-    if not isinstance(fit, MarkerEffects):
-        require_fit(fit, "crosses")
-        fit = marker_effects(fit)
-    genomic = fit.genomic
+    terms = _marker_terms(fit)
+    genomic = terms[0].genomic
     if genomic.genotypes.ploidy != 2:
         raise ValueError(f"crosses follows the meiosis of diploids, but the ploidy is {genomic.genotypes.ploidy}.")
-    w = _index_weights(fit, weights)
-    a = fit.values @ w
-    order, rho = _linkage(genomic, positions)
+    total = Total.of(terms[0].fit, [term.position for term in terms], None, "crosses")
+    by_term = [total.spread(part) @ total.weights(weights) for part in total.summands]
+    a = np.sum([term.values @ w for term, w in zip(terms, by_term)], axis=0)
+    base = sum(np.sum(term._base * w) for term, w in zip(terms, by_term))
+    order, rho = _linkage(genomic, _read_map(positions))
     labels, calls, rows = _parents(genomic, parents)
     n = len(labels)
     require_memory(8.0 * n * (8 * n + 6 * len(a)), f"Crossing {n:,} parents", "Name the best of them in parents=.")
 
     Z = calls.read(rows)
-    values = Z @ a + np.sum(fit._base * w)
+    values = Z @ a + base
     G = (Z * genomic.shares.T) @ Z.T
     own = _own_variances(Z + genomic.centres, is_missing(calls.calls.read(rows, ALL)), a, labels)
     Q = _linked_products((Z * a / 2)[:, order], rho)
@@ -95,12 +97,18 @@ def crosses(
     return table.sort_values("usefulness", ascending=False, kind="stable", ignore_index=True)
 
 
-def _index_weights(effects: MarkerEffects, weights: Any) -> Array:
-    term = effects._term
-    number = 1.0 if weights is None else as_number(weights)
-    if term.shape[0] == 1 and np.isfinite(number) and number:
-        return np.array([number])
-    return weights_by_name(weights, term.structure.coordinates(), term.label, "crosses")
+def _marker_terms(fit: MixedModelResults | MarkerEffects) -> list[MarkerEffects]:
+    """The effects of each part of the genomic value, such as a main effect and its interaction."""
+    if isinstance(fit, MarkerEffects):
+        return [fit]
+    require_fit(fit, "crosses")
+    genomic = [i for i, term in enumerate(fit.estimate.problem.random) if own_markers(term.relationship) is not None]
+    if not genomic or genomic != parts_with(fit, genomic[0]):
+        raise ValueError(
+            f"crosses needs terms over one variable and one Gu from A_mat or grm_matrix, but the fit has "
+            f"{'several' if genomic else 'none'}. Pass marker_effects(fit, markers, term) in its place."
+        )
+    return [marker_effects(fit, term=position) for position in genomic]
 
 
 def _parents(genomic: Genomic, parents: Any) -> tuple[pd.Index, CentredCalls, Array]:
@@ -146,15 +154,12 @@ def _linkage(genomic: Genomic, positions: pd.DataFrame) -> tuple[Array, Array]:
     unplaced = genomic.marker_names[~is_placed & genomic.contributes]
     lack = f"crosses: {len(unplaced):,} markers have no place on the map ({few(unplaced)})"
     if len(unplaced) > genomic.contributes.sum() / 2:
-        advice = near_misses(unplaced, as_pandas(positions, labelled=True).index)
-        raise ValueError(f"{lack}. {advice or 'Index positions by marker, with a chromosome and a number for each.'}")
-    least, most = LONGEST_CHROMOSOME
-    end = cM[is_placed].max()
-    if end > most or (end < least and is_placed.sum() >= 20):
+        advice = near_misses(unplaced, positions.index)
         raise ValueError(
-            f"crosses: positions must be in cM, but the longest chromosome ends at {end:,.6g}. Multiply Morgans by "
-            "100. Convert base pairs with a genetic map, or with the species' cM per Mb."
+            f"{lack}. {advice or 'Give each marker a chromosome and a number, with its name in the index.'}"
         )
+    by_chromosome = pd.Series(cM).groupby(chromosome)
+    _require_cM((by_chromosome.max() - by_chromosome.min()).max(), is_placed.sum())
     if len(unplaced):
         warnings.warn(f"{lack}, and count as unlinked. Place them for a truer sd.", ModelWarning, stacklevel=3)
 
@@ -164,20 +169,40 @@ def _linkage(genomic: Genomic, positions: pd.DataFrame) -> tuple[Array, Array]:
     return order, np.exp(-2 * np.where(is_linked, morgans, np.inf))
 
 
+def _require_cM(longest: float, placed: int) -> None:
+    least, usual, most = LONGEST_CHROMOSOME
+    doubt = f"crosses: positions must be in cM, but the longest chromosome spans {longest:,.6g}."
+    advice = "Convert base pairs and Mb with a genetic map, or with the species' cM per Mb."
+    if longest > most or (longest < least and placed >= MANY):
+        raise ValueError(f"{doubt} Multiply Morgans by 100. {advice}")
+    if longest > usual:
+        warnings.warn(f"{doubt} {advice}", ModelWarning, stacklevel=4)
+
+
+def _read_map(positions: Any) -> pd.DataFrame:
+    """Indexed by marker."""
+    if hasattr(positions, "cm_position"):
+        columns = {"chromosome": positions.chromosome, "position": positions.cm_position}
+        return pd.DataFrame(columns, plink.marker_names(positions))
+    frame = require_frame("positions", positions)
+    frame = frame.set_index("marker") if "marker" in frame.columns else as_pandas(positions, labelled=True)
+    if not {"chromosome", "position"} <= set(frame.columns):
+        raise ValueError(
+            "positions must have the columns 'chromosome' and 'position', and 'marker' or an index of them."
+        )
+    return frame
+
+
 def _places(markers: pd.Index, positions: pd.DataFrame) -> tuple[Array, Array]:
     """The number of each marker's chromosome, and its position, which is NaN if it has no place."""
-    positions = as_pandas(positions, labelled=True)
-    if not isinstance(positions, pd.DataFrame) or not {"chromosome", "position"} <= set(positions.columns):
-        raise ValueError("positions must be a frame with the columns 'chromosome' and 'position', indexed by marker.")
     used = positions[locate(positions.index, markers) >= 0]
     used = used.set_axis(locate(distinct_labels(used.index, len(used), "crosses", "map's markers"), markers))
-    names = pd.Series(keys(used["chromosome"]), used.index, dtype="string").str.strip().str.lower()
+    names = pd.Series(keys(used["chromosome"]), used.index, dtype="string").str.strip().str.lower().fillna("")
     cM = pd.to_numeric(used["position"], errors="coerce").astype(float)
-    # Maps gather unplaced markers on "Un", or at one position of "0", which may also be a real chromosome.
-    nowhere = names.fillna("").str.fullmatch(r"(chr)?_?(u|un|unk|unknown|unmapped|)").astype(bool)
-    on_zero = names.isin(["0", "chr0"])
-    if cM[on_zero].nunique() == 1:
-        nowhere |= on_zero
-    cM = cM.where(~nowhere & np.isfinite(cM))
+    cM = cM.where(np.isfinite(cM) & ~cM.isin([-9, -99, -999]))
+    # Maps gather unplaced markers on "Un", or at one position: on "0", or on a chromosome that was not mapped.
+    on_chromosome = cM.groupby(names).transform
+    is_heaped = (on_chromosome("nunique") == 1) & (names.isin(["0", "chr0"]) | (on_chromosome("count") >= MANY))
+    cM = cM.mask(is_heaped | names.str.fullmatch(r"(chr)?_?(u|un|unk|unknown|unmapped|)").astype(bool))
     every = np.arange(len(markers))
     return pd.factorize(names.reindex(every))[0], cM.reindex(every).to_numpy()

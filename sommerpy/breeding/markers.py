@@ -192,7 +192,7 @@ def _link(A: Relationship, genomic: Genomic, label: str) -> MarkerLink:
 
     def from_markers(labels: pd.Index, multiply: Product) -> tuple[Array, Array]:
         rows = require_levels(labels, genomic, label, "the marker table")
-        multiple = 1.0 if genomic is _own_markers(A) else _multiple_of_G(multiply, label, genomic, rows)
+        multiple = 1.0 if genomic is own_markers(A) else _multiple_of_G(multiply, label, genomic, rows)
         return rows, multiple * genomic.shares
 
     if isinstance(A, ProvenAndYoung):
@@ -200,9 +200,9 @@ def _link(A: Relationship, genomic: Genomic, label: str) -> MarkerLink:
     return MarkerLink(*from_markers(A.labels, A.multiply), np.asarray, np.asarray)
 
 
-def _own_markers(A: Relationship) -> Genomic | None:
+def own_markers(A: Relationship) -> Genomic | None:
     if isinstance(A, SingleStep):
-        return None if A.sources is None else _own_markers(A.sources[0])
+        return None if A.sources is None else own_markers(A.sources[0])
     if isinstance(A, ProvenAndYoung):
         return A.genomic
     return A if isinstance(A, Genomic) else None
@@ -213,9 +213,9 @@ def genomic_term(fit: MixedModelResults, markers: Any, key: TermKey | None, who:
     if markers is not None:
         position = choose_term(fit, key, has_relationship, who)
         return position, markers if isinstance(markers, Genomic) else A_mat(markers)
-    position = choose_term(fit, key, lambda term: _own_markers(term.relationship) is not None, who)
+    position = choose_term(fit, key, lambda term: own_markers(term.relationship) is not None, who)
     term = fit.estimate.problem.random[position]
-    genomic = _own_markers(term.relationship)
+    genomic = own_markers(term.relationship)
     if genomic is None:
         raise ValueError(
             f"{who}: {term.label} has no Gu from A_mat or grm_matrix, so it holds no markers. Give them in markers=."

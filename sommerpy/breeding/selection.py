@@ -17,7 +17,7 @@ i Sw / √(w'Sw). Gains in the proportions d therefore take w = S⁻¹d.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,12 +27,12 @@ from scipy import linalg
 from sommerpy.base.arrays import Array
 from sommerpy.base.labels import Labels, label_text, locate
 from sommerpy.base.messages import ModelWarning, few
-from sommerpy.breeding.common import ByTrait, choose_term, intensity, require_fit, threads, weights_by_name
-from sommerpy.breeding.total import IndexErrors, Summand, Total
+from sommerpy.breeding.common import ByTrait, intensity, require_fit, threads, weights_by_name
+from sommerpy.breeding.total import IndexErrors, Summand, Total, genetic_terms, parts_with
 from sommerpy.covariance.roots import standardised
 from sommerpy.design.problem import Term
 from sommerpy.inference import factor_analytic
-from sommerpy.inference.curves import At, TermCurve, covariates_of
+from sommerpy.inference.curves import At, TermCurve, covariates_of, leading_codings
 from sommerpy.inference.terms import TermKey, find_random_term
 from sommerpy.results.describe import approximation_note
 from sommerpy.results.mixed import MixedModelResults
@@ -47,7 +47,8 @@ def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bo
     ----------
     fit : MixedModelResults
     term : str, int or a list of them, optional
-        It may be left out when one term has loadings. A list sums terms with loadings, and main effects.
+        A list sums terms with loadings, and main effects. By default the only term with loadings, and any main
+        effect that has its `Gu`.
     reliability : bool, optional
         Whether to add the `std_error` and the `reliability` of `performance`. By default, only for a list of terms.
 
@@ -67,8 +68,7 @@ def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bo
     """
     require_fit(fit, "factor_selection")
     is_list = isinstance(term, list | tuple)
-    keys = term if isinstance(term, list | tuple) else [factor_analytic.find_factor_analytic(fit.estimate, term)]
-    total = Total.of(fit, [find_random_term(fit.estimate.problem, key) for key in keys], None, "factor_selection")
+    total = Total.of(fit, _with_loadings(fit, term), None, "factor_selection")
     if all(part.is_main_effect for part in total.summands):
         raise ValueError("factor_selection: none of the terms has loadings. Use selection_index.")
     roots, regressions = zip(*(_common_part(total, part) for part in total.summands))
@@ -95,6 +95,15 @@ def factor_selection(fit: MixedModelResults, term: Terms = None, reliability: bo
     return table.assign(stability_rank=table["rmsd"].rank(method="min").astype(int))
 
 
+def _with_loadings(fit: MixedModelResults, term: Terms) -> list[int]:
+    problem = fit.estimate.problem
+    if isinstance(term, list | tuple):
+        return [find_random_term(problem, key) for key in term]
+    found = find_random_term(problem, factor_analytic.find_factor_analytic(fit.estimate, term))
+    parts = parts_with(fit, found) if term is None else [found]
+    return [i for i in parts if i == found or not leading_codings(fit.design, i)]
+
+
 def _common_part(total: Total, part: Summand) -> tuple[Array, Array]:
     """Λ over all the coordinates, and the matrix that takes a candidate's BLUPs to its Λf̂."""
     spread = total.spread(part)
@@ -118,7 +127,7 @@ def _performance_errors(total: Total, roots: Sequence[Array], regressions: Seque
 
 def selection_index(
     fit: MixedModelResults,
-    weights: ByTrait = None,
+    weights: ByTrait | float = None,
     term: Terms = None,
     reliability: bool = True,
     *,
@@ -131,12 +140,13 @@ def selection_index(
     Parameters
     ----------
     fit : MixedModelResults
-    weights : mapping or Series
+    weights : mapping, Series or float, optional
         By trait, the worth of one of its units, negative if less is better. A trait that is left out has no weight.
-        A single trait needs none.
+        A single trait needs none, or −1 if less is better.
     term : str, int or a list of them, optional
-        By default the only random term that has several coordinates. A list is summed, as additive and other effects
-        are, or ``["id", "env:id"]``. A main effect counts in every trait.
+        A list is summed, as additive and other effects are, or ``["id", "env:id"]``. A term counts at every level
+        of a factor that it lacks. By default the term that has several coordinates, with the others over the same
+        variable and `Gu`, such as its main effect.
     reliability : bool
         False leaves out `std_error` and `reliability`, which cost one solve for each candidate. For many candidates
         on an iterative route they are approximate, as `fit.reliability` is.
@@ -172,7 +182,7 @@ def selection_index(
     else:
         regressions = [term for i, term in enumerate(fit.estimate.problem.random) if covariates_of(fit.design, i)]
         total = _total(fit, term, regressions.__contains__, candidates, "selection_index")
-        by_term = [_summed(TermCurve.of(fit.design, part.position, at), weights) for part in total.summands]
+        by_term = _weights_at(total, at, weights)
     table = pd.DataFrame({"index": sum(part.blups @ w for part, w in zip(total.summands, by_term))}, total.candidates)
     if reliability:
         with threads(fit):
@@ -182,7 +192,7 @@ def selection_index(
 
 def selection_response(
     fit: MixedModelResults,
-    weights: ByTrait = None,
+    weights: ByTrait | float = None,
     term: Terms = None,
     *,
     gains: ByTrait = None,
@@ -224,23 +234,23 @@ def selection_response(
 def _total(
     fit: MixedModelResults, term: Terms, suits: Callable[[Term], bool], candidates: Labels | None, who: str
 ) -> Total:
+    if term is None:
+        return Total.of(fit, genetic_terms(fit, suits, who), candidates, who)
     keys = term if isinstance(term, list | tuple) else [term]
-    return Total.of(fit, [choose_term(fit, key, suits, who) for key in keys], candidates, who)
+    return Total.of(fit, [find_random_term(fit.estimate.problem, key) for key in keys], candidates, who)
 
 
 def _covariance(total: Total) -> Array:
     return np.atleast_2d(np.cov(total.blups, rowvar=False, bias=True))
 
 
-def _index_weights(total: Total, weights: ByTrait, gains: ByTrait) -> Array:
+def _index_weights(total: Total, weights: ByTrait | float, gains: ByTrait) -> Array:
     """Those for `gains` are scaled so that the index has the variance one among the candidates."""
-    label = " + ".join(part.term.label for part in total.summands)
     if gains is None:
-        is_one_trait = weights is None and len(total.coordinates) == 1
-        return np.ones(1) if is_one_trait else weights_by_name(weights, total.coordinates, label, total.who)
+        return total.weights(weights)
     if weights is not None:
         raise ValueError(f"{total.who}: weights and gains each define the index. Keep one.")
-    d = weights_by_name(gains, total.coordinates, label, total.who, "gains")
+    d = weights_by_name(gains, total.coordinates, total.label, total.who, "gains")
     named = locate(list(gains.keys()), total.coordinates)
     correlations, deviations = standardised(_covariance(total)[np.ix_(named, named)])
     if np.linalg.eigvalsh(correlations)[0] < 1e-6:
@@ -253,15 +263,23 @@ def _index_weights(total: Total, weights: ByTrait, gains: ByTrait) -> Array:
     return np.asarray(w / np.sqrt(w @ d))
 
 
-def _summed(curve: TermCurve, weights: ByTrait) -> Array:
-    """The weights on the coordinates. Those given are by effect and trait, and hold on every day."""
-    S = curve.S
-    summed = curve.named if weights is None else curve.covariates
+def _weights_at(total: Total, at: At, weights: ByTrait | float) -> list[Array]:
+    """Those on each term's coordinates. A main effect counts at every point of the regression beside it."""
+    shaped = [part for part in total.summands if not part.is_main_effect] or total.summands
+    curves = {part: TermCurve.of(total.fit.design, part.position, at) for part in shaped}
+    by_point = {part: _point_weights(curve, weights) for part, curve in curves.items()}
+    if len(shaped) < len(total.summands) and len(curves[shaped[0]].effects) > 1:
+        raise ValueError("selection_index: a main effect cannot be shared among the effects of a strm. Leave it out.")
+    in_all = by_point[shaped[0]].sum(keepdims=True)
+    return [by_point[part] @ curves[part].S if part in curves else in_all for part in total.summands]
+
+
+def _point_weights(curve: TermCurve, weights: ByTrait | float) -> Array:
+    """Those given are by effect and trait, and hold on every day."""
+    summed = curve.covariates if isinstance(weights, Mapping | pd.Series) else curve.named
     cells = curve.labels.to_frame(index=False).drop(columns=list(summed))
     codes, names = pd.factorize(pd.Index([":".join(map(label_text, cell)) or "effect" for cell in cells.to_numpy()]))
-    is_one_trait = weights is None and len(names) == 1
-    by_cell = np.ones(1) if is_one_trait else weights_by_name(weights, names, curve.label, "selection_index")
-    return np.asarray(by_cell[codes] @ S)
+    return np.asarray(weights_by_name(weights, names, curve.label, "selection_index")[codes])
 
 
 def _add_errors(table: pd.DataFrame, errors: IndexErrors) -> None:

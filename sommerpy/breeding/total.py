@@ -6,26 +6,27 @@ that a term of independent levels lacks, such as an untested cell of ``env:id``,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import NamedTuple
+from itertools import product
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import linalg, sparse
 
 from sommerpy.base.arrays import Array, Sparse, indicators
-from sommerpy.base.labels import Labels, locate
+from sommerpy.base.labels import Labels, keys, locate
 from sommerpy.base.messages import few
-from sommerpy.breeding.common import require_solves
-from sommerpy.design.codings import Groups
+from sommerpy.breeding.common import ByTrait, choose_term, has_relationship, require_solves, weights_by_name
+from sommerpy.design.codings import Coding, Groups
 from sommerpy.design.problem import Term
 from sommerpy.design.table import Table, union
 from sommerpy.inference.approximate.errors import Accuracy, is_solved_for_each
 from sommerpy.inference.groups import centring_change, total_effects, totals
+from sommerpy.inference.record_variance import Split
 from sommerpy.inference.reliability import explained_share
-from sommerpy.relationship.base import Relationship
 from sommerpy.relationship.parentage import listed_levels
 from sommerpy.results.mixed import MixedModelResults
 
@@ -37,14 +38,24 @@ class IndexErrors(NamedTuple):
     accuracy: Accuracy | None = None
 
 
+class Axis(NamedTuple):
+    """What a term's coordinates run over: the levels of a grouping, or else coefficients or the parts of a ``strm``."""
+
+    variables: tuple[str, ...]
+    is_grouping: bool
+
+
+Axes: TypeAlias = dict[Axis, pd.Index]
+
+
 @dataclass(frozen=True, eq=False)
 class Summand:
-    """`columns` has a row for each coordinate: the candidates' positions among the term's effects, or −1."""
+    """`levels` are the candidates' positions among the term's, or −1: one row, or for ``env:id`` one for each env."""
 
     fit: MixedModelResults
     position: int
-    coordinates: pd.Index
-    columns: Array
+    axes: Axes
+    levels: Array
 
     @property
     def term(self) -> Term:
@@ -52,7 +63,13 @@ class Summand:
 
     @property
     def is_main_effect(self) -> bool:
-        return list(self.coordinates) == ["effect"]
+        return not self.axes
+
+    @cached_property
+    def columns(self) -> Array:
+        """For each cell of `axes`, the candidates' positions among the term's effects, or −1."""
+        q, m = self.term.shape
+        return np.vstack([np.where(self.levels < 0, -1, self.levels + a * m) for a in range(q)])
 
     @property
     def blups(self) -> Array:
@@ -74,8 +91,8 @@ class Summand:
     def variance(self, w: Array) -> float:
         """w'Σw."""
         sigma = self.fit.estimate.point.covariances[self.position]
-        is_by_cell = len(w) != self.term.shape[0]
-        return float(sigma.diagonal()[0] * w @ w if is_by_cell else w @ sigma.apply(w[:, None])[:, 0])
+        by_cell = w.reshape(self.term.shape[0], -1)
+        return float(np.sum(by_cell * sigma.apply(by_cell)))
 
     def absent_variances(self, w: Array) -> Array:
         patterns, which = np.unique(self.columns < 0, axis=1, return_inverse=True)
@@ -91,38 +108,59 @@ class Total:
 
     @classmethod
     def of(cls, fit: MixedModelResults, positions: Sequence[int], wanted: Labels | None, who: str) -> Total:
-        """The candidates are the levels that every `Gu` has, or else those of any term."""
-        terms = fit.estimate.problem.random
         if len(set(positions)) < len(positions) or not positions:
             raise ValueError(f"{who}: term must list one or more terms, each once.")
-        mains = {i: fit.design.encoders[i].members[0].main for i in positions}
-        ids = {main.factors[0] for main in mains.values() if len(main.factors) == 1}
-        by_cell = {
-            i: main for i, main in mains.items() if isinstance(main, Groups) and _is_cell_of(main, terms[i], ids)
-        }
-        plain = [terms[i].relationship for i in positions if i not in by_cell]
-        candidates = _shared_levels([A.labels for A in plain], [not A.is_identity for A in plain])
-        if candidates.empty or _are_apart(plain):
-            raise ValueError(f"{who}: {few(terms[i].label for i in positions)} are not over the same candidates.")
+        mains = [fit.design.encoders[i].members[0].main for i in positions]
+        ids = {main.factors[0] for main in mains if len(main.factors) == 1}
+        by_level = [i for i in positions if not _is_by_cell(fit, i, ids)]
+        candidates = _candidates(fit, by_level)
+        if candidates.empty:
+            labels = few(fit.estimate.problem.random[i].label for i in positions)
+            raise ValueError(f"{who}: {labels} are not over the same candidates. Sum such effects with fit.predict.")
         if wanted is not None:
             candidates = candidates[listed_levels(wanted, candidates, f"{who}: candidates", "the term")]
         summands = (
-            _by_cell(fit, i, by_cell[i], ids, candidates) if i in by_cell else _by_level(fit, i, candidates)
-            for i in positions
+            _by_level(fit, i, candidates) if i in by_level else _by_cell(fit, i, ids, candidates) for i in positions
         )
         return cls(fit, candidates, tuple(summands), who)
 
+    @property
+    def label(self) -> str:
+        return " + ".join(part.term.label for part in self.summands)
+
+    @cached_property
+    def axes(self) -> Axes:
+        """Those of any term. A term counts at every level of a grouping that it lacks."""
+        axes: Axes = {}
+        for axis, levels in (item for part in self.summands for item in part.axes.items()):
+            known = axes.get(axis, levels)
+            axes[axis] = known.append(levels[locate(levels, known) < 0])
+        variables = [name for axis in axes for name in axis.variables]
+        overlap = len(self.summands) > 1 and len(set(variables)) < len(variables)
+        if overlap or not all(axis.is_grouping or axis in part.axes for axis in axes for part in self.summands):
+            raise ValueError(
+                f"{self.who}: the terms of {self.label} have coordinates of different kinds. Sum regressions at values "
+                "of their covariate, with at=, and write each factor alike in every term. Or name one in term=."
+            )
+        return axes
+
     @cached_property
     def coordinates(self) -> pd.Index:
-        """Those of any term. A main effect is at all of them."""
-        named = [part.coordinates for part in self.summands if not part.is_main_effect] or [pd.Index(["effect"])]
-        return reduce(lambda known, new: known.append(new[locate(new, known) < 0]), named)
+        """The cells of `axes`, labelled as a term's are."""
+        levels = list(self.axes.values()) or [pd.Index(["effect"])]
+        return levels[0] if len(levels) == 1 else pd.Index([":".join(map(str, cell)) for cell in product(*levels)])
 
     def spread(self, summand: Summand) -> Array:
         """The matrix that takes weights on `coordinates` to weights on a term's own."""
-        if summand.is_main_effect:
-            return np.ones((1, len(self.coordinates)))
-        return np.eye(len(self.coordinates))[locate(summand.coordinates, self.coordinates)]
+        sizes = [len(levels) for levels in self.axes.values()]
+        cells = dict(zip(self.axes, np.indices(sizes).reshape(len(sizes), len(self.coordinates))))
+        matrix = np.ones((1, len(self.coordinates)))
+        for axis, levels in summand.axes.items():
+            matrix = linalg.khatri_rao(matrix, locate(levels, self.axes[axis])[:, None] == cells[axis])
+        return matrix
+
+    def weights(self, given: ByTrait | float) -> Array:
+        return weights_by_name(given, self.coordinates, self.label, self.who)
 
     @property
     def blups(self) -> Array:
@@ -165,35 +203,83 @@ class Total:
         return IndexErrors(pev[levels], prior, reliability[levels], accuracy)
 
 
-def _is_cell_of(main: Groups, term: Term, ids: set[str]) -> bool:
-    """Whether the term is like ``env:id``, beside one over ``id``."""
-    is_plain = term.shape[0] == 1 and term.relationship.is_identity and main.is_indicator
-    return is_plain and len(main.factors) == 2 and len(ids.intersection(main.factors)) == 1
+def genetic_terms(fit: MixedModelResults, suits: Callable[[Term], bool], who: str) -> list[int]:
+    """The terms that suit, if they are parts of one value, together with its other parts."""
+    terms = fit.estimate.problem.random
+    suitable = [position for position, term in enumerate(terms) if suits(term)]
+    values = {tuple(parts_with(fit, position)) for position in suitable}
+    return list(values.pop()) if len(values) == 1 else [choose_term(fit, None, suits, who)]
 
 
-def _shared_levels(labels: Sequence[pd.Index], is_known: Sequence[bool]) -> pd.Index:
-    known = [levels for levels, flag in zip(labels, is_known) if flag]
+def parts_with(fit: MixedModelResults, position: int) -> list[int]:
+    """The terms over this one's main variable that have its `Gu`, or all over that variable if it has none."""
+    terms = fit.estimate.problem.random
+    A = terms[position].relationship
+    mains = [[member.main.text for member in encoder.members] for encoder in fit.design.encoders]
+    alike = [i for i in range(len(terms)) if mains[i] == mains[position]]
+    return [i for i in alike if A.is_identity or terms[i].relationship is A]
+
+
+def _shaping_axes(fit: MixedModelResults, position: int) -> Axes:
+    """The coordinates of a ``strm``, or of a slope on the main levels, are one axis."""
+    structure = fit.estimate.problem.random[position].structure
+    member, *others = fit.design.encoders[position].members
+    codings = Split.of(member).leading
+    axes = {
+        Axis(coding.variables, not coding.covariates): factor.levels
+        for coding, factor in zip(codings, structure.factors[1:])
+    }
+    if others or not len(axes) == len(codings) == len(structure.factors) - 1:
+        return {Axis((), is_grouping=False): structure.coordinates()}
+    return axes
+
+
+def _is_by_cell(fit: MixedModelResults, position: int, ids: set[str]) -> bool:
+    """Whether the term is like ``env:id``, beside one over `ids`."""
+    member, *others = fit.design.encoders[position].members
+    main = member.main
+    if others or not (isinstance(main, Groups) and main.is_indicator and len(main.factors) > 1):
+        return False
+    shaped = {name for coding in member.shaping for name in coding.variables}
+    is_independent = not has_relationship(fit.estimate.problem.random[position])
+    return is_independent and len(ids.intersection(main.factors)) == 1 and shaped.isdisjoint(main.factors)
+
+
+def _candidates(fit: MixedModelResults, positions: Sequence[int]) -> pd.Index:
+    """The levels that every `Gu` has, or else those of any term. There are none if the terms are over different things.
+
+    Labels alone would not show that: line 7 and family 7 have the same.
+    """
+    terms = fit.estimate.problem.random
+    known = [i for i in positions if has_relationship(terms[i])]
+    mains = {i: [Split.of(member).main for member in fit.design.encoders[i].members] for i in positions}
+    leading = [main for i in known or positions[:1] for main in mains[i]]
+    if not all(any(_are_alike(fit, mains[i][0], main) for main in leading) for i in positions):
+        return pd.Index([])
     if not known:
-        return labels[0] if len(labels) == 1 else union(labels)
-    return reduce(lambda kept, other: kept[locate(kept, other) >= 0], known)
+        return union([terms[i].relationship.labels for i in positions])
+    return reduce(lambda kept, other: kept[locate(kept, other) >= 0], (terms[i].relationship.labels for i in known))
 
 
-def _are_apart(relationships: Sequence[Relationship]) -> bool:
-    """Whether most labels of the smallest are strangers to another."""
-    first, *others = sorted((A.labels for A in relationships), key=len)
-    return any(np.mean(locate(first, labels) >= 0) < 0.5 for labels in others)
+def _are_alike(fit: MixedModelResults, one: Coding, other: Coding) -> bool:
+    """Whether they are the same, or a column and its copy."""
+    if one.text == other.text or len(one.factors) != 1 or len(other.factors) != 1:
+        return one.text == other.text
+    records = fit.design.records[[*one.factors, *other.factors]].dropna()
+    return bool(keys(records.iloc[:, 0]).equals(keys(records.iloc[:, 1])))
 
 
 def _by_level(fit: MixedModelResults, position: int, candidates: pd.Index) -> Summand:
-    term = fit.estimate.problem.random[position]
-    q, m = term.shape
-    at = np.arange(m) if candidates is term.relationship.labels else locate(candidates, term.relationship.labels)
-    return Summand(fit, position, term.structure.coordinates(), np.where(at < 0, -1, at + m * np.arange(q)[:, None]))
+    labels = fit.estimate.problem.random[position].relationship.labels
+    levels = np.arange(len(labels)) if candidates is labels else locate(candidates, labels)
+    return Summand(fit, position, _shaping_axes(fit, position), levels[None])
 
 
-def _by_cell(fit: MixedModelResults, position: int, main: Groups, ids: set[str], candidates: pd.Index) -> Summand:
-    other, own = sorted(main.factors, key=ids.__contains__)
-    coordinates = Table(fit.design.records).column(other).levels()
-    grid = pd.MultiIndex.from_product([coordinates, candidates], names=[other, own]).to_frame(index=False)
+def _by_cell(fit: MixedModelResults, position: int, ids: set[str], candidates: pd.Index) -> Summand:
+    main = cast(Groups, fit.design.encoders[position].members[0].main)
+    *others, own = sorted(main.factors, key=ids.__contains__)
+    records = Table(fit.design.records)
+    cells = {Axis((name,), is_grouping=True): records.column(name).levels() for name in others}
+    grid = pd.MultiIndex.from_product([*cells.values(), candidates], names=[*others, own]).to_frame(index=False)
     (column,) = main.columns(Table(grid, new=True))
-    return Summand(fit, position, coordinates, main.codes(column).reshape(len(coordinates), -1))
+    return Summand(fit, position, _shaping_axes(fit, position) | cells, main.codes(column).reshape(-1, len(candidates)))

@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import stats
 
 import sommerpy as sp
+from sommerpy.breeding import crossing
 
 pytestmark = pytest.mark.filterwarnings("ignore:crosses.*heterozygous")
 RNG = np.random.default_rng(1)
@@ -75,12 +77,37 @@ def test_an_index_is_the_sum_of_its_traits():
         sp.crosses(both, MAP)
 
 
+def test_a_main_effect_and_its_interaction_are_summed():
+    def crossed(random, covPar):
+        both = sp.mmes("y ~ trait", random, data=TRIAL, context={"G": G}, covPar=[*covPar, 1.0])
+        return sp.crosses(both, MAP, weights={"a": 2, "b": -0.5})
+
+    apart = crossed("vsm(ism(id), Gu=G) + vsm(dsm(trait), ism(id), Gu=G)", [3.0, np.diag([1.0, 2])])
+    pd.testing.assert_frame_equal(apart, crossed("vsm(usm(trait), ism(id), Gu=G)", [3 + np.diag([1.0, 2])]))
+
+
+def test_maps_in_other_forms(fit, tmp_path):
+    expected = sp.crosses(fit, MAP)
+    table = MAP.rename_axis("marker").reset_index().astype({"chromosome": str})[["chromosome", "marker", "position"]]
+    cumulative = MAP.assign(position=MAP["position"] + 1500 * MAP["chromosome"])
+    for positions in table, pl.from_pandas(table), cumulative:
+        pd.testing.assert_frame_equal(sp.crosses(fit, positions), expected)
+    with pytest.warns(sp.ModelWarning, match="Mb"):
+        sp.crosses(fit, MAP.assign(position=9 * MAP["position"]))
+    bed_reader = pytest.importorskip("bed_reader")
+    properties = {"sid": NAMES, "chromosome": table["chromosome"], "cm_position": table["position"]}
+    bed_reader.to_bed(tmp_path / "lines.bed", LINES.to_numpy(copy=True), properties)
+    found = sp.crosses(fit, bed_reader.open_bed(tmp_path / "lines.bed"))
+    np.testing.assert_allclose(found["usefulness"], expected["usefulness"], atol=1e-5)  # the file's single precision
+
+
 def test_less_may_be_better(fit):
     assert sp.crosses(fit, MAP, weights=-1, selected=1)["mean"][0] == pytest.approx(-sp.crosses(fit, MAP)["mean"].min())
 
 
-@pytest.mark.parametrize("place", [None, ("Un", 5.0), (0, 0.0), (np.nan, 3.0), (1, np.nan)])
-def test_unplaced_markers_are_unlinked(fit, place):
+@pytest.mark.parametrize("place", [None, ("Un", 5.0), (0, 0.0), (np.nan, 3.0), (1, np.nan), (1, -9), (7, 0)])
+def test_unplaced_markers_are_unlinked(fit, place, monkeypatch):
+    monkeypatch.setattr(crossing, "MANY", 10)
     apart = MAP.assign(chromosome=[*range(10, 20), *MAP["chromosome"][10:]])
     unplaced = [] if place is None else [pd.DataFrame([place] * 10, NAMES[:10], MAP.columns)]
     with pytest.warns(sp.ModelWarning, match="10 markers have no place"):
@@ -93,7 +120,7 @@ def test_unplaced_markers_are_unlinked(fit, place):
     [
         ({"positions": MAP.assign(position=MAP["position"] / 100)}, "in cM"),
         ({"positions": MAP.assign(position=MAP["position"] * 1e6)}, "in cM"),
-        ({"positions": MAP.reset_index()}, "Index positions by marker"),
+        ({"positions": MAP.reset_index()}, "its name in the index"),
         ({"positions": pd.concat([MAP, MAP[:1]])}, "repeat"),
         ({"parents": "L1"}, "two parents"),
         ({"parents": ["L1", "L1"]}, "repeat"),

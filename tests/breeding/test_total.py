@@ -1,5 +1,6 @@
 """Sums of terms, desired gains and other splits, against the dense formulas."""
 
+from datetime import date
 from functools import cache
 
 import numpy as np
@@ -70,6 +71,74 @@ def test_two_main_effects_need_no_weights():
     fit = fitted("vsm(ism(id), Gu=ped) + id", [0.7, 0.3, 1.0])
     G = np.kron(ONES, 0.7 * kinship() + 0.3 * np.eye(14))
     assert_allclose(sp.selection_index(fit, term=[0, 1]).loc[trials.LINES, "index"], dense(G, G[:14])[0], atol=1e-8)
+
+
+@pytest.mark.parametrize("shape", ["vsm(dsm(env), ism(id), Gu=ped)", "vsm(dsm(env), ism(id))"])
+def test_by_default_an_interaction_comes_with_its_main_effect(shape):
+    fit = fitted(f"{shape} + vsm(ism(id), Gu=ped) + col", [SPECIFIC, 0.7, 0.1, 1.0])
+    pd.testing.assert_frame_equal(sp.selection_index(fit, WEIGHTS), sp.selection_index(fit, WEIGHTS, [0, 1]))
+
+
+def test_by_default_loadings_come_with_their_main_effect():
+    random = "vsm(ism(id), Gu=G) + vsm(rrm(env, k=1), ism(id), Gu=G) + vsm(dsm(env), ism(id), Gu=G)"
+    markers = sp.datasets.load("simulated_markers")
+    fit = sp.mmes("yield ~ env", random, data=sp.datasets.load("simulated_met"), context={"G": sp.A_mat(markers)})
+    pd.testing.assert_frame_equal(sp.factor_selection(fit), sp.factor_selection(fit, [0, 1], reliability=False))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_additive_and_other_effects_are_not_summed_unasked(order):
+    terms = ["vsm(usm(env), ism(id), Gu=ped)", "vsm(usm(env), ism(id))"][::order]
+    with pytest.raises(ValueError, match="Name one"):
+        sp.selection_index(fitted(" + ".join(terms), [FACTORS + SPECIFIC, FACTORS + SPECIFIC, 1.0]), WEIGHTS)
+
+
+TRAITS = np.array([[1.0, 0.4], [0.4, 0.8]])
+
+
+@pytest.mark.parametrize(
+    "other, value, sigma",
+    [
+        ("vsm(usm(rep), ism(env:id))", TRAITS / 2, np.kron(TRAITS / 2, np.eye(5))),
+        ("vsm(ism(env), usm(rep), ism(id))", np.kron(np.eye(5), TRAITS / 2), np.kron(TRAITS / 2, np.eye(5))),
+        ("vsm(dsm(env), ism(id))", SPECIFIC, np.kron(np.ones((2, 2)), SPECIFIC)),
+        ("id:env", 0.3, np.kron(np.ones((2, 2)), 0.3 * np.eye(5))),
+        ("env:id:rep", 0.3, 0.3 * np.eye(10)),
+    ],
+)
+def test_a_term_counts_at_every_level_of_a_factor_that_it_lacks(other, value, sigma):
+    """The replicates stand for two traits."""
+    frame = data()
+    fit = fitted(f"vsm(usm(rep), ism(id), Gu=ped) + {other}", [TRAITS, value, 1.0])
+    rep, (one, two) = pd.factorize(frame["rep"], sort=True)
+    G = np.kron(np.kron(TRAITS, ONES), kinship()) + np.kron(sigma, np.eye(14))
+    Z = np.eye(140)[rep * 70 + frame["env"].map(ENVS.index) * 14 + frame["id"].map(trials.LINES.index)]
+    P = textbook.projection(Z @ G @ Z.T + np.eye(len(Z)), textbook.indicators(frame["env"]))
+    L = np.kron([1, 0, 2, 0, 0, 0, 0, -0.5, 0, 0], np.eye(14))
+    B = L @ G @ Z.T
+    weights = {f"{one}:a": 1, f"{one}:c": 2, f"{two}:c": -0.5}
+    table = sp.selection_index(fit, weights, [0, 1]).loc[trials.LINES]
+    assert_allclose(table["index"], B @ P @ frame["y"], atol=1e-8)
+    assert_allclose(table["std_error"] ** 2, np.diag(L @ G @ L.T - B @ P @ B.T), atol=1e-8)
+
+
+def test_a_main_effect_counts_on_every_day_and_in_no_coefficient():
+    fit = fitted("vsm(usm(leg(x, 1)), ism(id), Gu=ped) + id", [TRAITS, 0.3, 1.0])
+    at = {"x": [-0.5, 0, 0.4]}
+    expected = sp.selection_index(fit, term=0, at=at)["index"].add(3 * fit.blups[1]["effect"], fill_value=0)
+    assert_allclose(sp.selection_index(fit, term=[0, 1], at=at)["index"][expected.index], expected)
+    with pytest.raises(ValueError, match="different kinds"):
+        sp.selection_index(fit, {"leg0": 1, "leg1": 1}, [0, 1])
+
+
+def test_family_3_is_not_line_3_but_a_copy_of_the_ids_is():
+    frame = data().assign(id=lambda t: t["id"].map(trials.LINES.index))
+    frame = frame.assign(family=frame["id"] // 3, copy=frame["id"].astype(str))
+    fit = sp.mmes("y ~ env", "vsm(dsm(env), ism(id)) + family + copy", data=frame, covPar=[SPECIFIC, 0.3, 0.3, 1.0])
+    with pytest.raises(ValueError, match="not over the same candidates"):
+        sp.selection_index(fit, WEIGHTS, ["id", "family"])
+    expected = fit.blups["id"] @ W + W.sum() * fit.blups["copy"]["effect"].rename(int)
+    assert_allclose(sp.selection_index(fit, WEIGHTS, ["id", "copy"])["index"].rename(int)[expected.index], expected)
 
 
 def test_a_factor_summary_of_a_main_effect_and_its_interaction():
@@ -191,3 +260,41 @@ def test_repeats_average_different_deals():
 def test_splits_that_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         sp.cross_validate(whole()[1], **arguments)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda year: (year - 2005).astype(str),
+        lambda year: year.map(lambda y: date(y, 5, 1)),
+        lambda year: year.astype(pd.CategoricalDtype([2016, 2010, 2022, 2019, 2013])),
+    ],
+)
+def test_years_may_be_spelt_in_other_ways(spell):
+    frame, fit = whole()
+    found, expected = (sp.cross_validate(fit, forward=years).table for years in (spell(frame["year"]), "year"))
+    assert_allclose(found["predicted"], expected["predicted"])
+
+
+def test_scores_by_family_do_not_see_the_test_records():
+    frame, fit = whole()
+    family = frame["id"] < "g06"
+    split = sp.cross_validate(fit, test=frame["year"] > 2016)
+    table = split.table.join(frame["x"]).assign(family=family)
+    X = np.c_[pd.get_dummies(table["family"], dtype=float), table["x"]]
+    scored = table[["observed", "random"]]
+    net = scored - X @ np.linalg.lstsq(X, scored)[0]
+    expected = [part["observed"].corr(part["random"]) for _, part in net.groupby(table["family"])]
+    assert_allclose(split.scores_by(family)["accuracy"], expected)
+
+
+def test_refits_start_once_the_variance_of_years_can_be_estimated():
+    frame, _ = whole()
+    model = "y ~ 1", "vsm(ism(id), Gu=ped) + year"
+    fit = sp.mmes(*model, data=frame, context=trials.context())
+    with pytest.warns(sp.ModelWarning, match="start at 2016"):
+        found = sp.cross_validate(fit, forward="year", refit=True)
+    assert list(found.scores_by("year").index) == [2016, 2019, 2022] and "3 folds" in repr(found)
+    last = found.table.query("fold == 2022")
+    earlier = sp.mmes(*model, data=frame.query("year < 2022"), context=trials.context())
+    assert_allclose(last["random"], earlier.blups["id"].loc[frame["id"][last.index], "effect"], atol=1e-4)
