@@ -1,7 +1,8 @@
 """The doubled haploids of every cross. With marker effects a, the parents' dosages x and y, and b = a ∘ (x − y)/2,
 
-    mean = a'(x + y)/2,        sd² = b'Rb + own(x) + own(y),        usefulness = mean + i sd
+    sd² = b'Rb + own(x) + own(y),        usefulness = mean + i sd
 
+The mean is that of the parents' BLUPs, or a'(x + y)/2 for parents whom only a marker table gives.
 R_jk = 1 − 2r_jk = exp(−2 d_jk) for markers d Morgans apart (Haldane), and i is the intensity of selection.
 
 own(x) is zero for an inbred parent with every call. Otherwise its gamete is uncertain, with the variance x(2 − x)/4 at
@@ -74,16 +75,19 @@ def crosses(
     if genomic.genotypes.ploidy != 2:
         raise ValueError(f"crosses follows the meiosis of diploids, but the ploidy is {genomic.genotypes.ploidy}.")
     total = Total.of(terms[0].fit, [term.position for term in terms], None, "crosses")
-    by_term = [total.spread(part) @ total.weights(weights) for part in total.summands]
-    a = np.sum([term.values @ w for term, w in zip(terms, by_term)], axis=0)
-    base = sum(np.sum(term._base * w) for term, w in zip(terms, by_term))
+    w = total.weights(weights)
+    by_term = [(term, total.spread(part) @ w) for term, part in zip(terms, total.summands)]
+    a = np.sum([term.values @ own_weights for term, own_weights in by_term], axis=0)
     order, rho = _linkage(genomic, _read_map(positions))
     labels, calls, rows = _parents(genomic, parents)
     n = len(labels)
     require_memory(8.0 * n * (8 * n + 6 * len(a)), f"Crossing {n:,} parents", "Name the best of them in parents=.")
 
     Z = calls.read(rows)
-    values = Z @ a + base
+    values = Z @ a + sum(np.sum(term._base * own_weights) for term, own_weights in by_term)
+    if calls is genomic.Z:  # a BLUP also has what markers miss: the pedigree's share, groups, and the rest of APY
+        in_fit = locate(labels, total.candidates)
+        values = np.where(in_fit < 0, values, (total.blups @ w)[in_fit])
     G = (Z * genomic.shares.T) @ Z.T
     own = _own_variances(Z + genomic.centres, is_missing(calls.calls.read(rows, ALL)), a, labels)
     Q = _linked_products((Z * a / 2)[:, order], rho)

@@ -86,6 +86,16 @@ def test_a_main_effect_and_its_interaction_are_summed():
     pd.testing.assert_frame_equal(apart, crossed("vsm(usm(trait), ism(id), Gu=G)", [3 + np.diag([1.0, 2])]))
 
 
+@pytest.mark.parametrize("kind", ["single step", "APY"])
+def test_the_mean_is_that_of_the_parents_blups(kind):
+    families = pd.DataFrame({"id": LINES.index, "sire": np.repeat(["s", "t", "u"], 20), "dam": "d"})
+    Gu = sp.APY(G, core=LINES.index[:15]) if kind == "APY" else sp.H_mat(sp.pedigree(families), G, blend=0.3)
+    fit = sp.mmes("y ~ 1", "~ vsm(ism(id), Gu=Gu)", data=TRIAL.query("trait == 'a'"), context={"Gu": Gu})
+    table = sp.crosses(fit, MAP)
+    blups = fit.blups["id"]["effect"]
+    np.testing.assert_allclose(table["mean"], (table["parent_1"].map(blups) + table["parent_2"].map(blups)) / 2)
+
+
 def test_maps_in_other_forms(fit, tmp_path):
     expected = sp.crosses(fit, MAP)
     table = MAP.rename_axis("marker").reset_index().astype({"chromosome": str})[["chromosome", "marker", "position"]]
