@@ -6,6 +6,21 @@ from sommerpy.engines.equations import congruence, latent
 from sommerpy.linalg.sparse import congruence as compiled
 from sommerpy.linalg.sparse import factor
 
+SETTINGS = {
+    "direct": {"formulation": "direct"},
+    "spectral": {"formulation": "spectral"},
+    "schur": {"solve": {"blockSchur": "force"}},
+    "cholmod": {"solve": {"method": "cholmod"}},
+    "dense": {"solve": {"method": "ldlt"}},
+    "sparse": {"solve": {"method": "ldlt"}},
+}
+GENERAL_ROUTES = ["direct", "dense", "sparse", "large dense", "large sparse"]
+
+
+def settings(route):
+    """The controls that the last word of a route's name asks for."""
+    return SETTINGS[route.split()[-1]]
+
 
 def as_if_large(patch):
     """Sparse variates, compiled products shared between threads, and no root in the design."""

@@ -19,15 +19,7 @@ from sommerpy.engines.planner import plan
 from sommerpy.engines.schur import Schur
 from sommerpy.optimize.likelihood import Likelihood
 
-ROUTES = {
-    "direct": {"formulation": "direct"},
-    "dense": {"solve": {"method": "ldlt"}},
-    "sparse": {"solve": {"method": "ldlt"}},
-    "large dense": {"solve": {"method": "ldlt"}},
-    "large sparse": {"solve": {"method": "ldlt"}},
-    "dense cholmod": {"solve": {"method": "cholmod"}},
-    "sparse cholmod": {"solve": {"method": "cholmod"}},
-}
+ROUTES = [*forms.GENERAL_ROUTES, "dense cholmod", "sparse cholmod"]
 
 INDEFINITE = ("vsm(usm(env), ism(id), Gu=pairwise) + vsm(ar1m(row), ism(dam), Gu=pairwise)", None)
 
@@ -46,7 +38,7 @@ def control(request, monkeypatch):
     if "cholmod" in request.param and not find_spec("sksparse"):
         pytest.skip("needs the cholmod extra")
     forms.apply(monkeypatch, request.param)
-    return sp.mmes_control(**ROUTES[request.param])
+    return sp.mmes_control(**forms.settings(request.param))
 
 
 def test_only_the_sparse_routes_have_a_sparse_factor(control, request):
@@ -135,7 +127,7 @@ def test_special_routes_match_the_textbook(settings, random, rcov, fixed, reml, 
 
 @pytest.mark.parametrize("reml", [True, False], ids=["reml", "ml"])
 @pytest.mark.parametrize("form", ["small", "large"])
-@pytest.mark.parametrize("settings", [ROUTES["direct"], ROUTES["dense"], {"solve": {"blockSchur": "force"}}])
+@pytest.mark.parametrize("settings", [forms.settings(route) for route in ("direct", "dense", "schur")])
 def test_levels_without_records_stay_out_of_the_equations(settings, form, reml, monkeypatch):
     forms.apply(monkeypatch, form)
     problem, theta, V, derivatives = witness("vsm(fam(env, k=2), ism(dam), Gu=G) + vsm(ism(dam), Gu=G)", None)

@@ -45,20 +45,9 @@ RESIDUALS = [
     "dsumm(vsm(ar1m(col), ar2m(row)), by=env, levels=['a', 'b'])",
     "dsumm(vsm(metricm(east, north)), by=env)",
 ]
-ROUTES = {
-    "direct": {"formulation": "direct"},
-    "dense": {"solve": {"method": "ldlt"}},
-    "sparse": {"solve": {"method": "ldlt"}},
-    "large dense": {"solve": {"method": "ldlt"}},
-    "large sparse": {"solve": {"method": "ldlt"}},
-    "large schur": {"solve": {"blockSchur": "force"}},
-    "large sparse schur": {"solve": {"blockSchur": "force"}},
-    "large spectral": {"formulation": "spectral"},
-    "spectral": {"formulation": "spectral"},
-    "schur": {"solve": {"blockSchur": "force"}},
-}
+ROUTES = [*forms.GENERAL_ROUTES, "large schur", "large sparse schur", "large spectral", "spectral", "schur"]
 if find_spec("sksparse"):
-    ROUTES["sparse cholmod"] = {"solve": {"method": "cholmod"}}
+    ROUTES.append("sparse cholmod")
 
 # Beyond this condition number of V, the dense formulas are no witness.
 WORST_CONDITION = 1e6
@@ -164,7 +153,8 @@ def test_every_exact_route_matches_the_dense_formulas(seed, monkeypatch):
     room = np.array([1 - abs(x) if p.kind == "tanh" else 1.0 for p, x in zip(problem.parameters, theta)])
     allowed = 1e-3 * np.sqrt(expected_information) + 1e-5 * np.abs(score) + np.maximum(1e-4, 1e-8 / room)
 
-    for route, settings in ROUTES.items():
+    for route in ROUTES:
+        settings = forms.settings(route)
         with monkeypatch.context() as patch:
             forms.apply(patch, route)
             try:
