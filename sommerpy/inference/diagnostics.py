@@ -26,6 +26,7 @@ from sommerpy.design.build import Design
 from sommerpy.design.table import ROW
 from sommerpy.engines.base import Diagonals, Evaluation, fitted_exactly
 from sommerpy.engines.reductions import Wrapped
+from sommerpy.engines.unweighted import UnweightedEvaluation
 from sommerpy.inference.small_sample import t_pvalues, t_quantiles
 from sommerpy.linalg.sparse.superlu import superlu
 from sommerpy.optimize.outcome import Estimate
@@ -71,7 +72,8 @@ def record_table(design: Design, estimate: Estimate, fitted: pd.Series, generali
     yPy = r @ point.likelihood.y
     U = design.weight_root
     if U is not None and has_weight_matrix(design):
-        evaluation = Unweighted(evaluation, U)
+        # The route over the blocks of W⁻¹ has the records themselves already.
+        evaluation = evaluation.inner if isinstance(evaluation, UnweightedEvaluation) else Unweighted(evaluation, U)
         r = U.T @ r
 
     P_ii, leverage, RPR_ii = evaluation.diagonals()

@@ -48,6 +48,7 @@ def test_the_blocks_give_the_numbers_of_the_direct_route(random, rcov, reml):
         assert_allclose(blocks.pev[term], direct.pev[term], atol=1e-8)
     assert_allclose(blocks.means("env:id").table["std_error"], direct.means("env:id").table["std_error"], rtol=1e-6)
     assert_allclose(*(fit.estimate.point.evaluation.diagonals() for fit in (blocks, direct)), atol=1e-8)
+    assert_allclose(blocks.diagnostics(), direct.diagnostics(), atol=1e-7)
 
 
 def test_a_point_that_loses_its_digits_goes_to_a_spare_route(monkeypatch):
