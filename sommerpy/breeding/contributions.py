@@ -57,7 +57,7 @@ class Contributions:
 
         A row has `parent_1`, `parent_2` and their `coancestry`, which is the offspring's inbreeding. A pair may fill
         several rows. With sexes, `parent_1` has the one that sorts first. Without, a parent is selfed only as far as
-        its contribution exceeds a half. It warns if rounding breaks a limit.
+        its contribution exceeds a half. The list keeps the limits, or warns that `n` is too small for that.
         """
         from scipy import optimize
 
@@ -83,7 +83,7 @@ class Contributions:
 
     def _uses(self, places: int) -> Array:
         """How many of these places each candidate gets."""
-        A, _, _, sexes, upper = self._candidates
+        A, levels, merit, sexes, upper = self._candidates
         c = self.contributions.to_numpy()
         most = np.floor(places * upper + 1e-9) * (c > 0)
         uses = np.zeros(len(c), dtype=int)
@@ -95,8 +95,11 @@ class Contributions:
                 f"matings: {np.count_nonzero(uses):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask "
                 "for fewer matings, with more offspring from each."
             )
-        coancestry = self._candidates.point(uses / places).coancestry
+        pool = np.union1d(np.flatnonzero(uses), np.argsort(-c)[: min(np.count_nonzero(c), 2 * counts.sum())])
+        among = A.block(levels[pool]) / (2 * places**2)
         limit = self._limit + ROUNDING * A.typical_variance()
+        uses[pool] = _within_limit(uses[pool], among, limit, merit[pool], sexes[0, pool], most[pool])
+        coancestry = uses[pool] @ among @ uses[pool]
         if coancestry > limit or (uses > most).any():
             warnings.warn(
                 f"matings: a list of {places // 2:,} does not keep the limits. Their parents have a coancestry of "
@@ -231,3 +234,20 @@ def _apportioned(quotas: Array, most: Array) -> Array:
     in_turn = np.lexsort((counts - quotas, counts >= most))
     counts[in_turn[: round(quotas.sum()) - counts.sum()]] += 1
     return counts
+
+
+def _within_limit(uses: Array, A: Array, limit: float, merit: Array, sex: Array, most: Array) -> Array:
+    """Hand on one place at a time, at the least loss of merit, until uses'A uses is within the limit or cannot fall."""
+    uses = uses.copy()
+    distances = A.diagonal()[:, None] + A.diagonal() - 2 * A
+    while (excess := uses @ A @ uses - limit) > 0:
+        slopes = 2 * A @ uses
+        falls = slopes[:, None] - slopes - distances  # if the row hands a place to the column
+        is_possible = np.outer(uses > 0, uses < most) & np.equal.outer(sex, sex)
+        givers, takers = np.nonzero(is_possible & (falls > ROUNDING * A.max()))
+        if not len(givers):
+            break
+        best = np.argmin((merit[givers] - merit[takers]) / np.minimum(falls[givers, takers], excess))
+        uses[givers[best]] -= 1
+        uses[takers[best]] += 1
+    return uses

@@ -109,14 +109,25 @@ def test_rounding_keeps_the_upper_limits_or_says_so():
         sp.optimal_contributions(MERIT, PEDIGREE, 0.1).matings(1)
 
 
+@pytest.mark.parametrize("matrix", MATRICES)
+@pytest.mark.parametrize("sex", [None, SEX])
+@pytest.mark.parametrize("n", [10, 13, 20, 50])
+def test_a_mating_list_keeps_the_limit_at_little_cost(matrix, sex, n):
+    Gu = MATRICES[matrix]
+    limit = general(Gu, None, sex, 0.2)[1] + 0.03
+    plan = sp.optimal_contributions(MERIT, Gu, limit, sex, 0.2)
+    c = shares(plan.matings(n))
+    assert c @ Gu.submatrix(c.index) @ c / 2 <= limit + 1e-9 and c.max() <= 0.2
+    assert 0 <= plan.gain - c @ MERIT[c.index] < 2 * MERIT.std() / n
+
+
 @pytest.mark.filterwarnings("ignore:matings")
 @pytest.mark.parametrize("sex", [None, SEX])
 def test_no_other_pairing_is_less_inbred(sex):
     plan = sp.optimal_contributions(MERIT, PEDIGREE, 0.12, sex)
     matings = plan.matings(4)
     slots = [*matings["parent_1"], *matings["parent_2"]]
-    uses = pd.Series(slots).value_counts().reindex(IDS, fill_value=0)
-    assert (uses - 8 * plan.contributions).abs().max() < 1
+    assert (plan.contributions[slots] > 0).all()
     A = PEDIGREE.submatrix(IDS).stack().to_dict()
     pairings = [list(zip(order[:4], order[4:])) for order in set(permutations(slots))]
     kind = (SEX if sex is not None else IDS.to_series()).to_dict()
