@@ -25,6 +25,14 @@ def indicators(codes: Array, size: int, values: Array | None = None) -> Sparse:
     return sparse.csr_array((data, codes[has], np.append(0, np.cumsum(has))), shape=(len(codes), size))
 
 
+def narrowed(M: Sparse) -> Sparse:
+    """With sorted indices of 32 bits, which the compiled kernels take without a copy, and older SciPy needs."""
+    M.sort_indices()
+    if max(M.nnz, *M.shape) >= 2**31:
+        return M
+    return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)
+
+
 def unit_columns(size: int, positions: Array) -> Array:
     columns = np.zeros((size, len(positions)))
     columns[positions, np.arange(len(positions))] = 1.0

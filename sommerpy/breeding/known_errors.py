@@ -159,7 +159,7 @@ def _block_diagonal(blocks: list[tuple[Array, Array]]) -> Sparse:
         widths[rows] = len(rows)
     starts = np.append(0, np.cumsum(widths))
     values = np.empty(starts[-1])
-    columns = np.empty(starts[-1], sparse.get_index_dtype(maxval=starts[-1]))
+    columns = np.empty(starts[-1], np.int32 if starts[-1] < 2**31 else np.int64)
     for rows, block in blocks:
         places = starts[rows, None] + np.arange(len(rows))
         values[places] = block

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse
+from sommerpy.base.arrays import Array, Sparse, narrowed
 from sommerpy.covariance.factor import Factor, Parameter
 from sommerpy.covariance.structure import Kronecker, Scale, Structure
 from sommerpy.design.aliasing import find_aliasing
@@ -264,11 +264,3 @@ class Problem:
         groups = [tuple((int(place[i]), scale) for i, scale in group if kept[i]) for group in self.ties]
         ties = tuple(group for group in groups if len(group) > 1)
         return Subset(Problem(self.y[rows], X[:, columns].sorted_indices(), random, residual, ties), columns, kept)
-
-
-def narrowed(M: Sparse) -> Sparse:
-    """With sorted indices of 32 bits, which the compiled kernels take without a copy."""
-    M.sort_indices()
-    if max(M.nnz, *M.shape) >= 2**31:
-        return M
-    return sparse.csr_array((M.data, M.indices.astype(np.int32), M.indptr.astype(np.int32)), M.shape)

@@ -20,9 +20,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse
+from sommerpy.base.arrays import Array, Matrix, Sparse, narrowed
 from sommerpy.covariance.structure import Kronecker
-from sommerpy.design.problem import narrowed
 from sommerpy.engines.base import ITERATIONS, Cost, Diagonals, Engine, Evaluation, fitted_exactly, scale_of
 from sommerpy.engines.equations.congruence import Congruence, operand, sample
 from sommerpy.engines.equations.groups import GroupPrior, group_patterns, group_priors, less_groups

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.base.arrays import Array, Sparse, indicators, panels
+from sommerpy.base.arrays import Array, Sparse, indicators, narrowed, panels
 from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import Labels, locate
 from sommerpy.base.messages import ModelWarning
@@ -85,7 +85,7 @@ def trim_pedigree(
 
 
 def _halves(parents: Array, columns: int) -> Sparse:
-    return (indicators(parents[0], columns) + indicators(parents[1], columns)) / 2
+    return narrowed((indicators(parents[0], columns) + indicators(parents[1], columns)) / 2)
 
 
 def _main_groups(family: Parentage, P: Sparse, individuals: Array) -> Array:

@@ -13,8 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
-from sommerpy.base.arrays import Array, Sparse, count_within, number_rows, used_columns, with_values
-from sommerpy.design.problem import narrowed
+from sommerpy.base.arrays import Array, Sparse, count_within, narrowed, number_rows, used_columns, with_values
 from sommerpy.engines.equations.kernels import DenseKernel, SparseKernel, halved
 from sommerpy.engines.equations.latent import Unknowns
 

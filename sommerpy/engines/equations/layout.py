@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Sparse
+from sommerpy.base.arrays import Sparse, narrowed
 from sommerpy.design.groups import plain_part
-from sommerpy.design.problem import Problem, narrowed
+from sommerpy.design.problem import Problem
 from sommerpy.engines.equations.latent import EquationSize, LatentTerm, Storage, Unknowns
 from sommerpy.engines.equations.residual import ResidualPrecision
 

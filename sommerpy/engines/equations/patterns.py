@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Sparse, indicators, number_rows, with_values
+from sommerpy.base.arrays import Array, Sparse, indicators, narrowed, number_rows, with_values
 from sommerpy.covariance.entries import Entries
-from sommerpy.design.problem import Term, narrowed
+from sommerpy.design.problem import Term
 
 MOSTLY_ZERO = 0.05  # the share of entries below which a sparse product beats a dense one
 

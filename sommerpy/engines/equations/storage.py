@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sommerpy.base.arrays import Array, Matrix, Sparse, entry_rows, with_values
-from sommerpy.design.problem import narrowed
+from sommerpy.base.arrays import Array, Matrix, Sparse, entry_rows, narrowed, with_values
 from sommerpy.engines.equations.congruence import Congruence
 from sommerpy.engines.equations.latent import Unknowns
 from sommerpy.engines.equations.patterns import ones_like, split_into

@@ -285,8 +285,9 @@ def test_censored_records_are_tails_of_a_normal():
         law = stats.norm(mean, np.sqrt(variance + dispersion / a))
         return np.choose([0, 1, 2, 0], [law.logpdf(y), law.logcdf(y), law.logsf(y)])
 
-    below, at, above = (log_mass(mean + h) for h in (-1e-4, 0, 1e-4))
-    expected = at, (above - below) / 2e-4, (2 * at - above - below) / 1e-8
+    h = 0.01
+    five = np.array([log_mass(mean + k * h) for k in range(-2, 3)])
+    expected = five[2], [1, -8, 0, 8, -1] @ five / (12 * h), [1, -16, 30, -16, 1] @ five / (12 * h**2)
     assert_allclose(records.tilted(mean, variance, dispersion), expected, rtol=1e-6)
     assert records.is_liability.all() and records.ends.tolist() == [0, -1, 1, 0]
 

@@ -95,11 +95,8 @@ def test_every_kind_of_known_matrix_has_a_tag():
         return {leaf for child in kind.__subclasses__() for leaf in leaves(child)} or {kind}
 
     ours = {kind.__name__ for kind in leaves(Relationship) if kind.__module__.startswith("sommerpy")}
-    assert ours - {kind.type.__name__ for kind in KINDS.values()} == {
-        "Independent",
-        "Implicit",
-        "RecordedPart",
-    }  # no Gu
+    never_a_Gu = {"Independent", "Implicit", "RecordedPart", "BlockErrors"}
+    assert ours - {kind.type.__name__ for kind in KINDS.values()} == never_a_Gu
 
 
 def test_genotypes_on_a_cluster_are_copied_in(reloaded):
