@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array, number_rows, unit_columns
+from sommerpy.base.arrays import Array, number_rows
 from sommerpy.base.labels import coded
 from sommerpy.base.messages import few
 from sommerpy.breeding.common import require_fit
@@ -217,7 +217,7 @@ def analyse(keys: list[str], offers: Offers) -> Finished:
     comparable = {name: fit for name, fit in fits.items() if np.array_equal(fit.design.used, fullest)}
     notes |= {name: "it did not converge" for name, fit in fits.items() if not fit.converged}
     notes |= {name: "it loses plots that lack its variables" for name in fits if name not in comparable}
-    aic = {name: _comparable_aic(fit) for name, fit in comparable.items()}
+    aic = {name: fit.aic for name, fit in comparable.items()}
     best = min(aic, key=lambda name: (not fits[name].converged, aic[name]))
     choices = pd.DataFrame(index=list(offers))
     choices["aic"] = pd.Series(aic)
@@ -227,18 +227,6 @@ def analyse(keys: list[str], offers: Offers) -> Finished:
     means = TrialMeans(*_means(fit, keys), choices)
     # A copy of the estimate leaves its factorisation behind, which frees the memory for the second stage.
     return Finished(MixedModelResults(fit.model, copy(fit.estimate), tuple(fit.warnings)), means)
-
-
-def _comparable_aic(fit: MixedModelResults) -> float:
-    """REML integrates out the plane b that a surface adds to the fixed effects, which would tie the choice to the
-    units of the response. Here b counts as parameters, at its estimate: −2ℓ gains log|2π Var(b̂)|.
-    """
-    added = [term.columns for term in fit.design.fixed.terms if term.implied]
-    if not added or not fit.reml:
-        return fit.aic
-    columns = np.concatenate(added)
-    covariance = fit.estimate.fixed_covariance(unit_columns(len(fit.estimate.beta), columns))[columns]
-    return fit.aic + float(np.linalg.slogdet(2 * np.pi * covariance)[1])
 
 
 def _means(fit: MixedModelResults, keys: list[str]) -> tuple[pd.Series, pd.DataFrame]:

@@ -1,4 +1,4 @@
-"""Whether the likelihoods of two families measure the same thing, and whether one family holds the other."""
+"""Whether the likelihoods of two fits measure the same thing, and whether one family holds the other."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from enum import IntEnum
 
 import numpy as np
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, unit_columns
+from sommerpy.design.build import Design
 from sommerpy.glmm.families import Observations
 from sommerpy.glmm.families.counts import NegativeBinomial, Poisson
 from sommerpy.glmm.families.part import Part
+from sommerpy.optimize.outcome import Estimate
 
 
 class Nesting(IntEnum):
@@ -18,6 +20,21 @@ class Nesting(IntEnum):
     WITHIN = 0
     AT_EDGE = 1
     OUTSIDE = 2
+
+
+def criterion_deviance(design: Design, estimate: Estimate) -> float:
+    """−2ℓ, for the contrasts that the fixed formula leaves.
+
+    REML also integrates out the polynomial b that a surface adds to the fixed effects, so the units of the response
+    would decide between it and a model without. Here b is held at its estimate: −2ℓ gains log|2π Var(b̂)|.
+    """
+    splines = {part.label for part in design.fixed.implied if part.term is None}
+    added = [term.columns for term in design.fixed.terms if term.implied and term.label in splines]
+    if not added or not estimate.reml:
+        return -2 * estimate.llf
+    columns = np.concatenate(added)
+    covariance = estimate.fixed_covariance(unit_columns(len(estimate.beta), columns))[columns]
+    return -2 * estimate.llf + float(np.linalg.slogdet(2 * np.pi * covariance)[1])
 
 
 def require_comparable(small: Observations, large: Observations, rows: Array, reml: bool) -> None:

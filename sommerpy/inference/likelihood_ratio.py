@@ -84,6 +84,8 @@ def _test(small: FittedEffects, large: FittedEffects) -> RatioTest:
     place = nesting(*families, rows)
     if place is Nesting.OUTSIDE:
         return _not_nested("has another family or link", df)
+    if not _have_same_weights(small.design, large.design, rows):
+        return _not_nested("has other weights", df)
     statistic = 2 * (large.llf - small.llf)
     stops_short = place is Nesting.AT_EDGE and families[1].limit_notes  # α's limit lies a little above zero
     if statistic < -SLACK and not stops_short:
@@ -109,6 +111,21 @@ def _not_nested(reason: str, df: int) -> RatioTest:
 
 def _offset(design: Design) -> Array:
     return np.zeros(len(design.index)) if design.offset is None else design.offset
+
+
+def _have_same_weights(small: Design, large: Design, rows: Array) -> bool:
+    """Up to a factor, if the larger fit's residual variance can take it up. One random vector stands for all."""
+    v = np.random.default_rng(0).normal(size=len(rows))
+    in_small = _weighted(small, v)
+    in_large = _weighted(large, v[np.argsort(rows)])[rows]
+    has_free_scale = not any(term.structure.parameters[0].fixed for term in large.residual)
+    factor = linalg.norm(in_small) / linalg.norm(in_large) if has_free_scale else 1.0
+    return bool(linalg.norm(in_small - factor * in_large) <= 1e-8 * linalg.norm(in_small))
+
+
+def _weighted(design: Design, v: Array) -> Array:
+    U = design.weight_root
+    return v if U is None else U.T @ (U @ v)
 
 
 def _matching_records(first: Design, second: Design) -> Array:

@@ -16,6 +16,7 @@ from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning
 from sommerpy.inference import components, inverse, predict
 from sommerpy.inference.approximate.errors import Approximation, Errors, is_solved_for_each
+from sommerpy.inference.comparable import criterion_deviance
 from sommerpy.inference.curves import At, TermCurve
 from sommerpy.inference.groups import centring_change, total_effects, total_pev, totals
 from sommerpy.inference.reliability import explained_share
@@ -132,13 +133,20 @@ class FittedEffects:
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion. Under REML it compares only models with the same fixed effects."""
-        return -2 * self.llf + 2 * self.df_modelwc
+        """Akaike's criterion. Under REML it compares only models with the same fixed formula and genetic groups.
+
+        The polynomial that `spl2Dc` adds to the fixed effects is counted as parameters, and is not integrated out.
+        """
+        return self._criterion_deviance + 2 * self.df_modelwc
 
     @property
     def bic(self) -> float:
         """Schwarz's criterion, with the number of records as the sample size."""
-        return float(-2 * self.llf + np.log(self.nobs) * self.df_modelwc)
+        return float(self._criterion_deviance + np.log(self.nobs) * self.df_modelwc)
+
+    @cached_property
+    def _criterion_deviance(self) -> float:
+        return criterion_deviance(self.design, self.estimate)
 
     @property
     def history(self) -> pd.DataFrame:

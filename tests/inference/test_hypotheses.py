@@ -221,3 +221,23 @@ def test_a_generalised_fit_has_wald_tests_and_predictions(integration):
     for refused in (lambda: fit.wald(denDF="kr"), lambda: fit.VarU):
         with pytest.raises(ValueError, match="needs a Gaussian fit"):
             refused()
+
+
+def test_fits_with_other_weights_are_not_nested():
+    oats = sp.datasets.load("oats").assign(w=np.arange(72) % 3 + 1.0)
+    small = sp.mmes("yield ~ nitrogen", data=oats, weights="w")
+    large = sp.mmes("yield ~ nitrogen", "~ block", data=oats.assign(w=5 * oats["w"])[::-1], weights="w")
+    assert sp.anova(small, large)["Chisq"][1] == pytest.approx(2 * (large.llf - small.llf))
+    with pytest.warns(sp.ModelWarning, match="has other weights"):
+        table = sp.anova(small, sp.mmes("yield ~ nitrogen", "~ block", data=oats))
+    assert table["p_value"].isna().all()
+
+
+def test_units_do_not_decide_between_a_surface_and_none():
+    def lead(unit):
+        wheat = sp.datasets.load("wheat").assign(y=lambda frame: unit * frame["yield"])
+        flat = sp.mmes("y ~ 1", "~ variety", data=wheat)
+        smooth = sp.mmes("y ~ 1", "~ variety + spl2Dc(row, column, nsegments=3)", data=wheat)
+        return flat.aic - smooth.aic, flat.bic - smooth.bic
+
+    assert lead(1000) == pytest.approx(lead(1), abs=1e-4)
