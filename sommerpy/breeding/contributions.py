@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from sommerpy.base.arrays import Array, indicators
+from sommerpy.base.arrays import Array
 from sommerpy.base.checks import as_number, whole_number
 from sommerpy.base.frames import as_pandas
 from sommerpy.base.labels import distinct_labels, keys, locate, require_levels
-from sommerpy.base.messages import ModelWarning, few
+from sommerpy.base.messages import few
 from sommerpy.relationship.given import as_relationship
 
 if TYPE_CHECKING:
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from sommerpy.breeding.frontier import Candidates
 
 WHO = "optimal_contributions"
-MOST_PAIRS = 250_000
-ROUNDING = 1e-9  # of a relationship
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,55 +56,12 @@ class Contributions:
         several rows. With sexes, `parent_1` has the one that sorts first. Without, a parent is selfed only as far as
         its contribution exceeds a half. The list keeps the limits, or warns that `n` is too small for that.
         """
-        from scipy import optimize
+        from sommerpy.breeding.matings import least_related, share_places
 
-        n = whole_number("n", n)
-        sexes = self._candidates.sexes
-        uses = self._uses(2 * n)
-        parents = np.flatnonzero(uses)
-        uses = uses[parents]
-        if len(sexes) == 1:
-            i, j = np.triu_indices(len(parents))
-        else:
-            i, j = np.nonzero(np.outer(*sexes[:, parents]))
-        coancestry = self._candidates.A.block(self._candidates.levels[parents])[i, j] / 2
-        takes_part = (indicators(i, len(parents)) + indicators(j, len(parents))).T
-        most = np.where(i == j, np.maximum(uses[i] - n, 0), n)
-        cost = (coancestry - coancestry.min()) / (np.ptp(coancestry) or 1.0)
-        # With sexes every vertex is whole. Presolving takes minutes, where solving takes a second.
-        rules = {"integrality": len(sexes) == 1, "bounds": (0, most), "constraints": (takes_part, uses, uses)}
-        plan = optimize.milp(cost, **rules, options={"presolve": False})
-        pairs = np.repeat(np.arange(len(i)), np.rint(plan.x).astype(int))
-        ids = self.contributions.index[parents]
-        return pd.DataFrame({"parent_1": ids[i[pairs]], "parent_2": ids[j[pairs]], "coancestry": coancestry[pairs]})
-
-    def _uses(self, places: int) -> Array:
-        """How many of these places each candidate gets."""
-        A, levels, merit, sexes, upper = self._candidates
-        c = self.contributions.to_numpy()
-        most = np.floor(places * upper + 1e-9) * (c > 0)
-        uses = np.zeros(len(c), dtype=int)
-        for sex in sexes & (c > 0):
-            uses[sex] = _apportioned(places * c[sex], most[sex])
-        counts = np.count_nonzero(sexes * uses, axis=1)
-        if counts[0] * counts[-1] > MOST_PAIRS:
-            raise ValueError(
-                f"matings: {np.count_nonzero(uses):,} parents give over {MOST_PAIRS:,} pairs to choose from. Ask "
-                "for fewer matings, with more offspring from each."
-            )
-        pool = np.union1d(np.flatnonzero(uses), np.argsort(-c)[: min(np.count_nonzero(c), 2 * counts.sum())])
-        among = A.block(levels[pool]) / (2 * places**2)
-        limit = self._limit + ROUNDING * A.typical_variance()
-        uses[pool] = _within_limit(uses[pool], among, limit, merit[pool], sexes[0, pool], most[pool])
-        coancestry = uses[pool] @ among @ uses[pool]
-        if coancestry > limit or (uses > most).any():
-            warnings.warn(
-                f"matings: a list of {places // 2:,} does not keep the limits. Their parents have a coancestry of "
-                f"{coancestry:.4g}, and {np.sum(uses > most):,} of them exceed upper. Ask for more matings.",
-                ModelWarning,
-                stacklevel=3,
-            )
-        return uses
+        uses = share_places(self._candidates, self.contributions.to_numpy(), 2 * whole_number("n", n), self._limit)
+        first, second, coancestry = least_related(self._candidates, uses)
+        ids = self.contributions.index
+        return pd.DataFrame({"parent_1": ids[first], "parent_2": ids[second], "coancestry": coancestry})
 
     def frontier(self) -> pd.DataFrame:
         """The most `gain` at each `coancestry`, with its number of `parents`, from the least coancestry upwards."""
@@ -161,7 +115,7 @@ def optimal_contributions(merit: Any, Gu: Any, coancestry: float, sex: Any = Non
     >>> sp.optimal_contributions({"a": 3.0, "b": 2.0, "c": 1.0}, sibs, coancestry=0.25)
     <contributions of 3 parents: gain 2.261 at coancestry 0.25>
     """
-    from sommerpy.breeding.frontier import Candidates, Frontier  # scipy.optimize is slow to import
+    from sommerpy.breeding.frontier import ROUNDING, Candidates, Frontier  # scipy.optimize is slow to import
 
     limit = as_number(coancestry)
     if np.isnan(limit):
@@ -226,28 +180,3 @@ def _upper_limits(upper: Any, ids: pd.Index, sexes: Array, known: pd.Index) -> A
         whose = "the candidates" if len(sexes) == 1 else "one sex"
         raise ValueError(f"{WHO}: the upper limits of {whose} add up to {total:g}, but must reach {share:g}.")
     return limits
-
-
-def _apportioned(quotas: Array, most: Array) -> Array:
-    """Whole numbers with the same sum, by largest remainders. Those who have their `most` come last."""
-    counts = np.floor(quotas + 1e-9).astype(int)
-    in_turn = np.lexsort((counts - quotas, counts >= most))
-    counts[in_turn[: round(quotas.sum()) - counts.sum()]] += 1
-    return counts
-
-
-def _within_limit(uses: Array, A: Array, limit: float, merit: Array, sex: Array, most: Array) -> Array:
-    """Hand on one place at a time, at the least loss of merit, until uses'A uses is within the limit or cannot fall."""
-    uses = uses.copy()
-    distances = A.diagonal()[:, None] + A.diagonal() - 2 * A
-    while (excess := uses @ A @ uses - limit) > 0:
-        slopes = 2 * A @ uses
-        falls = slopes[:, None] - slopes - distances  # if the row hands a place to the column
-        is_possible = np.outer(uses > 0, uses < most) & np.equal.outer(sex, sex)
-        givers, takers = np.nonzero(is_possible & (falls > ROUNDING * A.max()))
-        if not len(givers):
-            break
-        best = np.argmin((merit[givers] - merit[takers]) / np.minimum(falls[givers, takers], excess))
-        uses[givers[best]] -= 1
-        uses[takers[best]] += 1
-    return uses

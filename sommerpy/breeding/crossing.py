@@ -22,21 +22,21 @@ import pandas as pd
 from scipy import linalg
 
 from sommerpy.base.arrays import Array
-from sommerpy.base.frames import as_pandas, require_frame
-from sommerpy.base.labels import distinct_labels, keys, locate, near_misses, require_levels
+from sommerpy.base.frames import as_pandas
+from sommerpy.base.labels import distinct_labels, locate, require_levels
 from sommerpy.base.memory import require_memory
 from sommerpy.base.messages import ModelWarning, few
 from sommerpy.breeding.common import ByTrait, intensity, require_fit
+from sommerpy.breeding.linkage import linkage
 from sommerpy.breeding.markers import MarkerEffects, marker_effects, own_markers
 from sommerpy.breeding.total import Total, parts_with
-from sommerpy.genotypes import plink
+from sommerpy.design.table import as_column
 from sommerpy.genotypes.centred import CentredCalls
 from sommerpy.genotypes.storage import ALL, is_missing
 from sommerpy.relationship.genomic import Genomic
 from sommerpy.results.mixed import MixedModelResults
 
-LONGEST_CHROMOSOME = (8, 500, 2000)  # in cM: the least, the most that is usual, and the most. Wheat's has 830 Mb
-MANY = 20  # markers, which do not share a place by chance
+PAIR = ["parent_1", "parent_2"]
 MOST_HETEROZYGOUS = 0.25  # of a parent's markers, as in an F3 plant if all of them segregate
 
 
@@ -55,8 +55,9 @@ def crosses(
         Terms with the same variable and G are summed. Give the latter to name one term, or its markers.
     positions : DataFrame, or PLINK file
         `chromosome` and `position` in cM, by the index or a column `marker`. Markers without a place count as unlinked.
-    parents : list of ids, or a marker table, optional
-        By default all who are genotyped. A table, as in `A_mat`, may hold new individuals.
+    parents : list of ids, marker table or mating list, optional
+        By default all who are genotyped. A table, as in `A_mat`, may hold new individuals. A frame with `parent_1`
+        and `parent_2`, as from `matings`, asks for those pairs alone, and keeps its other columns.
     weights : mapping or float, optional
         By trait, as in `selection_index`. A single trait needs none, or −1 if less is better. For desired gains,
         give the `weight` of `selection_response`.
@@ -78,7 +79,10 @@ def crosses(
     w = total.weights(weights)
     by_term = [(term, total.spread(part) @ w) for term, part in zip(terms, total.summands)]
     a = np.sum([term.values @ own_weights for term, own_weights in by_term], axis=0)
-    order, rho = _linkage(genomic, _read_map(positions))
+    order, rho = linkage(genomic, positions)
+    pairs = _mating_list(parents)
+    if pairs is not None:
+        parents = as_column(pd.concat([pairs[side] for side in PAIR])).levels()
     labels, calls, rows = _parents(genomic, parents)
     n = len(labels)
     require_memory(8.0 * n * (8 * n + 6 * len(a)), f"Crossing {n:,} parents", "Name the best of them in parents=.")
@@ -93,11 +97,13 @@ def crosses(
     Q = _linked_products((Z * a / 2)[:, order], rho)
     alone = Q.diagonal() + own
 
-    i, j = np.triu_indices(n, 1)
+    i, j = np.triu_indices(n, 1) if pairs is None else (locate(pairs[side], labels) for side in PAIR)
     mean = (values[i] + values[j]) / 2
     sd = np.sqrt(np.maximum(alone[i] + alone[j] - 2 * Q[i, j], 0))
     table = pd.DataFrame({"parent_1": labels[i], "parent_2": labels[j], "mean": mean, "sd": sd})
     table = table.assign(usefulness=mean + sds_gained * sd, coancestry=G[i, j] / 2)
+    if pairs is not None:
+        table = table.join(pairs.drop(columns=table.columns, errors="ignore"))
     return table.sort_values("usefulness", ascending=False, kind="stable", ignore_index=True)
 
 
@@ -113,6 +119,15 @@ def _marker_terms(fit: MixedModelResults | MarkerEffects) -> list[MarkerEffects]
             f"{'several' if genomic else 'none'}. Pass marker_effects(fit, markers, term) in its place."
         )
     return [marker_effects(fit, term=position) for position in genomic]
+
+
+def _mating_list(parents: Any) -> pd.DataFrame | None:
+    frame = as_pandas(parents)
+    if not (isinstance(frame, pd.DataFrame) and set(PAIR) <= set(frame.columns)):
+        return None
+    if frame[PAIR].isna().any(axis=None):
+        raise ValueError("crosses: a pair in parents lacks a parent. Give it, or drop the row.")
+    return frame.reset_index(drop=True)
 
 
 def _parents(genomic: Genomic, parents: Any) -> tuple[pd.Index, CentredCalls, Array]:
@@ -149,64 +164,3 @@ def _linked_products(B: Array, rho: Array) -> Array:
     T = linalg.solve_banded((0, 1), np.vstack([-rho, np.ones(len(rho))]), B.T)
     T *= np.sqrt(1 - rho**2)[:, None]
     return np.asarray(T.T @ T)
-
-
-def _linkage(genomic: Genomic, positions: pd.DataFrame) -> tuple[Array, Array]:
-    """The markers in the order of the map, and ρ, which is zero where a chromosome starts and for the unplaced."""
-    chromosome, cM = _places(genomic.marker_names, positions)
-    is_placed = np.isfinite(cM)
-    unplaced = genomic.marker_names[~is_placed & genomic.contributes]
-    lack = f"crosses: {len(unplaced):,} markers have no place on the map ({few(unplaced)})"
-    if len(unplaced) > genomic.contributes.sum() / 2:
-        advice = near_misses(unplaced, positions.index)
-        raise ValueError(
-            f"{lack}. {advice or 'Give each marker a chromosome and a number, with its name in the index.'}"
-        )
-    by_chromosome = pd.Series(cM).groupby(chromosome)
-    _require_cM((by_chromosome.max() - by_chromosome.min()).max(), is_placed.sum())
-    if len(unplaced):
-        warnings.warn(f"{lack}, and count as unlinked. Place them for a truer sd.", ModelWarning, stacklevel=3)
-
-    order = np.lexsort((cM, chromosome))
-    morgans = np.diff(cM[order], prepend=np.nan) / 100
-    is_linked = (np.diff(chromosome[order], prepend=-1) == 0) & np.isfinite(morgans)
-    return order, np.exp(-2 * np.where(is_linked, morgans, np.inf))
-
-
-def _require_cM(longest: float, placed: int) -> None:
-    least, usual, most = LONGEST_CHROMOSOME
-    doubt = f"crosses: positions must be in cM, but the longest chromosome spans {longest:,.6g}."
-    advice = "Convert base pairs and Mb with a genetic map, or with the species' cM per Mb."
-    if longest > most or (longest < least and placed >= MANY):
-        raise ValueError(f"{doubt} Multiply Morgans by 100. {advice}")
-    if longest > usual:
-        warnings.warn(f"{doubt} {advice}", ModelWarning, stacklevel=4)
-
-
-def _read_map(positions: Any) -> pd.DataFrame:
-    """Indexed by marker."""
-    if hasattr(positions, "cm_position"):
-        columns = {"chromosome": positions.chromosome, "position": positions.cm_position}
-        return pd.DataFrame(columns, plink.marker_names(positions))
-    frame = require_frame("positions", positions)
-    frame = frame.set_index("marker") if "marker" in frame.columns else as_pandas(positions, labelled=True)
-    if not {"chromosome", "position"} <= set(frame.columns):
-        raise ValueError(
-            "positions must have the columns 'chromosome' and 'position', and 'marker' or an index of them."
-        )
-    return frame
-
-
-def _places(markers: pd.Index, positions: pd.DataFrame) -> tuple[Array, Array]:
-    """The number of each marker's chromosome, and its position, which is NaN if it has no place."""
-    used = positions[locate(positions.index, markers) >= 0]
-    used = used.set_axis(locate(distinct_labels(used.index, len(used), "crosses", "map's markers"), markers))
-    names = pd.Series(keys(used["chromosome"]), used.index, dtype="string").str.strip().str.lower().fillna("")
-    cM = pd.to_numeric(used["position"], errors="coerce").astype(float)
-    cM = cM.where(np.isfinite(cM) & ~cM.isin([-9, -99, -999]))
-    # Maps gather unplaced markers on "Un", or at one position: on "0", or on a chromosome that was not mapped.
-    on_chromosome = cM.groupby(names).transform
-    is_heaped = (on_chromosome("nunique") == 1) & (names.isin(["0", "chr0"]) | (on_chromosome("count") >= MANY))
-    cM = cM.mask(is_heaped | names.str.fullmatch(r"(chr)?_?(u|un|unk|unknown|unmapped|)").astype(bool))
-    every = np.arange(len(markers))
-    return pd.factorize(names.reindex(every))[0], cM.reindex(every).to_numpy()

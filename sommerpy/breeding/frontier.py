@@ -25,6 +25,7 @@ from sommerpy.relationship.base import Relationship
 SHORTLIST = 200  # the most who join it at first
 LARGEST_BLOCK = 5000  # a longer shortlist takes its products from the whole matrix
 PRICES = 0.05 * 5.0 ** np.arange(-4, 8)  # with A and m scaled to one
+ROUNDING = 1e-9  # of a relationship
 TOLERANCE = 1e-8  # of a sum, and of the gradient
 
 

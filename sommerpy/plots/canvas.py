@@ -14,6 +14,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.quiver import Quiver
 from matplotlib.text import Annotation, Text
 from matplotlib.transforms import Bbox
 from scipy.optimize import isotonic_regression
@@ -105,7 +106,7 @@ class Labels(Artist):
     """Names of points, in order of importance. They are placed as they are drawn, when their sizes are known.
 
     A name keeps clear of other text and of the named points, and is left out if there is no room for it. Where it
-    can, it keeps clear of the other points too.
+    can, it keeps clear of the other points and of arrows too.
     """
 
     zorder = 0  # before the names themselves
@@ -123,6 +124,8 @@ class Labels(Artist):
         taken = [Bbox([centre, centre]).padded(2 * point) for centre in centres]
         taken += [other.get_window_extent(renderer) for other in axes.texts if other not in self.names]
         clouds = [line.get_xydata() for line in axes.lines if line.get_linestyle() == "None"]
+        arrows = [np.c_[artist.U, artist.V] for artist in axes.collections if isinstance(artist, Quiver)]
+        clouds += [share * tips for tips in arrows for share in np.linspace(0, 0.98, 50)]  # they start at the origin
         dots = axes.transData.transform(np.vstack([np.empty((0, 2)), *clouds]))
         for name in self.names:
             name.set_visible(True)  # or it has no size

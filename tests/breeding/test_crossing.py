@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import sommerpy as sp
-from sommerpy.breeding import crossing
+from sommerpy.breeding import linkage
 
 pytestmark = pytest.mark.filterwarnings("ignore:crosses.*heterozygous")
 RNG = np.random.default_rng(1)
@@ -111,13 +111,24 @@ def test_maps_in_other_forms(fit, tmp_path):
     np.testing.assert_allclose(found["usefulness"], expected["usefulness"], atol=1e-5)  # the file's single precision
 
 
+def test_a_mating_list_gets_its_own_pairs(fit):
+    pairs = pd.DataFrame({"parent_1": ["L9", "L2", "L2"], "parent_2": ["L2", "L9", "L30"], "seeds": [5, 6, 7]})
+    found = sp.crosses(fit, MAP, pairs.set_axis([3, 3, 0])).sort_values("seeds", ignore_index=True)
+    pd.testing.assert_frame_equal(found[pairs.columns], pairs, check_dtype=False)
+    for k, pair in enumerate(pairs[["parent_1", "parent_2"]].to_numpy()):
+        alone = sp.crosses(fit, MAP, pair).iloc[0, 2:]
+        assert found.loc[k, alone.index].tolist() == pytest.approx(alone.tolist())
+    with pytest.raises(ValueError, match="lacks a parent"):
+        sp.crosses(fit, MAP, pairs.replace("L30", None))
+
+
 def test_less_may_be_better(fit):
     assert sp.crosses(fit, MAP, weights=-1, selected=1)["mean"][0] == pytest.approx(-sp.crosses(fit, MAP)["mean"].min())
 
 
 @pytest.mark.parametrize("place", [None, ("Un", 5.0), (0, 0.0), (np.nan, 3.0), (1, np.nan), (1, -9), (7, 0)])
 def test_unplaced_markers_are_unlinked(fit, place, monkeypatch):
-    monkeypatch.setattr(crossing, "MANY", 10)
+    monkeypatch.setattr(linkage, "MANY", 10)
     apart = MAP.assign(chromosome=[*range(10, 20), *MAP["chromosome"][10:]])
     unplaced = [] if place is None else [pd.DataFrame([place] * 10, NAMES[:10], MAP.columns)]
     with pytest.warns(sp.ModelWarning, match="10 markers have no place"):
