@@ -10,7 +10,7 @@ from timing import peak_gigabytes, unit
 import sommerpy as sp
 
 CYCLES = 10
-REPLICATES = 10
+REPLICATES = 40
 BORN = 200  # in each cycle, half of each sex
 KEPT = 15  # of each sex, by truncation
 HERITABILITY = 0.25
