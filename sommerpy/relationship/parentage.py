@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sommerpy.base.arrays import Array
+from sommerpy.base.arrays import Array, Sparse
 from sommerpy.base.frames import as_pandas, layout_advice, require_frame
 from sommerpy.base.labels import (
     PLACEHOLDERS,
@@ -207,6 +207,14 @@ def _suspicious_founders(added: pd.Index, listed: pd.Index) -> tuple[str, ...]:
     if near:
         notes.append(f"pedigree: parents without a row were added as founders, but nearly match an id. {near}")
     return tuple(notes)
+
+
+def parent_links(parents: Array, columns: int) -> Sparse:
+    """A half at each known parent. Under selfing the two add up."""
+    role, child = np.nonzero(parents >= 0)
+    places = np.array([child, parents[role, child]], dtype=np.int32)
+    halves = np.full(len(child), 0.5)
+    return sparse.csr_array((halves, tuple(places)), (parents.shape[1], columns))
 
 
 def refuse_loop(labels: pd.Index, parents: Array) -> None:

@@ -27,7 +27,7 @@ from sommerpy.linalg.operators import block_by_products
 from sommerpy.relationship.base import LatentSize, Relationship
 from sommerpy.relationship.generations import Generations
 from sommerpy.relationship.inbreeding import INTERPRETED_SIZE, depths, parents_first, self_relationships
-from sommerpy.relationship.parentage import read_parentage, refuse_loop
+from sommerpy.relationship.parentage import parent_links, read_parentage, refuse_loop
 from sommerpy.relationship.roots import CovarianceRoot, Latent
 
 # Each generation of selfing halves d. After thirty, 1/d would swamp the other terms of Henderson's equations.
@@ -102,7 +102,7 @@ class Pedigree(Relationship):
 
     @cached_property
     def generations(self) -> Generations:
-        return Generations.of(self.depths, _halves(self.parents, self.size), self.group_links, self._d)
+        return Generations.of(self.depths, parent_links(self.parents, self.size), self.group_links, self._d)
 
     @cached_property
     def _d(self) -> Array:
@@ -112,7 +112,7 @@ class Pedigree(Relationship):
 
     @cached_property
     def _T_inverse(self) -> Sparse:
-        return sparse.eye_array(self.size, format="csr") - _halves(self.parents, self.size)
+        return sparse.eye_array(self.size, format="csr") - parent_links(self.parents, self.size)
 
     @cached_property
     def _sorted(self) -> Sparse:
@@ -153,14 +153,6 @@ class Pedigree(Relationship):
         """T √D, since a factor of A⁻¹ would fill in."""
         deviations = np.sqrt(self._d[self.order])[:, None]
         return CovarianceRoot(self.size, lambda z: self._gene_flow(deviations * z))
-
-
-def _halves(parents: Array, columns: int) -> Sparse:
-    """A half at each known parent. Under selfing the two add up."""
-    role, child = np.nonzero(parents >= 0)
-    places = np.array([child, parents[role, child]], dtype=np.int32)
-    halves = np.full(len(child), 0.5)
-    return sparse.csr_array((halves, tuple(places)), (parents.shape[1], columns))
 
 
 def _solve(triangle: Sparse, V: Array, transposed: bool = False) -> Array:
@@ -218,5 +210,5 @@ def pedigree(frame: pd.DataFrame, groups: Iterable[object] | None = None) -> Ped
         description += f", {len(group_labels):,} unknown-parent groups"
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=2)
-    group_links = _halves(parent_groups, len(group_labels))
+    group_links = parent_links(parent_groups, len(group_labels))
     return Pedigree(labels, description, parents, order, variances, group_labels, group_links, notes)

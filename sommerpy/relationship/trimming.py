@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 from scipy.sparse.linalg import spsolve_triangular
 
-from sommerpy.base.arrays import Array, Sparse, indicators, narrowed, panels
+from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.checks import whole_number
 from sommerpy.base.labels import Labels, locate
 from sommerpy.base.messages import ModelWarning
@@ -21,6 +21,7 @@ from sommerpy.relationship.parentage import (
     Parentage,
     list_groups,
     listed_levels,
+    parent_links,
     read_parentage,
     refuse_loop,
 )
@@ -63,7 +64,7 @@ def trim_pedigree(
         warnings.warn(note, ModelWarning, stacklevel=2)
     size = len(family.labels)
     wanted = listed_levels(ids, family.labels, "trim_pedigree: ids", "the pedigree")
-    P = _halves(family.parents, size)
+    P = parent_links(family.parents, size)
     steps = dijkstra(P, indices=wanted, unweighted=True, limit=depth, min_only=True)
     is_kept = np.isfinite(steps)
 
@@ -84,10 +85,6 @@ def trim_pedigree(
     return trimmed
 
 
-def _halves(parents: Array, columns: int) -> Sparse:
-    return narrowed((indicators(parents[0], columns) + indicators(parents[1], columns)) / 2)
-
-
 def _main_groups(family: Parentage, P: Sparse, individuals: Array) -> Array:
     """The largest entry in their rows of Q = (I − P)⁻¹L, where L links individuals to groups. No group is −1."""
     order = parents_first(*family.parents)
@@ -96,7 +93,7 @@ def _main_groups(family: Parentage, P: Sparse, individuals: Array) -> Array:
     if sparse.triu(P).nnz:
         refuse_loop(family.labels, family.parents)
     T_inverse = sparse.eye_array(len(order), format="csr") - P
-    links = _halves(family.parent_groups[:, order], len(family.groups))
+    links = parent_links(family.parent_groups[:, order], len(family.groups))
     rows = pd.Index(order).get_indexer(individuals)
     main = np.zeros(len(rows), dtype=int)
     largest = np.zeros(len(rows))
