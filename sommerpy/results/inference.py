@@ -13,9 +13,10 @@ from sommerpy.inference.curves import At
 from sommerpy.inference.groups import total_effects
 from sommerpy.inference.heritability import heritability
 from sommerpy.inference.likelihood_ratio import likelihood_ratios
+from sommerpy.inference.means.build import classified_means, contrast_means
 from sommerpy.inference.means.grid import MeansGrid
 from sommerpy.inference.means.response import on_response_scale
-from sommerpy.inference.means.table import Means, classified_means, contrast_means, require_gaussian
+from sommerpy.inference.means.table import Means, require_gaussian
 from sommerpy.inference.response.family import FittedFamily
 from sommerpy.inference.response.transformed import Transformed
 from sommerpy.inference.terms import TermKey, TermTables, effect_table, find_random_term, find_term

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
-from itertools import pairwise
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,13 +16,10 @@ from sommerpy.base.arrays import Array, Sparse, panels
 from sommerpy.base.checks import choice, fraction
 from sommerpy.base.labels import require_levels
 from sommerpy.base.memory import require_memory
-from sommerpy.base.messages import ModelWarning, few
+from sommerpy.base.messages import few
 from sommerpy.design.build import Design
 from sommerpy.design.fixed.matrix import NOT_ESTIMABLE
 from sommerpy.inference.combination import SEPARATED, Combination
-from sommerpy.inference.contrasts import read_matrix
-from sommerpy.inference.means import averaging
-from sommerpy.inference.means.grid import MeansGrid
 from sommerpy.inference.means.letters import compact_letters
 from sommerpy.inference.satterthwaite import QuickVariances
 from sommerpy.inference.small_sample import Denominators, t_pvalues, t_quantiles
@@ -173,7 +167,7 @@ class Means:
         both_aliased = aliased[i] & aliased[j]
         mix = self._combination.mix
         if self._full_basis is not None and both_aliased.any():
-            comparable[both_aliased] = _estimable(
+            comparable[both_aliased] = estimable_means(
                 self._design, mix[i[both_aliased]] - mix[j[both_aliased]], self._full_basis
             )
         limits = np.where(comparable, 0.0, np.nan)
@@ -347,71 +341,8 @@ def require_gaussian(denominators: Denominators) -> None:
         raise ValueError("VarU needs a Gaussian fit: with a family, the BLUPs are not linear in the records.")
 
 
-def _estimable(design: Design, mix: Sparse, full_basis: Sparse) -> Array:
+def estimable_means(design: Design, mix: Sparse, full_basis: Sparse) -> Array:
     if design.fixed.restrict(full_basis)[1].all():
         return np.ones(mix.shape[0], dtype=bool)
     parts = panels(mix.shape[0], 4 * full_basis.shape[1])
     return np.concatenate([design.fixed.restrict(mix[part] @ full_basis)[1] for part in parts])
-
-
-def classified_means(
-    design: Design, denominators: Denominators, grid: MeansGrid, changes: averaging.RuleChanges
-) -> Means:
-    rules = averaging.rules_table(grid, changes)
-    grid = grid.among(averaging.variables_in_use(design, rules))
-    mix, basis, random, unseen, reasons = averaging.weights(grid, rules)
-    full_basis = None if grid.observed else basis
-    if full_basis is not None:
-        basis = design.fixed.restrict(full_basis)[0]
-        reasons[pd.isna(reasons) & ~_estimable(design, mix, full_basis)] = NOT_ESTIMABLE
-    lost = pd.notna(reasons)
-    if lost.any():
-        advice = " Choose levels= that have records, or use observed=True." if NOT_ESTIMABLE in reasons else ""
-        message = f"{lost.sum():,} of the {len(lost):,} means are NaN: {few(pd.unique(reasons[lost]), 3)}.{advice}"
-        warnings.warn(message, ModelWarning, stacklevel=3)
-    combination = Combination(denominators.estimate, mix, basis, random, unseen)
-    return Means(
-        design,
-        denominators,
-        combination,
-        grid.index,
-        reasons,
-        _offset(grid),
-        full_basis,
-        rules,
-        grid.chosen,
-        grid.nesting.parents,
-    )
-
-
-def _offset(grid: MeansGrid) -> Array | float:
-    """Its variables are held like covariates."""
-    design = grid.design
-    if design.offset is None:
-        return 0.0
-    if grid.observed and not set(design.offset_variables) & (set(grid.given) - grid.factors):
-        return np.asarray(grid.record_weights() @ design.offset)
-    cells = grid.cells(design.offset_variables, (), True)
-    offsets = design.offset_of(cells.frame)
-    if np.isnan(offsets).any():
-        raise ValueError(f"The offset is undefined at these values of {few(design.offset_variables)}. Set levels=.")
-    return np.asarray(cells.weights @ offsets)[cells.keys]
-
-
-def contrast_means(design: Design, denominators: Denominators, D: Any) -> Means:
-    """D has a column for each fixed effect, or for each fixed and random one."""
-    p = len(design.fixed.names)
-    columns = getattr(D, "columns", pd.RangeIndex(0))
-    is_bare = isinstance(columns, pd.RangeIndex) and not isinstance(D, Mapping | pd.Series)
-    if columns.nlevels > 1 or (is_bare and np.shape(D)[-1:] != (p,)):
-        L = sparse.csr_array(read_matrix(D, effect_labels(design), "fixed or random effect"))
-    else:
-        L = sparse.csr_array(read_matrix(D, design.fixed.names, "fixed effect"))
-    edges = np.cumsum([p, *(term.Z.shape[1] for term in design.random)])
-    random = {}
-    for i, (start, stop) in enumerate(pairwise(edges)):
-        if stop <= L.shape[1] and L[:, start:stop].nnz:
-            random[i] = L[:, start:stop]
-    combination = Combination.of(denominators.estimate, L[:, :p], random)
-    index = D.index if isinstance(D, pd.DataFrame) else pd.RangeIndex(L.shape[0])
-    return Means(design, denominators, combination, index, np.full(len(index), None))
