@@ -28,11 +28,11 @@ from sommerpy.linalg.randomised.traces import trace_est
 from sommerpy.model import MixedModel, load, mmes
 from sommerpy.relationship.apy import APY
 from sommerpy.relationship.given import covariance, precision
+from sommerpy.relationship.h_mat import H_mat
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
 from sommerpy.relationship.markers import A_mat, D_mat, E_mat
 from sommerpy.relationship.pedigree import pedigree
 from sommerpy.relationship.simulate import sim_genomic
-from sommerpy.relationship.single_step import H_mat
 from sommerpy.relationship.trimming import trim_pedigree
 from sommerpy.relationship.verification import check_genotypes
 from sommerpy.results.inference import anova

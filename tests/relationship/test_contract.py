@@ -18,11 +18,11 @@ from sommerpy.base.arrays import dense
 from sommerpy.relationship.apy import APY
 from sommerpy.relationship.base import Independent
 from sommerpy.relationship.given import covariance, precision
+from sommerpy.relationship.h_mat import H_mat
 from sommerpy.relationship.implicit import as_covariance
 from sommerpy.relationship.lazy import grm_matrix, kernel_matrix
 from sommerpy.relationship.markers import A_mat, D_mat
 from sommerpy.relationship.pedigree import pedigree
-from sommerpy.relationship.single_step import H_mat
 
 FAMILY, MARKERS = datasets.load("simulated_pedigree"), datasets.load("simulated_markers")
 

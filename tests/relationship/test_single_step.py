@@ -11,7 +11,8 @@ import sommerpy as sp
 from sommerpy.base import memory
 from sommerpy.genotypes.packed import PackedCalls
 from sommerpy.relationship import mixture
-from sommerpy.relationship.single_step import DenseStep, LowRankStep
+from sommerpy.relationship.low_rank_step import LowRankStep
+from sommerpy.relationship.single_step import DenseStep
 from sommerpy.results.saving import matrices
 
 PCG = {"solve": {"method": "pcg", "tol": 1e-11}}

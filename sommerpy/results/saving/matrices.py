@@ -20,8 +20,9 @@ from sommerpy.relationship.dominance import PedigreeDominance
 from sommerpy.relationship.genomic import Genomic
 from sommerpy.relationship.given import GivenCovariance, GivenPrecision, SparseCovariance
 from sommerpy.relationship.lazy import KernelMatrix
+from sommerpy.relationship.low_rank_step import LowRankStep
 from sommerpy.relationship.pedigree import Pedigree
-from sommerpy.relationship.single_step import DenseStep, LowRankStep
+from sommerpy.relationship.single_step import DenseStep
 from sommerpy.relationship.tuning import Blend
 
 Parts = dict[str, Any]
